@@ -1,0 +1,3 @@
+from patchkit._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,148 @@
+"""A patch: inert, immutable, and validated when it is built."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NoReturn
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from patchkit._declare.changes import AliasModule, Change
+from patchkit._declare.guard import Guard
+from patchkit._declare.target import Target
+from patchkit._errors import DeclarationError
+
+# Ids are listed in environment variables, so they hold no separator, quote or glob character.
+NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+
+
+class StringEnum(str, Enum):
+    """``enum.StrEnum``, which Python 3.10 lacks."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Phase(StringEnum):
+    """Where a patch applies. The worker phase implies the global one."""
+
+    GLOBAL = "global"
+    WORKER = "worker"
+
+    def includes(self, other: Phase | str) -> bool:
+        return self is Phase.WORKER or other == Phase.GLOBAL
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Patch:
+    """One declared change to someone else's code. See ``docs/writing-a-patch.md``."""
+
+    id: str
+    target: str | tuple[str, ...]
+    change: Change
+    why: str
+    versions: str = ""
+    phase: Phase | str = Phase.GLOBAL
+    guard: Guard | None = None
+    after: Sequence[str] = ()
+    requires: Sequence[str] = ()
+    group: str | None = None
+    uses: Sequence[str | tuple[str, ...]] = ()
+    aliases: bool = True
+    required: bool = False
+    remove_when: str | None = None
+    upstream: str | None = None
+
+    targets: tuple[Target, ...] = field(init=False, repr=False)
+    """``target``, parsed: the places where the symbol has lived."""
+
+    used_targets: tuple[tuple[Target, ...], ...] = field(init=False, repr=False)
+    """``uses``, parsed: for each symbol, the places where it has lived."""
+
+    def __post_init__(self) -> None:
+        self._check_plain_fields()
+        uses = self._sequence("uses")
+        normalised = {
+            "phase": self._phase(),
+            "versions": self._versions(),
+            "after": self._ids("after"),
+            "requires": self._ids("requires"),
+            "uses": uses,
+            "targets": self._places("target", self.target),
+            "used_targets": tuple(self._places("uses", symbol) for symbol in uses),
+        }
+        for name, value in normalised.items():
+            object.__setattr__(self, name, value)
+        self._check_change()
+
+    def _reject(self, name: str, problem: str) -> NoReturn:
+        raise DeclarationError(f"patch {self.id!r}: {name} {problem}")
+
+    def _expect(self, holds: object, name: str, wanted: str) -> None:
+        if not holds:
+            self._reject(name, f"must be {wanted}, not {getattr(self, name)!r}")
+
+    def _check_plain_fields(self) -> None:
+        spelling = "made of letters, digits, '.', '-' and '_'"
+        self._expect(_is_name(self.id), "id", spelling)
+        self._expect(self.id.lower() != "all", "id", "free for PATCHKIT_DISABLE to name")
+        self._expect(self.group is None or _is_name(self.group), "group", spelling)
+        self._expect(isinstance(self.why, str) and self.why.strip(), "why", "a sentence")
+        self._expect(self.guard is None or callable(self.guard), "guard", "callable")
+        for name in ("aliases", "required"):
+            self._expect(isinstance(getattr(self, name), bool), name, "True or False")
+        for name in ("remove_when", "upstream"):
+            self._expect(isinstance(getattr(self, name), str | None), name, "a string")
+
+    def _check_change(self) -> None:
+        change = self.change
+        self._expect(isinstance(change, Change), "change", "a Replace, Wrap, Add or AliasModule")
+        if not isinstance(change, AliasModule):
+            named = not any(target.is_module for target in self.targets)
+            self._expect(named, "target", f"'module:name' for {type(change).__name__}")
+            return
+        target, *others = self.targets
+        self._expect(target.is_module and not others, "target", "one module path for AliasModule")
+        self._expect(target.module != change.real, "target", "another path than the real module's")
+
+    def _phase(self) -> Phase:
+        self._expect(self.phase in tuple(Phase), "phase", "'global' or 'worker'")
+        return Phase(self.phase)
+
+    def _versions(self) -> str:
+        wanted = "a PEP 440 range such as '>=1.2,<2'"
+        self._expect(isinstance(self.versions, str), "versions", wanted)
+        try:
+            SpecifierSet(self.versions)
+        except InvalidSpecifier:
+            self._expect(False, "versions", wanted)
+        return self.versions.strip()
+
+    def _sequence(self, name: str) -> tuple[object, ...]:
+        value = getattr(self, name)
+        self._expect(isinstance(value, str | list | tuple), name, "a string or a list of strings")
+        return (value,) if isinstance(value, str) else tuple(value)
+
+    def _ids(self, name: str) -> tuple[object, ...]:
+        ids = self._sequence(name)
+        self._expect(all(map(_is_name, ids)), name, "patch ids")
+        if self.id in ids:
+            self._reject(name, "names the patch itself")
+        return ids
+
+    def _places(self, name: str, value: object) -> tuple[Target, ...]:
+        places = value if isinstance(value, tuple) else (value,)
+        if not places or not all(isinstance(place, str) for place in places):
+            self._reject(name, f"must be a string or a tuple of strings, not {value!r}")
+        try:
+            return tuple(Target.parse(place) for place in places)
+        except DeclarationError as error:
+            problem = str(error)
+        self._reject(name, problem)
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and NAME.fullmatch(value) is not None

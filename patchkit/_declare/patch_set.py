@@ -1,0 +1,97 @@
+"""The patches that one project makes to one host."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from patchkit._declare.order import landing_order
+from patchkit._declare.patch import NAME, Patch, Phase
+from patchkit._errors import DeclarationError
+from patchkit._suggest import did_you_mean
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PatchSet:
+    """Patches that share a host, validated as a whole."""
+
+    name: str
+    host: str
+    """The distribution whose version the patches' ranges are compared with."""
+
+    patches: Sequence[Patch]
+    lock: str | os.PathLike[str] | None = None
+    """The file that records the upstream bodies which were reviewed."""
+
+    version_variable: str | None = None
+    """An environment variable that states the host's version, below ``PATCHKIT_HOST_VERSION``."""
+
+    ordered: tuple[Patch, ...] = field(init=False, repr=False)
+    """The patches in landing order."""
+
+    _by_id: dict[str, Patch] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._check_fields()
+        object.__setattr__(self, "patches", tuple(self.patches))
+        object.__setattr__(self, "_by_id", self._index())
+        self._check_relations()
+        object.__setattr__(self, "ordered", landing_order(self.patches))
+
+    @property
+    def lock_path(self) -> Path | None:
+        return None if self.lock is None else Path(self.lock)
+
+    def __iter__(self) -> Iterator[Patch]:
+        return iter(self.patches)
+
+    def __len__(self) -> int:
+        return len(self.patches)
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._by_id
+
+    def __getitem__(self, id: str) -> Patch:
+        if id not in self._by_id:
+            raise KeyError(f"set {self.name} has no patch {id}{did_you_mean(id, self._by_id)}")
+        return self._by_id[id]
+
+    def _reject(self, problem: str) -> NoReturn:
+        raise DeclarationError(f"patch set {self.name!r}: {problem}")
+
+    def _check_fields(self) -> None:
+        for name in ("name", "host"):
+            value = getattr(self, name)
+            if not (isinstance(value, str) and NAME.fullmatch(value)):
+                self._reject(f"{name} must be made of letters, digits and '._-', not {value!r}")
+        if not isinstance(self.patches, Iterable):
+            self._reject(f"patches must be a list of Patch objects, not {self.patches!r}")
+        if not isinstance(self.lock, str | os.PathLike | None):
+            self._reject(f"lock must be a path, not {self.lock!r}")
+        if not isinstance(self.version_variable, str | None):
+            self._reject(f"version_variable must be a string, not {self.version_variable!r}")
+
+    def _index(self) -> dict[str, Patch]:
+        seen = set()
+        for patch in self.patches:
+            if not isinstance(patch, Patch):
+                self._reject(f"patches must hold Patch objects, not {patch!r}")
+            # The environment names patches in any letter case.
+            if patch.id.lower() in seen:
+                self._reject(f"patches holds the id {patch.id!r} twice")
+            seen.add(patch.id.lower())
+        return {patch.id: patch for patch in self.patches}
+
+    def _check_relations(self) -> None:
+        group_phases: dict[str, Phase | str] = {}
+        for patch in self.patches:
+            for name in ("after", "requires"):
+                for other in getattr(patch, name):
+                    if other not in self:
+                        hint = did_you_mean(other, self._by_id)
+                        self._reject(f"{name} of {patch.id!r} names no patch: {other!r}{hint}")
+            if patch.group and group_phases.setdefault(patch.group, patch.phase) != patch.phase:
+                self._reject(f"group {patch.group!r} spans two phases, so it cannot land as one")
