@@ -1,0 +1,77 @@
+"""Cuts one definition out of a file by its indentation, to avoid parsing the whole file.
+
+It answers only in the plain case: one unconditional definition of each name on the way.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+
+from patchkit._static.syntax import Unreadable, parse
+
+# A top-level class's header, any blank or comment lines, and the indentation of its body.
+_CLASS_BODY = re.compile(
+    r"^class\b.*?:[ \t]*(?:#[^\n]*)?\n(?:[ \t]*(?:#[^\n]*)?\n)*([ \t]+)", re.M | re.S
+)
+
+
+def excerpt(text: str, path: Sequence[str]) -> ast.stmt | None:
+    """The statement that defines ``path``, or ``None`` where only a full parse can tell."""
+    indent, block = "", text
+    for depth, name in enumerate(path):
+        if depth:
+            body = _CLASS_BODY.search(block)
+            if body is None:
+                return None
+            indent = body[1]
+        found = _block(f"\n{block}", indent, name)
+        if found is None:
+            return None
+        block = found
+    try:
+        statements = parse(f"if 1:\n{block}" if indent else block, "<excerpt>").body
+    except Unreadable:
+        return None
+    if indent and isinstance(statements[0], ast.If):
+        statements = statements[0].body
+    # A name that is merely bound to another stands for that other's body.
+    is_alias = isinstance(getattr(statements[-1], "value", None), ast.Name | ast.Attribute)
+    return statements[0] if len(statements) == 1 and not is_alias else None
+
+
+def _block(text: str, indent: str, name: str) -> str | None:
+    """The lines of the only statement at this indentation that binds the name."""
+    starts = []
+    for use in re.finditer(rf"{name}\b", text):
+        start = text.rfind("\n", 0, use.start()) + 1
+        before = text[start : use.start()]
+        is_assigned = re.match(r"[ \t]*(?::[^\n=]*)?=(?!=)", text[use.end() : use.end() + 200])
+        if before.strip() in ("def", "async def", "class", "del") or (
+            is_assigned and not before.strip()
+        ):
+            starts.append((start, before))
+    level = [start for start, before in starts if re.match(rf"{indent}(?![ \t])", before)]
+    if len(level) != 1 or any(start > level[0] for start, _ in starts):
+        return None
+    start = level[0]
+    if text.count('"""', 0, start) % 2 or text.count("'''", 0, start) % 2:
+        return None
+    follower = re.compile(rf"\n[ \t]{{0,{len(indent)}}}[^\s#)\]}}]").search(text, start)
+    end = follower.start() if follower else len(text)
+    if text.count('"""', start, end) % 2 or text.count("'''", start, end) % 2:
+        return None
+    return text[_with_decorators(text, start, indent) : end]
+
+
+def _with_decorators(text: str, start: int, indent: str) -> int:
+    position = start
+    while position > 1:
+        position = text.rfind("\n", 0, position - 1) + 1
+        line = text[position : text.index("\n", position)]
+        if line.startswith(f"{indent}@"):
+            start = position
+        elif re.match(rf"[ \t]{{0,{len(indent)}}}[^\s#)\]}}]", line):
+            break
+    return start

@@ -1,0 +1,56 @@
+"""Source facts about what this interpreter could import, at a price that start-up can bear."""
+
+from __future__ import annotations
+
+import ast
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from patchkit._declare import Target
+from patchkit._static.excerpt import excerpt
+from patchkit._static.fingerprint import fingerprint
+from patchkit._static.syntax import Unreadable, decode
+from patchkit._static.trees import ImportPath
+
+if TYPE_CHECKING:
+    from patchkit._static.source import SourceFacts
+
+
+class InstalledSource:
+    """Tries an excerpt first, and loads the full resolver only where that does not answer."""
+
+    def __init__(self) -> None:
+        self._tree = ImportPath()
+
+    def exists(self, symbol: Target) -> bool | None:
+        if symbol.is_module and self._tree.source_of(symbol.module):
+            return True
+        return True if self._excerpt(symbol) else self._full.exists(symbol)
+
+    def fingerprint(self, symbol: Target) -> str | None:
+        statement = self._excerpt(symbol)
+        if statement:
+            return fingerprint([statement])
+        body = self._full.body(symbol)
+        return body.fingerprint if body else None
+
+    def moved(self, symbol: Target, package: str) -> str:
+        return self._full.moved(symbol, package)
+
+    def nearest(self, symbol: Target) -> str:
+        return self._full.nearest(symbol)
+
+    def _excerpt(self, symbol: Target) -> ast.stmt | None:
+        if symbol.is_module or symbol.is_entry:
+            return None
+        source = self._tree.source_of(symbol.module)
+        try:
+            return excerpt(decode(source[1], source[0]), symbol.path) if source else None
+        except Unreadable:
+            return None
+
+    @cached_property
+    def _full(self) -> SourceFacts:
+        from patchkit._static.source import SourceFacts
+
+        return SourceFacts(self._tree)

@@ -1,0 +1,268 @@
+"""Follows a name through re-exports, aliases and base classes, parsing only what it touches."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from patchkit._static.modules import Module
+from patchkit._static.scopes import Binding, Imported, Origin, assigned_value
+from patchkit._static.syntax import Unreadable, dotted, last_name
+from patchkit._static.trees import COMPILED_SUFFIXES, Tree
+
+# Base classes from these are looked at directly: they are not the host, and harmless to import.
+_STANDARD_MODULES = frozenset(
+    {"abc", "builtins", "collections", "collections.abc", "contextlib", "enum", "logging", "typing"}
+)
+_PLAIN_CLASS_DECORATORS = frozenset({"final", "runtime_checkable", "total_ordering", "unique"})
+_MODULE_ATTRIBUTES = frozenset({"__name__", "__doc__", "__file__", "__dict__", "__spec__"})
+
+
+class Defined(NamedTuple):
+    """A function, class, assignment or mapping entry in the tree."""
+
+    module: Module
+    node: ast.AST
+    exact: bool = True
+    """False where a base class outside the tree may hide it."""
+
+
+class Package(NamedTuple):
+    """A module in the tree."""
+
+    name: str
+
+
+class Outside(NamedTuple):
+    """Something whose source is not in the tree."""
+
+    name: str
+
+    def standard_class(self) -> type | None:
+        module, _, name = self.name.replace("typing_extensions", "typing").rpartition(".")
+        if module not in _STANDARD_MODULES:
+            return None
+        found = getattr(importlib.import_module(module), name, None)
+        found = tuple if name == "NamedTuple" else getattr(found, "__origin__", found)
+        return found if isinstance(found, type) else None
+
+
+Thing = Defined | Package | Outside
+
+
+class Lookup(NamedTuple):
+    exists: bool | None
+    things: tuple[Thing, ...] = ()
+    doubt: str = ""
+    """Why ``exists`` is ``None``."""
+
+    def only_class(self) -> Defined | None:
+        first = self.things[0] if len(self.things) == 1 else None
+        return (
+            first if isinstance(first, Defined) and isinstance(first.node, ast.ClassDef) else None
+        )
+
+
+MISSING = Lookup(False)
+
+
+def unknown(doubt: str) -> Lookup:
+    return Lookup(None, doubt=doubt)
+
+
+def either(lookups: Iterable[Lookup]) -> Lookup:
+    """Combine the outcomes of alternatives, of which the source does not say which holds."""
+    lookups = list(lookups)
+    things = tuple(dict.fromkeys(thing for lookup in lookups for thing in lookup.things))
+    answers = {lookup.exists for lookup in lookups}
+    if answers in ({True}, {False}):
+        return Lookup(answers.pop(), things)
+    doubts = (lookup.doubt for lookup in lookups if lookup.doubt)
+    return Lookup(None, things, next(doubts, "it depends on a branch taken at run time"))
+
+
+class Resolver:
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.unreadable: dict[str, str] = {}
+        """The error of each file that could not be parsed, by module."""
+
+        self._modules: dict[str, Module | None] = {}
+        self._following: set[object] = set()
+
+    def module(self, name: str) -> Module | None:
+        if name not in self._modules:
+            source = self.tree.source_of(name)
+            try:
+                self._modules[name] = Module(*source) if source else None
+            except Unreadable as error:
+                self._modules[name], self.unreadable[name] = None, str(error)
+        return self._modules[name]
+
+    def lookup(self, module: str, path: Sequence[str] = ()) -> Lookup:
+        if not self.tree.holds(module.partition(".")[0]):
+            return unknown(f"{module} is not part of this source")
+        return self.descend(self._find_module(module), path)
+
+    def descend(self, found: Lookup, path: Sequence[str]) -> Lookup:
+        for name in path:
+            if not found.things:
+                break
+            inner = either(self._member(thing, name) for thing in found.things)
+            is_sure = found.exists or inner.exists is False
+            found = inner if is_sure else Lookup(None, inner.things, found.doubt)
+        return found
+
+    def evaluate(self, module: Module, expression: ast.expr) -> Lookup:
+        """What a dotted name stands for at the top level of a module."""
+        parts = dotted(expression)
+        if not parts:
+            return unknown("it is computed at run time")
+        found = self._global(module, parts[0])
+        if found.exists is False and hasattr(builtins, parts[0]):
+            found = Lookup(True, (Outside(f"builtins.{parts[0]}"),))
+        return self.descend(found, parts[1:])
+
+    def lineage(self, cls: Defined) -> list[Defined | Outside]:
+        """A class and its bases, in the order in which Python would search them."""
+        assert isinstance(cls.node, ast.ClassDef)
+        if cls.node in self._following:
+            return [Outside(cls.node.name)]
+        self._following.add(cls.node)
+        order: list[Defined | Outside] = [cls]
+        for base in cls.node.bases:
+            found = self.evaluate(
+                cls.module, base.value if isinstance(base, ast.Subscript) else base
+            )
+            if parent := found.only_class():
+                order += self.lineage(parent)
+            elif len(found.things) == 1 and isinstance(found.things[0], Outside):
+                order.append(found.things[0])
+            else:
+                order.append(Outside(ast.unparse(base)))
+        self._following.remove(cls.node)
+        # Keeping the last of each puts a shared base after all of its heirs.
+        return list(reversed(dict.fromkeys(reversed(order))))
+
+    def _find_module(self, name: str) -> Lookup:
+        found = Lookup(True, (Package(name),))
+        stem = name.replace(".", "/")
+        if self._modules.get(name) or self.tree.source_of(name) or self.tree.entries(stem):
+            return found
+        folder, _, leaf = stem.rpartition("/")
+        beside = self.tree.entries(folder) if folder else []
+        if any(n.startswith(f"{leaf}.") and n.endswith(COMPILED_SUFFIXES) for n in beside):
+            return Lookup(True, (Outside(f"the compiled module {name}"),))
+        return MISSING
+
+    def _member(self, thing: Thing, name: str) -> Lookup:
+        if isinstance(thing, Package):
+            return self._module_member(thing.name, name)
+        if isinstance(thing, Outside):
+            doubt = f"{thing.name} is not part of this source"
+            return Lookup(None, (Outside(f"{thing.name}.{name}"),), doubt)
+        if isinstance(thing.node, ast.ClassDef):
+            return self._class_member(thing, name)
+        return unknown("it belongs to an object that is made at run time")
+
+    def _module_member(self, module_name: str, name: str) -> Lookup:
+        module = self.module(module_name)
+        if module_name in self.unreadable:
+            return unknown(self.unreadable[module_name])
+        found = self._global(module, name) if module else MISSING
+        if found.exists:
+            return found
+        submodule = self._find_module(f"{module_name}.{name}")
+        return submodule if submodule.exists else found
+
+    def _global(self, module: Module, name: str) -> Lookup:
+        # "from . import name" in a package comes back here, and means the submodule.
+        if (module, name) in self._following:
+            return MISSING
+        self._following.add((module, name))
+        try:
+            if name in module.scope.names:
+                return self._bound(module, module.scope.names[name])
+            return self._unbound(module, name)
+        finally:
+            self._following.remove((module, name))
+
+    def _unbound(self, module: Module, name: str) -> Lookup:
+        for star in reversed(module.scope.stars):
+            source = self.module(star) if self.tree.holds(star.partition(".")[0]) else None
+            exported = source.exports(name) if source else None
+            found = self.lookup(star, [name]) if exported is not False else MISSING
+            if found.exists is not False:
+                return found if exported else unknown(f"it may come from {star} by import *")
+        gained = name in _MODULE_ATTRIBUTES or module.gains(name)
+        if gained is None:
+            return unknown(f"{module.name} makes names at run time")
+        if not gained:
+            return MISSING
+        declared = module.scope.for_type_checkers.get(name)
+        things = self._bound(module, declared).things if declared else ()
+        return Lookup(True, things or (Outside(f"{module.name}.{name}"),))
+
+    def _bound(self, module: Module, binding: Binding, in_class: bool = False) -> Lookup:
+        found = [self._origin(module, origin, in_class) for origin in binding.origins]
+        # A branch whose import cannot succeed is not the one that is taken.
+        combined = either([lookup for lookup in found if lookup.exists is not False] or found)
+        if combined.exists and not binding.certain:
+            return Lookup(None, combined.things, f"{module.name} defines it only conditionally")
+        return combined
+
+    def _origin(self, module: Module, origin: Origin, in_class: bool) -> Lookup:
+        if isinstance(origin, Imported):
+            path = [origin.name] if origin.name else []
+            if self.tree.holds(origin.module.partition(".")[0]):
+                return self.lookup(origin.module, path)
+            return Lookup(True, (Outside(".".join([origin.module, *path])),))
+        value = None if in_class else assigned_value(origin)
+        aliased = self.evaluate(module, value).things if value else ()
+        return Lookup(True, aliased or (Defined(module, origin),))
+
+    def _class_member(self, cls: Defined, name: str) -> Lookup:
+        assert isinstance(cls.node, ast.ClassDef)
+        doubt, exact = "", True
+        for base in self.lineage(cls):
+            if isinstance(base, Defined):
+                found = self._own_member(base, name)
+                if found.things:
+                    things = (
+                        t._replace(exact=exact) if isinstance(t, Defined) else t
+                        for t in found.things
+                    )
+                    return found._replace(things=tuple(things))
+                doubt = doubt or found.doubt
+                exact &= not (found.doubt and name.startswith("__"))
+            elif (standard := base.standard_class()) is None:
+                doubt, exact = doubt or f"it may be inherited from {base.name}", False
+            elif any(name in vars(c) for c in standard.__mro__[:-1]):
+                return Lookup(True, (Outside(f"{base.name}.{name}"),))
+        if hasattr(object, name) or name in ("__dict__", "__module__"):
+            return Lookup(True, (Outside(f"builtins.object.{name}"),))
+        return unknown(doubt) if doubt else MISSING
+
+    def _own_member(self, cls: Defined, name: str) -> Lookup:
+        module, node = cls.module, cls.node
+        assert isinstance(node, ast.ClassDef)
+        scope = module.scope_of(node)
+        private = name.removeprefix(f"_{node.name.lstrip('_')}")
+        name = private if private.startswith("__") else name
+        if late := module.scope.late_members.get((node.name, name)):
+            return Lookup(True, (Defined(module, late),))
+        if name in scope.names:
+            return self._bound(module, scope.names[name], in_class=True)
+        is_record = node.decorator_list or any(last_name(b) == "NamedTuple" for b in node.bases)
+        if name in scope.annotated and is_record:
+            return Lookup(True, (Defined(module, scope.annotated[name]),))
+        for decorator in map(last_name, node.decorator_list):
+            adds = name.startswith("__") if decorator == "dataclass" else True
+            if adds and decorator not in _PLAIN_CLASS_DECORATORS:
+                return unknown(f"the decorator @{decorator} on {node.name} may add it")
+        if any(k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in node.keywords):
+            return unknown(f"the metaclass of {node.name} may add it")
+        return MISSING

@@ -1,0 +1,74 @@
+"""Small helpers over ``ast``."""
+
+from __future__ import annotations
+
+import ast
+import importlib.util
+import warnings
+from types import CodeType
+
+from patchkit._errors import UsageError
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class Unreadable(UsageError):
+    """A source file cannot be decoded or parsed by this Python."""
+
+
+def decode(content: bytes, path: str) -> str:
+    try:
+        return importlib.util.decode_source(content)
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise Unreadable(f"{path} cannot be decoded: {error}") from error
+
+
+def parse(text: str, path: str) -> ast.Module:
+    tree = _compile(text, path, ast.PyCF_ONLY_AST)
+    assert isinstance(tree, ast.Module)
+    return tree
+
+
+def bytecode_of(statements: list[ast.stmt], path: str) -> CodeType:
+    """Compile statements without running them."""
+    code = _compile(ast.Module(statements, []), path, 0)
+    assert isinstance(code, CodeType)
+    return code
+
+
+def _compile(source: str | ast.Module, path: str, flags: int) -> object:
+    try:
+        with warnings.catch_warnings():
+            # Someone else's invalid escape sequences are not ours to report.
+            warnings.simplefilter("ignore")
+            return compile(source, path, "exec", flags, dont_inherit=True)
+    except SyntaxError as error:
+        raise Unreadable(f"{path}:{error.lineno or 1}: syntax error: {error.msg}") from error
+    except (MemoryError, RecursionError, ValueError) as error:
+        raise Unreadable(f"{path} cannot be parsed: {error}") from error
+
+
+def dotted(node: ast.AST) -> list[str]:
+    """The parts of an expression such as ``a.b.c``; none for any other expression."""
+    if isinstance(node, ast.Name):
+        return [node.id]
+    if isinstance(node, ast.Attribute) and (outer := dotted(node.value)):
+        return [*outer, node.attr]
+    return []
+
+
+def last_name(node: ast.AST) -> str:
+    """``"c"`` for ``a.b.c`` and for ``a.b.c(...)``."""
+    node = node.func if isinstance(node, ast.Call) else node
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+def literal_key(node: ast.AST | None) -> str | int | None:
+    is_key = isinstance(node, ast.Constant) and type(node.value) in (str, int)
+    return node.value if is_key else None  # type: ignore[union-attr]
+
+
+def absolute_module(node: ast.ImportFrom, path: str) -> str:
+    """The module that a ``from`` import in the file at ``path`` names."""
+    package = path.split("/")[: -node.level] if node.level else []
+    return ".".join([*package, *filter(None, [node.module])])
