@@ -1,0 +1,41 @@
+"""Additions to ``vllm.envs``."""
+
+import os
+from functools import partial
+
+from patchkit import Add, Patch, Ref
+from vllm_fl.guards import active
+
+_OUR_VARIABLES = ("VLLM_FL_PLATFORM", "VLLM_VERSION")
+
+PATCHES = [
+    Patch(
+        id="envs.use-v1",
+        target="vllm.envs:VLLM_USE_V1",
+        change=Add(True),
+        versions=">=0.11.1",
+        guard=active,
+        why="Other people's code still reads the flag, which left with the V0 engine.",
+        remove_when="Plugins and models no longer read it.",
+    ),
+    Patch(
+        id="envs.compile-cache-key",
+        target='vllm.envs:environment_variables["VLLM_FL_COMPILE_KEY"]',
+        change=Add(Ref("vllm_fl.shims.environment:compile_key")),
+        guard=active,
+        required=True,
+        why="Keeps vLLM from reusing a graph that was compiled under other patches.",
+        remove_when="vLLM lets a platform add to its compile-cache key.",
+    ),
+    *(
+        Patch(
+            id=f"envs.{name.lower().removeprefix('vllm_').replace('_', '-')}",
+            target=f'vllm.envs:environment_variables["{name}"]',
+            change=Add(partial(os.getenv, name)),
+            guard=active,
+            why=f"vLLM would warn that it does not know {name}.",
+            remove_when="vLLM lets a plugin declare its variables.",
+        )
+        for name in _OUR_VARIABLES
+    ),
+]

@@ -1,0 +1,92 @@
+"""What vLLM's model runners need on a device without CUDA or Triton."""
+
+from patchkit import Add, Patch, Ref, Replace, Wrap
+from vllm_fl.guards import active, off_cuda
+
+_FIRST_RUNNER_GOES = "Releases with the first model runner are no longer supported."
+
+PATCHES = [
+    Patch(
+        id="runner.platform-defaults",
+        target="vllm.config.vllm:VllmConfig.__post_init__",
+        change=Wrap(Ref("vllm_fl.shims.runner:apply_platform_defaults")),
+        versions=">=0.13,<0.18",
+        guard=active,
+        why="Lets the platform set its defaults while it can still tell what the user chose.",
+        remove_when="Every supported release calls Platform.apply_config_platform_defaults.",
+    ),
+    Patch(
+        id="runner.device-properties",
+        target="vllm.v1.worker.gpu_model_runner:GPUModelRunner._init_device_properties",
+        change=Replace(Ref("vllm_fl.shims.runner:init_device_properties")),
+        versions=">=0.13,<0.17",
+        phase="worker",
+        guard=off_cuda,
+        why="The runner asks CUDA for its number of multiprocessors.",
+        remove_when="Every supported release asks Platform.num_compute_units.",
+    ),
+    Patch(
+        id="runner.slot-mapping",
+        target="vllm.v1.worker.block_table:BlockTable.compute_slot_mapping",
+        change=Replace(Ref("vllm_fl.twins.block_tables:compute_slot_mapping")),
+        versions=">=0.19,<0.34",
+        phase="worker",
+        guard=off_cuda,
+        required=True,
+        why="Maps tokens to cache slots in torch instead of a Triton kernel.",
+        remove_when=_FIRST_RUNNER_GOES,
+    ),
+    Patch(
+        id="runner.grammar-bitmask",
+        target="vllm.v1.structured_output.utils:apply_grammar_bitmask",
+        change=Replace(Ref("vllm_fl.twins.logits:mask_by_grammar")),
+        versions=">=0.13,<0.34",
+        phase="worker",
+        guard=off_cuda,
+        why="Masks logits in torch: vLLM's way needs pinned memory or a kernel of xgrammar's.",
+        remove_when=_FIRST_RUNNER_GOES,
+    ),
+    Patch(
+        id="runner.top-k-top-p",
+        target="vllm.v1.sample.ops.topk_topp_sampler:HAS_TRITON",
+        change=Replace(False),
+        versions=">=0.17",
+        phase="worker",
+        guard=off_cuda,
+        aliases=False,
+        why="An empty CUDA_VISIBLE_DEVICES makes vLLM believe that Triton can run.",
+        remove_when="vLLM asks the platform whether Triton runs.",
+    ),
+    Patch(
+        id="runner.pointer-tables",
+        target="vllm.v1.worker.gpu.block_table:BlockTables._make_ptr_tensor",
+        change=Replace(Ref("vllm_fl.twins.block_tables:hold_tensors")),
+        versions=">=0.34",
+        phase="worker",
+        guard=off_cuda,
+        required=True,
+        why="The torch twins of the block-table kernels need tensors, not raw pointers.",
+        remove_when="vLLM hands its block-table kernels the tensors.",
+    ),
+    Patch(
+        id="runner.no-uva",
+        target="vllm.v1.worker.gpu.buffer_utils:is_uva_available",
+        change=Replace(Ref("vllm_fl.shims.runner:uva_is_unavailable")),
+        versions=">=0.34",
+        phase="worker",
+        guard=off_cuda,
+        aliases=False,
+        why="vLLM takes pinned memory to mean that the device can address host memory.",
+        remove_when="vLLM asks the platform about unified addressing.",
+    ),
+    Patch(
+        id="runner.next-power-of-2",
+        target="vllm.triton_utils.importing:TritonPlaceholder.next_power_of_2",
+        change=Add(Ref("vllm_fl.shims.runner:placeholder_next_power_of_2")),
+        versions=">=0.34",
+        phase="worker",
+        guard=off_cuda,
+        why="The runner sizes its launches with it, and vLLM's stand-in for Triton lacks it.",
+        remove_when="vLLM's stand-in has it.",
+    ),
+]

@@ -1,0 +1,69 @@
+"""Each kind of attention layer gives transformers' tokens, under chunked prefill."""
+
+import pytest
+
+from support import engines, models
+
+pytestmark = pytest.mark.engine
+
+PROMPTS = models.random_prompts(1, 7, 33, 90, 91, 150)
+STEPS = 40
+
+
+def assert_same_tokens(model, expected, layer_suffix, **options):
+    with engines.running_tiny(model, max_num_batched_tokens=64, max_num_seqs=8, **options) as llm:
+        assert engines.greedy(llm, PROMPTS, STEPS) == expected
+        assert engines.greedy(llm, PROMPTS, STEPS) == expected  # now from the prefix cache
+        assert engines.metric(llm, "vllm:prefix_cache_hits") > 0
+        for layers in llm.collective_rpc("probe_attention"):
+            assert layers
+            assert all(name.endswith(layer_suffix) for name in layers)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer_suffix", "options"),
+    [
+        pytest.param("gemma3", "self_attn.attn", {}, id="sliding-window"),
+        pytest.param("gemma3", "self_attn.attn", {"tensor_parallel_size": 2}, id="tensor-parallel"),
+        pytest.param(
+            "gemma2",
+            "self_attn.attn",
+            {"disable_hybrid_kv_cache_manager": True},
+            id="soft-cap-and-one-cache-group",
+            marks=pytest.mark.full("0.20.2"),
+        ),
+        pytest.param(
+            "bloom", "self_attention.attn", {}, id="alibi", marks=pytest.mark.full("0.13.0")
+        ),
+    ],
+)
+def test_greedy_tokens_equal_transformers(tmp_path, shape, layer_suffix, options):
+    model = models.tiny(shape, tmp_path)
+    expected = models.Reference(model).greedy(PROMPTS, STEPS)
+    assert len({token for tokens in expected for token in tokens}) > 20
+    assert_same_tokens(model, expected, layer_suffix, **options)
+
+
+def test_internlm2_caches_are_bound(tmp_path):
+    model = models.tiny("llama", tmp_path)
+    expected = models.Reference(model).greedy(PROMPTS, STEPS)
+    models.as_internlm2(tmp_path)
+    assert_same_tokens(model, expected, "attention.attn")
+
+
+def test_preempted_requests_lose_nothing(tmp_path):
+    model = models.tiny("llama", tmp_path)
+    prompts = models.random_prompts(*[20] * 6)
+    with engines.running_tiny(model, num_gpu_blocks_override=14, max_model_len=128) as llm:
+        assert engines.greedy(llm, prompts, 70) == models.Reference(model).greedy(prompts, 70)
+        assert engines.metric(llm, "vllm:num_preemptions") > 0
+
+
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.full("0.35.0"))])
+def test_half_precision_stays_near_transformers(tmp_path, dtype):
+    model = models.tiny("llama", tmp_path)
+    reference = models.Reference(model)
+    with engines.running_tiny(model, dtype=dtype) as llm:
+        for prompt, tokens in zip(PROMPTS, engines.greedy(llm, PROMPTS, 10), strict=True):
+            logits = reference.logits(prompt + tokens)[len(prompt) - 1 : -1]
+            assert (logits.amax(dim=1) - logits[range(10), tokens]).max() < 0.3

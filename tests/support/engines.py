@@ -1,0 +1,50 @@
+"""Real vLLM engines, forked from the test process so that vLLM is imported only once."""
+
+import importlib
+from contextlib import contextmanager
+
+from vllm import LLM, ModelRegistry, SamplingParams
+
+import vllm_fl
+
+PROBE = "support.probe.Probe"
+
+
+def preload(model):
+    """Import the model's class here, or vLLM starts another interpreter just to inspect it."""
+    from transformers import AutoConfig
+
+    (architecture,) = AutoConfig.from_pretrained(model).architectures
+    entry = ModelRegistry.models[architecture]
+    if hasattr(entry, "module_name"):
+        vllm_fl.apply_global_patches()
+        importlib.import_module("vllm_fl.worker")
+        ModelRegistry.register_model(architecture, entry.load_model_cls())
+
+
+@contextmanager
+def running(model, **options):
+    preload(model)
+    defaults = dict(dtype="float32", worker_extension_cls=PROBE, disable_log_stats=False)
+    llm = LLM(model, **(defaults | options))
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def running_tiny(model, **options):
+    return running(model, skip_tokenizer_init=True, **options)
+
+
+def generate(llm, prompts, params):
+    return llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+
+
+def greedy(llm, prompts, count):
+    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+    return [list(output.outputs[0].token_ids) for output in generate(llm, prompts, params)]
+
+
+def metric(llm, name):
+    return sum(m.value for m in llm.get_metrics() if m.name == name)

@@ -1,0 +1,137 @@
+"""Tiny random checkpoints, and what transformers generates from any checkpoint."""
+
+import json
+import random
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+VOCAB = 512
+
+# Weights this large make every token depend on its whole context.
+BASE = dict(
+    vocab_size=VOCAB,
+    hidden_size=64,
+    intermediate_size=128,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=1024,
+    initializer_range=0.2,
+    tie_word_embeddings=False,
+    bos_token_id=1,
+    eos_token_id=2,
+    pad_token_id=0,
+)
+GEMMA = dict(
+    head_dim=16,
+    sliding_window=24,
+    query_pre_attn_scalar=16,
+    tie_word_embeddings=True,
+    layer_types=["sliding_attention", "full_attention"],
+)
+DEEPSEEK = dict(
+    num_key_value_heads=4,
+    moe_intermediate_size=32,
+    n_routed_experts=16,
+    n_shared_experts=1,
+    num_experts_per_tok=4,
+    first_k_dense_replace=1,
+    num_hidden_layers=3,
+    routed_scaling_factor=2.5,
+    norm_topk_prob=True,
+    scoring_func="sigmoid",
+    topk_method="noaux_tc",
+    kv_lora_rank=32,
+    qk_rope_head_dim=8,
+    qk_nope_head_dim=24,
+    v_head_dim=16,
+)
+SHAPES = {
+    "llama": ("llama", BASE),
+    "qwen2": ("qwen2", BASE),
+    "gemma2": ("gemma2", BASE | GEMMA | dict(attn_logit_softcapping=2.0)),
+    "gemma3": ("gemma3_text", BASE | GEMMA),
+    "bloom": ("bloom", dict(vocab_size=VOCAB, hidden_size=64, n_head=4, initializer_range=0.2)),
+    "moonlight": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=1, topk_group=1, q_lora_rank=None)),
+    "deepseek": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=4, topk_group=2, q_lora_rank=32)),
+    "qwen3-moe": (
+        "qwen3_moe",
+        BASE | dict(moe_intermediate_size=32, num_experts=8, num_experts_per_tok=2, head_dim=16),
+    ),
+}
+
+
+def tiny(shape, folder, seed=0, **overrides):
+    model_type, settings = SHAPES[shape]
+    config = transformers.AutoConfig.for_model(model_type, **(settings | overrides))
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config).float()
+    for name, tensor in model.state_dict().items():
+        # Norms and biases start at values that would hide an operator which ignores them.
+        if tensor.dim() == 1:
+            tensor += torch.randn_like(tensor) * (0.05 if "correction" in name else 0.2)
+    if config.tie_word_embeddings:  # or it would only echo its last token
+        model.get_input_embeddings().weight.data *= 0.1
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_internlm2(folder):
+    """Rewrite a tiny Llama as the InternLM2 that computes the same."""
+    weights = load_file(folder / "model.safetensors")
+    groups, hidden = BASE["num_key_value_heads"], BASE["hidden_size"]
+    for layer in range(BASE["num_hidden_layers"]):
+        parts = [weights.pop(f"model.layers.{layer}.self_attn.{x}_proj.weight") for x in "qkv"]
+        fused = torch.cat([part.view(groups, -1, hidden) for part in parts], dim=1)
+        weights[f"model.layers.{layer}.attention.wqkv.weight"] = fused.flatten(0, 1)
+    for old, new in {
+        "embed_tokens": "tok_embeddings",
+        "self_attn.o_proj": "attention.wo",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.down_proj": "feed_forward.w2",
+        "mlp.up_proj": "feed_forward.w3",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "lm_head": "output",
+    }.items():
+        weights = {name.replace(old, new): tensor for name, tensor in weights.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, architectures=["InternLM2ForCausalLM"], bias=False)
+
+
+def random_prompts(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, VOCAB) for _ in range(length)] for length in lengths]
+
+
+class Reference:
+    """transformers, in float32."""
+
+    def __init__(self, model):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=torch.float32, attn_implementation="eager"
+        ).eval()
+        self.model.generation_config.eos_token_id = None
+
+    @torch.no_grad()
+    def logits(self, tokens):
+        return self.model(torch.tensor([tokens])).logits[0]
+
+    def greedy(self, prompts, count):
+        return [self._continue(prompt, count) for prompt in prompts]
+
+    def _continue(self, prompt, count):
+        ids = torch.tensor([prompt])
+        output = self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False
+        )
+        return output[0, len(prompt) :].tolist()

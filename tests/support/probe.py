@@ -1,0 +1,27 @@
+"""A worker extension through which tests look inside a live worker."""
+
+import inspect
+
+
+class Probe:
+    def probe_patches(self):
+        from vllm_fl import _patching
+
+        return {entry.id: str(entry.status) for entry in _patching.engine().report()}
+
+    def probe_attention(self):
+        from vllm_fl.compat.attention import AttentionImpl
+
+        def shape(function):
+            parameters = inspect.signature(function).parameters.values()
+            return [f"{p.name} {p.kind} {p.default}" for p in parameters]
+
+        return {
+            name: {
+                "backend": type(layer.impl).__name__,
+                "opaque": not layer.use_direct_call,
+                "same_signature": shape(type(layer.impl).forward) == shape(AttentionImpl.forward),
+            }
+            for name, layer in self.vllm_config.compilation_config.static_forward_context.items()
+            if hasattr(layer, "impl")
+        }

@@ -1,0 +1,32 @@
+"""The steps of a worker's start that vLLM spells differently from release to release."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.utils.mem_utils import MemorySnapshot
+
+try:
+    from vllm.utils.torch_utils import set_random_seed
+except ImportError:
+    from vllm.model_executor import set_random_seed
+
+__all__ = ["build_model_runner", "memory_snapshot", "set_random_seed"]
+
+
+def memory_snapshot(device: Any) -> Any:
+    if "device" in MemorySnapshot.__dataclass_fields__:
+        return MemorySnapshot(device=device)
+    return MemorySnapshot()
+
+
+def build_model_runner(worker: Any) -> None:
+    """Give the worker vLLM's own runner: the first one for as long as a release has it."""
+    if hasattr(worker, "_init_workspace_and_model_runner"):
+        worker._init_workspace_and_model_runner()
+    else:
+        from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+        from vllm.v1.worker.workspace import init_workspace_manager
+
+        init_workspace_manager(worker.device)
+        worker.model_runner = GPUModelRunner(worker.vllm_config, worker.device)

@@ -1,0 +1,41 @@
+"""What all our platforms share."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from vllm.platforms.interface import Platform
+
+from patchkit import ENVIRONMENT_VARIABLES
+from vllm_fl import _patching
+from vllm_fl.compat import release
+from vllm_fl.devices.base import Device
+
+
+class FLPlatform(Platform):
+    """Applies the global patches and installs the one worker."""
+
+    fl_device: ClassVar[Device]
+
+    # Ray's older executor forwards only the variables that it is told about.
+    additional_env_vars: ClassVar[list[str]] = [
+        *ENVIRONMENT_VARIABLES,
+        "VLLM_VERSION",
+        "VLLM_FL_PLATFORM",
+    ]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is None:
+            release.require_supported(_patching.host_version())
+        _patching.apply("global", role="front end")
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_fl.worker.FLWorker"
+        super().check_and_update_config(vllm_config)
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return True

@@ -1,0 +1,106 @@
+"""The platform for a device on which none of vLLM's compiled kernels exist."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from vllm.platforms.interface import PlatformEnum
+
+from vllm_fl._log import info_once
+from vllm_fl.compat import release
+from vllm_fl.platforms import unsupported
+from vllm_fl.platforms.base import FLPlatform
+
+
+class PortablePlatform(FLPlatform):
+    _enum = PlatformEnum.OOT
+    simple_compile_backend = "eager"
+    attention_backend = "vllm_fl.attention.backend.TorchAttentionBackend"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        return self.fl_device.dtypes()
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        os.environ.setdefault("VLLM_MLA_DISABLE", "1")
+        # Otherwise the first import of tvm_ffi starts a C++ build of several minutes.
+        os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+        release.prefer_first_runner()
+        super().pre_register_and_update(parser)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        vllm_config.parallel_config.disable_custom_all_reduce = True
+        if vllm_config.cache_config.block_size is None:
+            vllm_config.cache_config.block_size = 16
+        if (model := vllm_config.model_config) is None:
+            return
+        unsupported.check_config(vllm_config, cls.device_name)
+        model.disable_cascade_attn = True
+        if model.is_deepseek_mla and not model.use_mla:
+            info_once(
+                f"{cls.device_name} has no MLA backend, so this model runs on plain attention; "
+                "its KV cache takes more memory per token"
+            )
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        unsupported.check_attention(selected_backend, attn_selector_config, cls.device_name)
+        return cls.attention_backend
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def check_runner_kv_caches_multi_layer(cls) -> None:
+        """Caches are bound by layer name, so layers may share an index."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return cls.fl_device.name(device_id)
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        module = cls.fl_device.module
+        module.reset_peak_memory_stats(device)
+        return float(module.max_memory_allocated(device))
+
+    @classmethod
+    def mem_get_info(cls, device: Any = None) -> tuple[int, int]:
+        free, total = cls.fl_device.module.mem_get_info(device)
+        return free, total
+
+    @classmethod
+    def current_stream(cls, device: Any = None) -> Any:
+        return cls.fl_device.module.current_stream(device)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        """Run eagerly unless compilation was asked for: it adds minutes to the start."""
+        from vllm.config import CompilationMode
+
+        compilation = vllm_config.compilation_config
+        if compilation.mode is None and vllm_config.optimization_level == _DEFAULT_LEVEL:
+            compilation.mode = CompilationMode.NONE
+        if hasattr(getattr(vllm_config, "kernel_config", None), "enable_jit_warmup"):
+            vllm_config.kernel_config.enable_jit_warmup = False
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        from vllm_fl.twins import registry
+
+        registry.register()
+
+
+_DEFAULT_LEVEL = 2

@@ -1,0 +1,28 @@
+"""Stand-ins for the few places where vLLM asks CUDA or Triton about the machine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.platforms import current_platform
+
+
+def init_device_properties(self: Any) -> None:
+    self.num_sms = current_platform.num_compute_units(self.device.index or 0)
+
+
+def uva_is_unavailable() -> bool:
+    return False
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length() if n > 0 else 0
+
+
+placeholder_next_power_of_2 = staticmethod(next_power_of_2)
+
+
+def apply_platform_defaults(original: Callable[[Any], None], config: Any) -> None:
+    current_platform.apply_config_platform_defaults(config)
+    original(config)
