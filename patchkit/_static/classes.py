@@ -45,18 +45,22 @@ def routine_of(resolver: Resolver, found: Lookup, with_code: bool = False) -> Ro
         return Routine("class", constructor.signature, exact=exact)
     if not isinstance(node, Function | ast.Lambda):
         return None
-    routine = function_routine(node)
-    exact = routine.exact and first.exact and (len(found.things) == 1 or routine.form == "property")
-    code = _code_of(node, first.module.path) if with_code else None
-    return routine._replace(exact=exact, code=code)
+    routine = node_routine(node, first.module.path if with_code else None)
+    is_alone = len(found.things) == 1 or routine.form == "property"
+    return routine._replace(exact=routine.exact and first.exact and is_alone)
 
 
-def function_routine(node: Function | ast.Lambda) -> Routine:
+def node_routine(node: Function | ast.Lambda, path: str | None) -> Routine:
+    """Describe a definition; with its code, if the path of its file is given."""
     decorators = [last_name(decorator) for decorator in getattr(node, "decorator_list", ())]
     forms = [_FORMS[name] for name in decorators if name in _FORMS]
-    form: Form = forms[0] if forms else "function"
-    is_async = isinstance(node, ast.AsyncFunctionDef) and not _yields(node)
-    return Routine(form, _signature(node.args), is_async, _KEEP_SIGNATURE.issuperset(decorators))
+    return Routine(
+        forms[0] if forms else "function",
+        _signature(node.args),
+        is_async=isinstance(node, ast.AsyncFunctionDef) and not _yields(node),
+        exact=_KEEP_SIGNATURE.issuperset(decorators),
+        code=_code_of(node, path) if path else None,
+    )
 
 
 def _yields(node: ast.AST) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 import re
 from functools import cached_property
+from types import CodeType
 
 from patchkit._static.scopes import Scope, assigned_value
-from patchkit._static.syntax import Function, decode, last_name, literal_key, parse
+from patchkit._static.syntax import Function, bytecode_of, decode, last_name, literal_key, parse
 from patchkit._static.trees import module_name
 
 _WRITES_ITS_NAMESPACE = re.compile(
@@ -25,6 +26,10 @@ class Module:
         self.node = parse(self.text, path)
         self.scope = Scope(self.node.body, path)
         self._class_scopes: dict[ast.ClassDef, Scope] = {}
+
+    @cached_property
+    def code(self) -> CodeType:
+        return bytecode_of(self.node.body, self.path)
 
     def scope_of(self, node: ast.ClassDef) -> Scope:
         if node not in self._class_scopes:

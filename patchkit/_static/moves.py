@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 
 from patchkit._declare import Target
 from patchkit._static.trees import Tree, module_name
@@ -24,13 +23,13 @@ class NameIndex:
             for names in set(_DEFINITION.findall(b"\n" + (tree.read(path) or b""))):
                 self._homes[b"".join(names).decode()].append(module)
 
-    def candidates(self, symbol: Target) -> Iterator[Target]:
-        """Places that may hold the symbol now, the closest to its old one first."""
+    def candidates(self, symbol: Target) -> list[Target]:
+        """The places that may hold the symbol now: those whose path is most like its old one."""
         if symbol.is_module:
             homes = [m for m in self._modules if m.rpartition(".")[2] == symbol.name]
         else:
             homes = self._homes.get(symbol.path[0], [])
         old = set(symbol.module.split("."))
-        others = sorted(set(homes) - {symbol.module})
-        for module in sorted(others, key=lambda new: -len(old.intersection(new.split(".")))):
-            yield Target(module, symbol.path, symbol.key)
+        shared = {m: len(old.intersection(m.split("."))) for m in homes if m != symbol.module}
+        most = max(shared.values(), default=0)
+        return [Target(m, symbol.path, symbol.key) for m in sorted(shared) if shared[m] == most]

@@ -102,6 +102,10 @@ class Resolver:
                 self._modules[name], self.unreadable[name] = None, str(error)
         return self._modules[name]
 
+    def forget(self) -> None:
+        """Let go of the parsed files."""
+        self._modules.clear()
+
     def lookup(self, module: str, path: Sequence[str] = ()) -> Lookup:
         if not self.tree.holds(module.partition(".")[0]):
             return unknown(f"{module} is not part of this source")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import textwrap
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
 from patchkit._checks.hints import nearest
@@ -54,6 +53,21 @@ class SourceFacts:
         cls = self.resolver.lookup(symbol.module, symbol.owner_path).only_class()
         return SourceClass(self.resolver, cls) if cls else None
 
+    def is_module(self, symbol: Target, name: str) -> bool:
+        return self.find(symbol).things == (Package(name),)
+
+    def imported_part(self, symbol: Target) -> Target | None:
+        """Of ``module.name.more``, the module and the name; ``None`` if it starts at no module."""
+        found, module = self.resolver.lookup(symbol.module), symbol.module
+        for name in symbol.path:
+            if not found.things:
+                return None
+            found = self.resolver.descend(found, [name])
+            if not (len(found.things) == 1 and isinstance(found.things[0], Package)):
+                return Target(module, (name,))
+            module = found.things[0].name
+        return None
+
     def body(self, symbol: Target) -> Body | None:
         """The symbol's definition, where it is in the tree. A whole module has none."""
         parts = [thing for thing in self.find(symbol).things if isinstance(thing, Defined)]
@@ -70,15 +84,12 @@ class SourceFacts:
             return ""
         if symbol.path and self.resolver.lookup(symbol.module, symbol.path[:1]).exists:
             # The class or mapping is still here; a method may have become a function.
-            if symbol.is_entry or len(symbol.path) < 2:
-                return ""
-            symbol = Target(symbol.module, symbol.path[-1:])
-            if self.find(symbol).exists:
-                return f"there is a {symbol} now"
-            return ""
+            function = Target(symbol.module, symbol.path[-1:])
+            is_member = len(symbol.path) > 1 and not symbol.is_entry
+            return f"there is a {function} now" if is_member and self.find(function).exists else ""
         if package not in self._indexes:
             self._indexes[package] = NameIndex(self.tree, package)
-        candidates = list(islice(self._indexes[package].candidates(symbol), _MOST_HOMES + 1))
+        candidates = self._indexes[package].candidates(symbol)
         if len(candidates) > _MOST_HOMES:
             return ""
         homes = [str(place) for place in candidates if self.find(place).exists]

@@ -84,7 +84,12 @@ class Folder(_OnDisk):
 class ImportPath(_OnDisk):
     """Whatever this interpreter could import, located without importing it."""
 
+    def __init__(self, only: str | None = None) -> None:
+        self._only = only
+
     def holds(self, package: str) -> bool:
+        if self._only not in (None, package):
+            return False
         return bool(self._locate(package) or self._locate(f"{package}.py"))
 
     def _locate(self, path: str) -> list[Path]:

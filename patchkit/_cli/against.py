@@ -1,0 +1,41 @@
+"""The options that ``check``, ``lock`` and ``audit`` share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from patchkit._cli.shared import load_sets
+from patchkit._declare import PatchSet
+from patchkit._errors import UsageError
+
+
+def add_against(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--against",
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="SRC",
+        help="a source tree, a site-packages folder, a wheel, or a requirement like 'host>=1.2'; "
+        "PATH@VERSION states the version of a tree that does not tell it",
+    )
+
+
+def add_lock(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--lock", type=Path, metavar="FILE", help="default: the set's own lock file"
+    )
+
+
+def sets_of_one_host(args: argparse.Namespace) -> list[PatchSet]:
+    sets = load_sets(args)
+    hosts = sorted({patch_set.host for patch_set in sets})
+    if len(hosts) > 1:
+        raise UsageError(f"the sets patch different hosts ({', '.join(hosts)}); choose with --set")
+    return sets
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

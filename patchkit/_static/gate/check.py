@@ -1,0 +1,109 @@
+"""Runs the rules on every patch of a set, with facts from each release's source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import cache
+
+from patchkit._checks import rules
+from patchkit._checks.findings import Finding, Kind
+from patchkit._checks.hints import with_hint
+from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Target, Wrap, in_range
+from patchkit._static.classes import routine_of
+from patchkit._static.gate.drift import Drift
+from patchkit._static.gate.replacements import Replacements
+from patchkit._static.gate.results import Matrix, Result
+from patchkit._static.lockfile import Lock
+from patchkit._static.reading import host_packages, read
+from patchkit._static.source import SourceFacts
+from patchkit._static.sources import Release, Say
+
+
+def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say) -> Matrix:
+    replacements, drift = Replacements(host_packages(releases)), Drift(releases, say)
+    rows: dict[str, list[Result]] = {patch.id: [] for patch in patch_set}
+    for release in releases:
+        with read(release) as facts:
+            checker = _Checker(patch_set, release, facts, replacements)
+            for patch in patch_set:
+                records = lock.records(patch_set.name, patch.id)
+                findings = checker.check(patch)
+                if not any(finding.kind is Kind.OBSOLETE for finding in findings):
+                    findings += drift.check(patch, records, release, facts, checker.applies(patch))
+                rows[patch.id].append(Result(patch, release, tuple(findings)))
+    return Matrix(patch_set, releases, rows)
+
+
+class _Checker:
+    """Checks patches against one release."""
+
+    def __init__(
+        self, patch_set: PatchSet, release: Release, facts: SourceFacts, replacements: Replacements
+    ) -> None:
+        self._release, self._facts, self._replacements = release, facts, replacements
+        self._adders = [
+            patch
+            for patch in patch_set
+            if isinstance(patch.change, Add | AliasModule) and self.applies(patch)
+        ]
+
+    def applies(self, patch: Patch) -> bool:
+        return in_range(patch.versions, self._release.version) is not False
+
+    def check(self, patch: Patch) -> list[Finding]:
+        added = {str(t) for other in self._adders if other is not patch for t in other.targets}
+        adds = isinstance(patch.change, Add | AliasModule)
+        target, problem = self._place(patch, added, adds)
+        if adds and target and self._facts.find(target).exists:
+            message = f"{self._release} has {target} itself, so the patch is skipped there"
+            return [Finding(Kind.OBSOLETE, message)]
+        findings = [problem] if problem else []
+        # Out of range, the only question is whether anything at all stands in the way.
+        if self.applies(patch) or not findings:
+            findings += self._check_fit(patch, target, added)
+        return findings
+
+    def _place(
+        self, patch: Patch, added: Collection[str], adds: bool
+    ) -> tuple[Target | None, Finding | None]:
+        """The first of the patch's targets that it could land on, and any trouble in finding it."""
+        if isinstance(patch.change, AliasModule):
+            return patch.targets[0], None
+        doubt = None
+        slots = [Target(t.module, t.owner_path) if adds else t for t in patch.targets]
+        for target, slot in zip(patch.targets, slots, strict=True):
+            found = self._facts.find(slot)
+            if found.exists or rules.is_added(slot, added):
+                return target, None
+            if found.exists is None and doubt is None:
+                message = f"the source of {self._release} does not settle {slot}: {found.doubt}"
+                if not self._facts.covers(slot):
+                    package = slot.module.partition(".")[0]
+                    message = f"the target is in {package}, so only the engine can check it"
+                doubt = target, Finding(Kind.MISSING_TARGET, message, certain=False)
+        if doubt:
+            return doubt
+        message = f"{self._release} has no {' or '.join(map(str, slots))}"
+        hint = self._facts.hint(slots[0]) if self.applies(patch) else ""
+        return None, Finding(Kind.MISSING_TARGET, with_hint(message, hint))
+
+    def _check_fit(
+        self, patch: Patch, target: Target | None, added: Collection[str]
+    ) -> Iterator[Finding]:
+        facts, label = self._facts, str(self._release)
+        host = Host(self._release.host, self._release.version)
+        replacement = self._replacements.read(patch, host, facts, added)
+        if target and replacement.routine:
+            landing = rules.Landing(
+                target,
+                label,
+                replacement.routine,
+                routine_of(facts.resolver, facts.find(target)),
+                facts.owner(target),
+                is_hook=isinstance(patch.change, Wrap),
+            )
+            yield from rules.check_signature(landing)
+            neighbours = cache(lambda: list(replacement.neighbours))
+            yield from rules.check_attributes(landing, added, neighbours)
+        yield from rules.check_uses(patch.used_targets, facts, added, label)
+        yield from replacement.findings

@@ -1,0 +1,105 @@
+"""Compares bodies with the lock, and finds the reviewed text to show a diff against."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
+
+from patchkit._checks.findings import Finding, Kind
+from patchkit._declare import Patch, Target, release_of
+from patchkit._errors import UsageError
+from patchkit._static.lockfile import Records, reviewed_symbols
+from patchkit._static.source import Body, SourceFacts
+from patchkit._static.sources import Release, Say
+from patchkit._static.sources.fetch import index_releases
+from patchkit._static.storage import keep_body, kept_body
+
+
+def first_body(places: Sequence[Target], facts: SourceFacts) -> tuple[Target, Body] | None:
+    return next(((place, body) for place in places if (body := facts.body(place))), None)
+
+
+class Drift:
+    def __init__(self, releases: Sequence[Release], say: Say) -> None:
+        self._releases, self._say = releases, say
+        self._texts: dict[str, str] = {}
+        self._fetched: dict[str, list[Release]] = {}
+
+    def check(
+        self, patch: Patch, records: Records, release: Release, facts: SourceFacts, diffs: bool
+    ) -> Iterator[Finding]:
+        for places in reviewed_symbols(patch):
+            reviews = [
+                (version, place, mark)
+                for place in places
+                for version, mark in records.get(str(place), {}).items()
+            ]
+            if not reviews:
+                continue
+            version, old_place, mark = min(reviews, key=lambda r: _remoteness(r[0], release))
+            reviewed = f"{release.host} {version}"
+            found = first_body(places, facts)
+            if found is None:
+                yield from _gone(places, facts, release, reviewed)
+            elif any(found[1].fingerprint == known for _, _, known in reviews):
+                self._texts[found[1].fingerprint] = found[1].text
+            else:
+                place, body = found
+                message = (
+                    f"the body of {place} in {release} differs from that reviewed in {reviewed}"
+                )
+                old = self._reviewed_text(version, old_place, mark, release) if diffs else ""
+                if old is None:
+                    message += f"; check against {release.host}=={version} too, to see the diff"
+                diff = _diff(old, body.text, reviewed, str(release)) if old else ""
+                yield Finding(Kind.BODY_CHANGED, message, diff=diff)
+
+    def _reviewed_text(self, version: str, place: Target, mark: str, new: Release) -> str | None:
+        if text := self._texts.get(mark) or kept_body(mark):
+            return text
+        for release in self._holders(version, new):
+            with release.open() as tree:
+                body = SourceFacts(tree).body(place)
+            if body and body.fingerprint == mark:
+                self._texts[mark] = body.text
+                keep_body(mark, body.text)
+                return body.text
+        return None
+
+    def _holders(self, version: str, new: Release) -> Iterator[Release]:
+        yield from (release for release in self._releases if release.label == version)
+        # Someone who names only files has not asked for the network.
+        if new.from_index and version not in self._fetched:
+            self._fetched[version] = []
+            with suppress(InvalidSpecifier, UsageError):
+                wanted = SpecifierSet(f"=={version}")
+                self._fetched[version] = index_releases(new.host, wanted, self._say)
+        yield from self._fetched.get(version, ())
+
+
+def _gone(
+    places: Sequence[Target], facts: SourceFacts, release: Release, reviewed: str
+) -> Iterator[Finding]:
+    """A body that has left the host's source has changed, whatever may stand in for it."""
+    remains = (place for place in places if facts.exists(place) is not False)
+    place = next(remains, None)
+    if place and facts.covers(place):
+        message = f"{place} was reviewed in {reviewed}, and {release} no longer defines it"
+        yield Finding(Kind.BODY_CHANGED, message)
+
+
+def _remoteness(version: str, release: Release) -> tuple[bool, tuple[int, ...]]:
+    """Sorts the newest review before the release first, then the oldest after it."""
+    reviewed = release_of(version) or Version("0")
+    parts = (*reviewed.release, 0, 0, 0)[:4]
+    is_later = release.number is not None and reviewed > release.number
+    return is_later, parts if is_later else tuple(-part for part in parts)
+
+
+def _diff(old: str, new: str, old_name: str, new_name: str) -> str:
+    lines = difflib.unified_diff(old.split("\n"), new.split("\n"), old_name, new_name, lineterm="")
+    return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""The outcome of checking patches against releases."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from patchkit._checks.findings import Finding, Kind
+from patchkit._declare import Patch, PatchSet, in_range
+from patchkit._declare.patch import StringEnum
+from patchkit._static.sources import Release
+
+
+class Verdict(StringEnum):
+    OK = "ok"
+    BROKEN = "broken"
+    DRIFTED = "drifted"
+    UNKNOWN = "unknown"
+    OUT_OF_RANGE = "out-of-range"
+
+    @property
+    def fails(self) -> bool:
+        return self in (Verdict.BROKEN, Verdict.DRIFTED)
+
+
+@dataclass(frozen=True)
+class Result:
+    patch: Patch
+    release: Release
+    observed: tuple[Finding, ...]
+    """Everything that the checks saw. They also run out of range, to judge the range itself."""
+
+    @property
+    def applies(self) -> bool:
+        return in_range(self.patch.versions, self.release.version) is not False
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for finding in self.observed if finding.certain and self.applies]
+
+    @property
+    def doubts(self) -> list[str]:
+        return [f.message for f in self.observed if not f.certain and self.applies]
+
+    @property
+    def is_obsolete(self) -> bool:
+        return any(finding.kind is Kind.OBSOLETE for finding in self.findings)
+
+    @property
+    def verdict(self) -> Verdict:
+        if not self.applies:
+            return Verdict.OUT_OF_RANGE
+        kinds = {finding.kind for finding in self.findings} - {Kind.OBSOLETE}
+        if kinds:
+            return Verdict.DRIFTED if kinds == {Kind.BODY_CHANGED} else Verdict.BROKEN
+        return Verdict.UNKNOWN if self.doubts else Verdict.OK
+
+
+class Matrix(NamedTuple):
+    patch_set: PatchSet
+    releases: list[Release]
+    rows: dict[str, list[Result]]
+    """By patch id, with one result for each release."""
+
+    @property
+    def results(self) -> list[Result]:
+        return [result for row in self.rows.values() for result in row]

@@ -1,0 +1,66 @@
+"""Recognises the hand-made ways of patching."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from patchkit._declare import Target
+from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
+from patchkit._static.plugin.sites import How
+from patchkit._static.syntax import last_name
+
+_MOCK_PATCH = Target("unittest.mock", ("patch",))
+_MOCK_PATCH_OBJECT = Target("unittest.mock", ("patch", "object"))
+
+
+class Mutation(NamedTuple):
+    how: How
+    slot: Meaning
+    value: ast.expr | None
+
+
+def by_assignment(target: ast.expr, value: ast.expr | None, names: Names) -> Iterator[Mutation]:
+    """``owner.name = value`` and ``mapping[key] = value``."""
+    if isinstance(target, ast.Attribute):
+        yield from (Mutation("assignment", slot, value) for slot in names.meanings(target))
+    elif isinstance(target, ast.Subscript):
+        yield from _entry(target.value, target.slice, value, names)
+
+
+def by_call(call: ast.Call, names: Names) -> Iterator[Mutation]:
+    """``setattr``, ``update``, ``setdefault``, and ``unittest.mock.patch``."""
+    name = last_name(call)
+    first, second, third, *_ = [*call.args, None, None, None]
+    if name == "setattr" or names.means(call.func, _MOCK_PATCH_OBJECT):
+        for slot in names.members(first, names.key(second)):
+            yield Mutation("assignment", slot, third)
+    elif names.means(call.func, _MOCK_PATCH):
+        for path, _guards in names.module_named(first):
+            package, *attributes = path.module.split(".")
+            if attributes:
+                yield Mutation("assignment", Meaning(Target(package, tuple(attributes))), second)
+    elif isinstance(call.func, ast.Attribute) and name in ("setdefault", "__setitem__"):
+        yield from _entry(call.func.value, first, second, names)
+    elif isinstance(call.func, ast.Attribute) and name == "update":
+        pairs: list[tuple[ast.expr | None, ast.expr]]
+        pairs = [(ast.Constant(keyword.arg), keyword.value) for keyword in call.keywords]
+        pairs += zip(first.keys, first.values, strict=True) if isinstance(first, ast.Dict) else ()
+        for key, value in pairs:
+            yield from _entry(call.func.value, key, value, names)
+
+
+def _entry(
+    mapping: ast.expr, key: ast.expr | None, value: ast.expr | None, names: Names
+) -> Iterator[Mutation]:
+    if names.means(mapping, SYS_MODULES):
+        yield from (Mutation("module", slot, value) for slot in names.module_named(key))
+    elif isinstance(mapping, ast.Attribute) and mapping.attr == "__dict__":
+        for slot in names.members(mapping.value, names.key(key)):
+            yield Mutation("assignment", slot, value)
+    elif names.key(key) is not None:
+        for symbol, guards in names.meanings(mapping):
+            if not symbol.is_module:
+                entry = Target(symbol.module, symbol.path, names.key(key))
+                yield Mutation("entry", Meaning(entry, guards), value)

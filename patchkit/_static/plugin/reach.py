@@ -1,0 +1,133 @@
+"""Whether a place in a plugin runs under one release."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from enum import IntEnum
+
+from patchkit._declare import Host, Target
+from patchkit._static.modules import Module
+from patchkit._static.plugin.conditions import Conditions, all_of, negated
+from patchkit._static.plugin.scanner import Owns, scan
+from patchkit._static.plugin.sites import Branch, Edge, Guard, Handled, Scan, Site, Unit
+from patchkit._static.resolver import Resolver
+from patchkit._static.source import SourceFacts
+from patchkit._static.trees import Tree
+
+_CATCH_ALL = frozenset({"Exception", "BaseException"})
+
+
+class Exposure(IntEnum):
+    """What a missing symbol would do at some place. Guards combine to the least of theirs."""
+
+    NEVER_RUNS = 0
+    HANDLED = 1
+    MAY_FAIL = 2
+    FAILS = 3
+
+
+def exposure_of(runs: bool | None) -> Exposure:
+    return {True: Exposure.FAILS, None: Exposure.MAY_FAIL, False: Exposure.NEVER_RUNS}[runs]
+
+
+class Plugin:
+    """A plugin's source, scanned once for all releases."""
+
+    def __init__(self, tree: Tree, is_host: Owns) -> None:
+        self.facts = SourceFacts(tree)
+        self._is_host = is_host
+        self._scans: dict[str, Scan | None] = {}
+
+    @property
+    def resolver(self) -> Resolver:
+        return self.facts.resolver
+
+    def scan(self, name: str) -> Scan | None:
+        if name not in self._scans:
+            module = self.resolver.module(name)
+            is_own = self.facts.tree.holds
+            self._scans[name] = scan(module, self._is_host, is_own) if module else None
+        return self._scans[name]
+
+    def units(self, symbol: Target, is_import: bool) -> Iterator[Unit]:
+        """The code that importing the symbol runs, or that using it may run."""
+        parts, module = [*symbol.module.split("."), *symbol.path], ""
+        for part in parts:
+            inner = f"{module}.{part}".lstrip(".")
+            if not (
+                self.resolver.module(inner) or self.facts.tree.entries(inner.replace(".", "/"))
+            ):
+                if not is_import:
+                    yield Unit(module, part)
+                return
+            module = inner
+            if is_import:
+                yield Unit(module)
+
+
+class Reach:
+    def __init__(self, plugin: Plugin, host: Host, facts: SourceFacts) -> None:
+        self._plugin, self._facts = plugin, facts
+        self._conditions = Conditions(plugin.resolver, host)
+
+    def of_site(self, site: Site) -> Exposure:
+        """By the site's own guards alone."""
+        exposures = (self._guard(site.module, guard, site.error) for guard in site.guards)
+        return min(exposures, default=Exposure.FAILS)
+
+    def spread(self, starts: Mapping[Unit, Exposure], *, strict: bool) -> dict[Unit, Exposure]:
+        """The exposure of all the code that is reached from ``starts``.
+
+        Unless ``strict``, an undecided test on the way counts only if it may concern the host:
+        a module that is imported for one feature is still broken for that feature.
+        """
+        reached, waiting = dict(starts), list(starts)
+        while waiting:
+            unit = waiting.pop()
+            scanned = self._plugin.scan(unit.module)
+            for edge in scanned.edges if scanned else ():
+                if scanned and edge.source == unit:
+                    exposure = min(reached[unit], self._edge(scanned.module, edge, strict))
+                    for other in self._plugin.units(edge.destination, edge.is_import):
+                        if other not in reached or exposure > reached[other]:
+                            reached[other] = exposure
+                            waiting.append(other)
+        return reached
+
+    def _edge(self, module: Module, edge: Edge, strict: bool) -> Exposure:
+        exposure = Exposure.FAILS
+        for guard in edge.guards:
+            found = self._guard(module, guard, "ImportError")
+            if not strict and found is Exposure.MAY_FAIL and isinstance(guard, Branch):
+                found = found if self._conditions.concerns_host(guard.test) else Exposure.FAILS
+            exposure = min(exposure, found)
+        return exposure
+
+    def _guard(self, module: Module, guard: Guard, error: str) -> Exposure:
+        if isinstance(guard, Handled):
+            names = {error, "ModuleNotFoundError"} if error == "ImportError" else {error}
+            return Exposure.HANDLED if guard.exceptions & (names | _CATCH_ALL) else Exposure.FAILS
+        if isinstance(guard, Branch):
+            decided = self._conditions.decide(module, guard.test)
+            if decided is None and guard.is_assertion:
+                return exposure_of(None if self._conditions.concerns_host(guard.test) else True)
+            return exposure_of(decided if guard.outcome else negated(decided))
+        if not guard.tried:
+            return exposure_of(None if guard.failed else True)
+        succeeds = all_of(map(self._facts.exists, guard.tried))
+        return exposure_of(negated(succeeds) if guard.failed else succeeds)
+
+
+def entry_points(plugin: Plugin, scans: Iterable[Scan]) -> set[Unit]:
+    """The code that nothing in the plugin leads to, so that the host or the user must."""
+    scans = list(scans)
+    units = {Unit(s.module.name) for s in scans} | {x.unit for s in scans for x in s.sites}
+    units |= {edge.source for s in scans for edge in s.edges}
+    callers = defaultdict(set)
+    for edge in (edge for s in scans for edge in s.edges):
+        for unit in plugin.units(edge.destination, edge.is_import):
+            # A package is imported before its own modules can import it.
+            if not (edge.is_import and f"{edge.source.module}.".startswith(f"{unit.module}.")):
+                callers[unit].add(edge.source)
+    return {unit for unit in units if not callers[unit] - {unit}}

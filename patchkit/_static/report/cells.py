@@ -1,0 +1,66 @@
+"""What every rendering of a matrix shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from patchkit._checks.findings import Kind
+from patchkit._static.gate.results import Matrix, Result, Verdict
+
+_ORDER = ("broken", "drifted", "obsolete", "unknown", "ok", "out-of-range")
+_STATUS = {Kind.BODY_CHANGED: "drifted", Kind.OBSOLETE: "obsolete"}
+
+
+class Detail(NamedTuple):
+    """One finding or doubt, with all the patches and releases for which it reads the same."""
+
+    ids: list[str]
+    versions: list[str]
+    status: str
+    kind: str
+    message: str
+    diff: str
+
+
+def status_of(result: Result) -> str:
+    """The verdict, except that a patch which is fine only for being needless says so."""
+    return "obsolete" if result.verdict is Verdict.OK and result.is_obsolete else result.verdict
+
+
+def cell(result: Result) -> str:
+    return "-" if result.verdict is Verdict.OUT_OF_RANGE else str(status_of(result))
+
+
+def title(matrix: Matrix) -> str:
+    return f"Patch set {matrix.patch_set.name} against {matrix.patch_set.host}"
+
+
+def tally(statuses: Iterable[str]) -> str:
+    counts = Counter(map(str, statuses))
+    parts = [f"{counts[name]} {name}" for name in _ORDER if counts[name]]
+    return ", ".join(parts) or "nothing to check"
+
+
+def details(matrix: Matrix) -> list[Detail]:
+    merged: dict[tuple[object, ...], Detail] = {}
+    for row in matrix.rows.values():
+        for detail in _across_releases(row):
+            key = (tuple(detail.versions), detail.status, detail.message, detail.diff)
+            if merged.setdefault(key, detail) is not detail:
+                merged[key].ids.extend(detail.ids)
+    return sorted(merged.values(), key=lambda detail: _ORDER.index(detail.status))
+
+
+def _across_releases(row: list[Result]) -> Iterable[Detail]:
+    merged: dict[tuple[str, ...], Detail] = {}
+    for result in row:
+        for finding in result.observed if result.applies else ():
+            status = _STATUS.get(finding.kind, "broken") if finding.certain else "unknown"
+            general = finding.message.replace(str(result.release), result.release.host, 1)
+            change = finding.diff.partition("\n@@")[2]
+            detail = Detail([result.patch.id], [], status, str(finding.kind), general, finding.diff)
+            detail = merged.setdefault((status, general, change), detail)
+            detail.versions.append(result.release.label)
+    return merged.values()
