@@ -33,7 +33,7 @@ def env_text(name: str, environ: Mapping[str, str] = os.environ) -> str:
 
 
 def env_flag(name: str, default: bool = False, environ: Mapping[str, str] = os.environ) -> bool:
-    """Read a yes-or-no variable. Unset or empty gives the default; so does nonsense, which warns."""
+    """Read a yes-or-no variable. Unset, empty or nonsense (which warns) gives the default."""
     text = env_text(name, environ).lower()
     if text in _ON or text in _OFF:
         return text in _ON

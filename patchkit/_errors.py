@@ -18,3 +18,11 @@ class RequiredPatchError(PatchkitError, RuntimeError):
 
 class UsageError(PatchkitError):
     """A command was given something that it cannot use; it exits with status 2."""
+
+
+class Refusal(PatchkitError):
+    """A patch cannot land. It never leaves the engine, which reports the message as the reason."""
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -3,10 +3,15 @@
 from collections.abc import Iterable
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """``" (did you mean 'x'?)"``, or nothing where no choice comes close."""
+def nearest(word: str, choices: Iterable[str]) -> str | None:
     import difflib
 
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
-    return f" (did you mean {by_lower_case[nearest[0]]!r}?)" if nearest else ""
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """``" (did you mean 'x'?)"``, or nothing where no choice comes close."""
+    match = nearest(word, choices)
+    return f" (did you mean {match!r}?)" if match else ""

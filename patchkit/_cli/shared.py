@@ -8,16 +8,14 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
-from importlib.metadata import entry_points
 
 from patchkit._declare import PatchSet, Ref
 from patchkit._errors import UsageError
+from patchkit._plan.doubts import ENTRY_POINT_GROUP, installed_sets
 
 EXIT_OK = 0
 EXIT_FINDINGS = 1
 EXIT_USAGE = 2
-
-_ENTRY_POINT_GROUP = "patchkit.sets"
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +32,10 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
 
 def load_sets(args: argparse.Namespace) -> list[PatchSet]:
     """The sets named by ``--set``, or else the installed ones."""
-    paths = args.sets or sorted(point.value for point in entry_points(group=_ENTRY_POINT_GROUP))
+    paths = args.sets or installed_sets()
     if not paths:
         raise UsageError(
-            f"no patch set is installed under the entry point {_ENTRY_POINT_GROUP}; "
+            f"no patch set is installed under the entry point {ENTRY_POINT_GROUP}; "
             "name one with --set MODULE:NAME"
         )
     if args.sets and os.getcwd() not in sys.path:

@@ -29,6 +29,21 @@ def landing_order(patches: Sequence[Patch]) -> tuple[Patch, ...]:
     return tuple(patches[index] for index in order)
 
 
+def reject_deadlocked_groups(patches: Sequence[Patch]) -> None:
+    """A group waits for all that its members require, which must not in turn wait for the group."""
+    leaders: dict[str, int] = {}
+    unit = {
+        patch.id: leaders.setdefault(patch.group, index) if patch.group else index
+        for index, patch in enumerate(patches)
+    }
+    awaited: list[set[int]] = [set() for _ in patches]
+    for patch in patches:
+        awaited[unit[patch.id]] |= {unit[other] for other in patch.requires} - {unit[patch.id]}
+    free = set(_sort(awaited))
+    if stuck := [patch.id for patch in patches if unit[patch.id] not in free]:
+        raise DeclarationError(f"requires and group form a cycle that holds up {', '.join(stuck)}")
+
+
 def _owners(patches: Sequence[Patch]) -> list[set[int]]:
     """For each patch, those that put in place something that its target lies inside."""
     providers = defaultdict(list)

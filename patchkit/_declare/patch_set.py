@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from patchkit._declare.order import landing_order
+from patchkit._declare.order import landing_order, reject_deadlocked_groups
 from patchkit._declare.patch import NAME, Patch, Phase
 from patchkit._errors import DeclarationError
 from patchkit._suggest import did_you_mean
@@ -40,6 +40,7 @@ class PatchSet:
         object.__setattr__(self, "_by_id", self._index())
         self._check_relations()
         object.__setattr__(self, "ordered", landing_order(self.patches))
+        reject_deadlocked_groups(self.patches)
 
     @property
     def lock_path(self) -> Path | None:

@@ -1,0 +1,78 @@
+"""``patchkit explain``: everything about one patch."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
+from patchkit._cli.shared import EXIT_OK, load_sets, print_json
+from patchkit._declare import Wrap, describe
+from patchkit._declare.changes import spell
+from patchkit._errors import UsageError
+from patchkit._suggest import did_you_mean
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="a patch's id, as `patchkit list` shows it")
+    add_host_version_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    rows = plan_sets(load_sets(args), args.host_version)
+    matches = [_details(row) for row in rows if row.patch.id.lower() == args.id.lower()]
+    if not matches:
+        hint = did_you_mean(args.id, (row.patch.id for row in rows))
+        raise UsageError(f"no patch has the id {args.id!r}{hint}")
+    if args.json:
+        print_json(patches=matches)
+    else:
+        print("\n\n".join(map(_render, matches)))
+    return EXIT_OK
+
+
+def _details(row: Planned) -> dict[str, Any]:
+    patch, others = row.patch, [p for p in row.patch_set if p is not row.patch]
+    return {
+        **row.as_json(),
+        "host": str(row.host),
+        "why": patch.why,
+        "change": describe(patch.change),
+        "guard": patch.guard and spell(patch.guard),
+        "after": patch.after,
+        "requires": patch.requires,
+        "required_by": [p.id for p in others if patch.id in p.requires],
+        "group": patch.group,
+        "lands_with": [p.id for p in others if patch.group and p.group == patch.group],
+        "uses": [" or ".join(map(str, places)) for places in patch.used_targets],
+        "aliases": patch.aliases,
+        "required": patch.required,
+        "remove_when": patch.remove_when,
+        "upstream": patch.upstream,
+        "limits": _limits(row),
+        "switch_off": f"PATCHKIT_DISABLE={patch.id}",
+    }
+
+
+def _limits(row: Planned) -> list[str]:
+    patch, limits = row.patch, []
+    if isinstance(patch.change, Wrap) or len(patch.targets[0].path) > 1:
+        limits.append(
+            "pickle sends the target by name, so it arrives patched only in a process that "
+            f"has applied the {patch.phase} phase itself"
+        )
+    if not patch.aliases:
+        limits.append("copies of the target that other modules have imported stay as they are")
+    return limits
+
+
+def _render(details: dict[str, Any]) -> str:
+    shown = {**details, "versions": details["versions"] or "any"}
+    lines = [shown.pop("id")]
+    for name, value in shown.items():
+        if isinstance(value, bool):
+            value = "yes" if value else "no"
+        items = value if isinstance(value, list | tuple) else [value] if value else []
+        for index, item in enumerate(items):
+            lines.append(f"  {'' if index else name.replace('_', ' '):<13}{item}")
+    return "\n".join(lines)

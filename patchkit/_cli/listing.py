@@ -1,0 +1,54 @@
+"""``patchkit list``: what would happen here, and why."""
+
+from __future__ import annotations
+
+import argparse
+from collections import Counter
+
+from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
+from patchkit._cli.shared import EXIT_OK, load_sets, print_json, print_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_host_version_option(parser)
+    parser.add_argument("--targets", action="store_true", help="show targets instead of reasons")
+
+
+def run(args: argparse.Namespace) -> int:
+    patch_sets = load_sets(args)
+    rows = plan_sets(patch_sets, args.host_version)
+    if args.json:
+        print_json(patches=[row.as_json() for row in rows])
+        return EXIT_OK
+    for index, patch_set in enumerate(patch_sets):
+        if index:
+            print()
+        _print_set(patch_set.name, [r for r in rows if r.patch_set is patch_set], args.targets)
+    return EXIT_OK
+
+
+def _print_set(name: str, rows: list[Planned], with_targets: bool) -> None:
+    if not rows:
+        print(f"Set {name} has no patches.")
+        return
+    counts = Counter(row.status for row in rows)
+    summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    print(f"Set {name} on {rows[0].host}: {summary}\n")
+    print_table(
+        ["id", "phase", "versions", "status", "target" if with_targets else "why"],
+        (
+            [
+                row.patch.id,
+                row.patch.phase,
+                row.patch.versions or "any",
+                row.status,
+                " or ".join(map(str, row.patch.targets)) if with_targets else _why(row),
+            ]
+            for row in rows
+        ),
+    )
+
+
+def _why(row: Planned) -> str:
+    """Why the patch would not simply land, or else why it exists."""
+    return " ".join((row.reason or row.patch.why).split())

@@ -1,0 +1,73 @@
+"""The plan as the commands see it: made without a running host."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+
+from patchkit._declare import Host, Patch, PatchSet, Replace, Target
+from patchkit._errors import UsageError
+from patchkit._plan import Decision, Settings, Verdict, find_host, make_plan
+from patchkit._plan.doubts import warn_of_doubts
+
+
+@dataclass(frozen=True)
+class Planned:
+    patch_set: PatchSet
+    host: Host
+    patch: Patch
+    status: Verdict
+    reason: str
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "id": self.patch.id,
+            "set": self.patch_set.name,
+            "target": self.patch.target,
+            "versions": self.patch.versions,
+            "phase": self.patch.phase,
+            "status": self.status,
+            "reason": self.reason,
+        }
+
+
+def add_host_version_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--host-version", metavar="V", help="plan for this release instead of the installed one"
+    )
+
+
+def plan_sets(patch_sets: list[PatchSet], host_version: str | None = None) -> list[Planned]:
+    if (
+        host_version is not None
+        and not any(map(str.isdigit, host_version))
+        and host_version != "dev"
+    ):
+        raise UsageError(f"--host-version takes a version such as 1.2.3, not {host_version!r}")
+    settings = Settings.read()
+    replaced: dict[tuple[Target, ...], str] = {}
+    rows = []
+    for patch_set in patch_sets:
+        host = find_host(patch_set, host_version)
+        warn_of_doubts(patch_set, host, settings, patch_sets)
+        with redirect_stdout(sys.stderr):
+            plan = make_plan(patch_set, host, settings)
+        for patch in patch_set.ordered:
+            decision = _with_conflicts(patch, plan[patch.id], replaced)
+            rows.append(Planned(patch_set, host, patch, decision.verdict, decision.reason))
+    return rows
+
+
+def _with_conflicts(
+    patch: Patch, decision: Decision, replaced: dict[tuple[Target, ...], str]
+) -> Decision:
+    if decision.verdict is Verdict.FAILED:
+        return Decision(Verdict.SKIPPED, f"would fail: {decision.reason}")
+    if decision.verdict is Verdict.PLANNED and isinstance(patch.change, Replace):
+        if patch.targets in replaced:
+            rival = replaced[patch.targets]
+            return Decision(Verdict.PLANNED, f"fails if {rival} replaces the same target first")
+        replaced[patch.targets] = patch.id
+    return decision

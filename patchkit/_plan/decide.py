@@ -1,0 +1,169 @@
+"""Decides, for each patch, whether to try it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from patchkit._declare import Context, Host, Patch, PatchSet, Skip, describe, in_range
+from patchkit._declare.patch import StringEnum
+from patchkit._errors import describe_error
+from patchkit._plan.settings import Settings
+
+
+class Verdict(StringEnum):
+    PLANNED = "planned"
+    CONDITIONAL = "conditional"
+    SKIPPED = "skipped"
+    DISABLED = "disabled"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
+    reason: str = ""
+    after_failure: bool = False
+    """The patch is skipped only because something that it needs has failed."""
+
+    premature: bool = False
+    """It is skipped only because its phase, or a fact that its guard needs, is yet to come."""
+
+    @property
+    def may_land(self) -> bool:
+        return self.verdict in (Verdict.PLANNED, Verdict.CONDITIONAL)
+
+
+def make_plan(
+    patch_set: PatchSet,
+    host: Host,
+    settings: Settings,
+    facts: Mapping[str, Any] | None = None,
+    *,
+    settled: Mapping[str, Decision] | None = None,
+    deferred: Callable[[Patch], str | None] = lambda patch: None,
+) -> dict[str, Decision]:
+    """Decide on every patch, in landing order.
+
+    ``facts`` is ``None`` where no host is running. ``settled`` holds decisions that stand already.
+    ``deferred`` says why it is not yet a patch's turn; the guard of such a patch is not run.
+    """
+    settled = settled or {}
+    plan = {
+        patch.id: settled.get(patch.id) or _decide(patch, host, settings, facts, deferred(patch))
+        for patch in patch_set.ordered
+    }
+    _spread(patch_set, plan, settled)
+    return plan
+
+
+def digest(patch_set: PatchSet, host: Host, settings: Settings) -> str:
+    """A fingerprint of the plan that is the same in every process and phase."""
+    plan = make_plan(patch_set, host, settings)
+    contents = [
+        (patch.id, patch.target, describe(patch.change), patch.aliases, str(plan[patch.id].verdict))
+        for patch in patch_set.ordered
+        if plan[patch.id].may_land
+    ]
+    return hashlib.sha256(repr((patch_set.name, str(host), contents)).encode()).hexdigest()[:16]
+
+
+def _decide(
+    patch: Patch,
+    host: Host,
+    settings: Settings,
+    facts: Mapping[str, Any] | None,
+    deferral: str | None,
+) -> Decision:
+    if pattern := settings.disable.match(patch.id):
+        return Decision(Verdict.DISABLED, f"PATCHKIT_DISABLE lists {pattern}")
+    if settings.only and not settings.only.match(patch.id):
+        return Decision(Verdict.DISABLED, "PATCHKIT_ONLY does not list it")
+    fits = in_range(patch.versions, host.version)
+    wanted = f"wants {host.name}{patch.versions}"
+    if fits is False and not settings.force.match(patch.id):
+        return Decision(Verdict.SKIPPED, f"{wanted}, found {host.version}")
+    if deferral:
+        return Decision(Verdict.SKIPPED, deferral, premature=True)
+    if objection := _ask_guard(patch, host, facts):
+        return objection
+    if fits is None:
+        return Decision(Verdict.PLANNED, f"{wanted}, whose version is unknown; the checks decide")
+    if not fits:
+        return Decision(Verdict.PLANNED, f"{wanted}, found {host.version}; PATCHKIT_FORCE tries it")
+    return Decision(Verdict.PLANNED)
+
+
+class _Facts(Mapping[str, Any]):
+    """A read-only mapping that remembers what it was asked for in vain."""
+
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self._known = known
+        self.missed: list[str] = []
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._known:
+            self.missed.append(name)
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._known)
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+
+def _ask_guard(patch: Patch, host: Host, known: Mapping[str, Any] | None) -> Decision | None:
+    if patch.guard is None:
+        return None
+    name = f"its guard {getattr(patch.guard, '__name__', type(patch.guard).__name__)}"
+    facts = _Facts(known or {})
+    answer: object
+    try:
+        answer = patch.guard(Context(host.name, host.release, facts))
+    except (Exception, SystemExit) as error:
+        answer = error
+    if facts.missed and known is None:
+        fact = facts.missed[0]
+        return Decision(Verdict.CONDITIONAL, f"{name} needs the fact {fact!r} from a running host")
+    if facts.missed and isinstance(answer, KeyError) and answer.args == (facts.missed[-1],):
+        verdict = Verdict.FAILED if patch.required else Verdict.SKIPPED
+        reason = f"{name} needs the fact {answer}, which apply was not given"
+        return Decision(verdict, reason, premature=not patch.required)
+    if isinstance(answer, BaseException):
+        return Decision(Verdict.FAILED, f"{name} raised {describe_error(answer)}")
+    if isinstance(answer, Skip):
+        return Decision(Verdict.SKIPPED, answer.reason)
+    if answer is None or isinstance(answer, str):
+        # A forgotten return, or a reason that would count as a yes.
+        return Decision(Verdict.FAILED, f"{name} returned {answer!r}, not True, False or a Skip")
+    return None if answer else Decision(Verdict.SKIPPED, f"{name} said no")
+
+
+def _spread(patch_set: PatchSet, plan: dict[str, Decision], fixed: Mapping[str, object]) -> None:
+    """Pass each "no" and each "perhaps" on to the patches that require it or share its group."""
+    dependants, groups = defaultdict(list), defaultdict(list)
+    for patch in patch_set.ordered:
+        for other in patch.requires:
+            dependants[other].append(patch.id)
+        if patch.group:
+            groups[patch.group].append(patch.id)
+
+    queue = [id for id, decision in plan.items() if decision.verdict is not Verdict.PLANNED]
+    for cause in queue:
+        decision, group = plan[cause], patch_set[cause].group
+        tied = [(id, "requires") for id in dependants[cause]]
+        tied += [(id, f"lands in the group {group} with") for id in groups.get(group or "", ())]
+        for id, tie in tied:
+            if id in fixed or not plan[id].may_land or plan[id].verdict is decision.verdict:
+                continue
+            plan[id] = Decision(
+                Verdict.CONDITIONAL if decision.may_land else Verdict.SKIPPED,
+                f"{tie} {cause}, which is {decision.verdict}",
+                decision.after_failure or decision.verdict is Verdict.FAILED,
+                decision.premature,
+            )
+            queue.append(id)

@@ -1,0 +1,119 @@
+"""What the environment asks of the plan."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from patchkit._declare import Host, PatchSet, release_of
+from patchkit._env import env_flag, env_list, env_text
+from patchkit._log import get_logger, warn_once
+from patchkit._suggest import did_you_mean
+
+_log = get_logger("patchkit")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The ids and globs that one variable lists."""
+
+    variable: str
+    patterns: tuple[str, ...] = ()
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self.patterns)
+
+    @cached_property
+    def _globs(self) -> tuple[str, ...]:
+        return tuple(p for p in self.patterns if p == "all" or not set(p).isdisjoint("*?["))
+
+    def __bool__(self) -> bool:
+        return bool(self.patterns)
+
+    def match(self, id: str) -> str | None:
+        """The pattern that selects a patch, if any does."""
+        id = id.lower()
+        if id in self._names:
+            return id
+        return next((glob for glob in self._globs if _matches(id, glob)), None)
+
+    def unmatched(self, ids: Iterable[str]) -> list[str]:
+        known = {id.lower() for id in ids}
+        return [
+            pattern
+            for pattern in self.patterns
+            if pattern not in known and not any(_matches(id, pattern) for id in known)
+        ]
+
+
+def _matches(id: str, pattern: str) -> bool:
+    return pattern == "all" or fnmatchcase(id, pattern)
+
+
+@dataclass(frozen=True)
+class Settings:
+    disable: Selection
+    only: Selection
+    force: Selection
+    strict: bool
+
+    @classmethod
+    def read(cls, environ: Mapping[str, str] = os.environ) -> Settings:
+        disable, only, force = (
+            Selection(variable, env_list(variable, environ))
+            for variable in ("PATCHKIT_DISABLE", "PATCHKIT_ONLY", "PATCHKIT_FORCE")
+        )
+        return cls(disable, only, force, env_flag("PATCHKIT_STRICT", False, environ))
+
+    def complaints(self, ids: Collection[str]) -> list[str]:
+        """One sentence for each pattern that matches none of the ids."""
+        return [
+            f"{selection.variable}: {pattern!r} matches no patch{did_you_mean(pattern, ids)}"
+            for selection in (self.disable, self.only, self.force)
+            if selection
+            for pattern in selection.unmatched(ids)
+        ]
+
+
+def find_host(
+    patch_set: PatchSet, version: str | None = None, environ: Mapping[str, str] = os.environ
+) -> Host:
+    """The set's host, at the version given, else stated by the environment, else installed."""
+    version = (
+        version
+        or _stated_version(patch_set.host, environ)
+        or (patch_set.version_variable and env_text(patch_set.version_variable, environ))
+        or _installed_version(patch_set.host)
+    )
+    return Host(patch_set.host, version)
+
+
+def _stated_version(host: str, environ: Mapping[str, str]) -> str | None:
+    for item in env_list("PATCHKIT_HOST_VERSION", environ):
+        name, _, version = item.rpartition("=")
+        if release_of(version) is None:
+            warn_once(
+                _log,
+                f"PATCHKIT_HOST_VERSION: {item!r} is not of the form {host}=1.2.3; it is ignored",
+            )
+        elif not name or _canonical(name.rstrip("=")) == _canonical(host):
+            return version
+    return None
+
+
+def _canonical(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def _installed_version(host: str) -> str | None:
+    from importlib import metadata
+
+    try:
+        return metadata.version(host)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,248 @@
+"""Applies a patch set to the running process, and takes it back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Phase
+from patchkit._errors import RequiredPatchError, describe_error
+from patchkit._log import get_logger
+from patchkit._plan import Decision, Settings, Verdict, digest, find_host, make_plan
+from patchkit._plan.doubts import warn_of_doubts
+from patchkit._runtime.copies import rebind_copies
+from patchkit._runtime.landing import Setting
+from patchkit._runtime.lifecycle import Changes, Lifecycle, skip
+from patchkit._runtime.lock import LOCK
+from patchkit._runtime.progress import Progress
+from patchkit._runtime.publish import Publisher
+from patchkit._runtime.report import Outcome, Report, Status
+from patchkit._runtime.watcher import WATCHER
+
+_log = get_logger("patchkit")
+_numbers = itertools.count()
+_active: dict[Engine, None] = {}
+
+
+class Engine:
+    """Holds the state of one patch set in one process.
+
+    ``host_version`` overrides both the installed version and the environment's.
+    """
+
+    def __init__(self, patch_set: PatchSet, host_version: str | None = None) -> None:
+        if not isinstance(patch_set, PatchSet):
+            raise TypeError(f"Engine takes a PatchSet, not a {type(patch_set).__name__}")
+        self.patch_set = patch_set
+        self._host_version = host_version
+        self._number = next(_numbers)
+        self._lifecycle = Lifecycle(patch_set, self._on_import)
+        self._publisher = Publisher(patch_set.name, self._number)
+        self._announced: dict[str, Outcome] = {}
+        self._phase: Phase | None = None
+        self._facts: dict[str, Any] = {}
+        self._settings: Settings | None = None
+        self._setting: Setting | None = None
+
+    @property
+    def role(self) -> str:
+        """This process's name in ``patchkit status``. A forked child starts from the default."""
+        return self._publisher.role
+
+    @role.setter
+    def role(self, role: str) -> None:
+        self._publisher.set_role(role)
+
+    def apply(self, phase: Phase | str = Phase.GLOBAL, /, **facts: Any) -> Report:
+        """Land the phase's patches, now or with their modules. Guards receive the facts.
+
+        Raises ``RequiredPatchError`` if a required patch has failed, now or earlier.
+        """
+        if phase not in tuple(Phase):
+            raise ValueError(f"phase must be 'global' or 'worker', not {phase!r}")
+        with LOCK:
+            self._phase = Phase.WORKER if self._phase is Phase.WORKER else Phase(phase)
+            self._facts.update(facts)
+        changes = self._plan_and_advance(self._deferral)
+        report = self.report()
+        self._raise_for(self._lifecycle.records.values(), changes)
+        return report
+
+    def apply_aliases(self) -> Report:
+        """Land only the global module aliases. It imports nothing of the host and never raises."""
+
+        def deferral(patch: Patch) -> str | None:
+            is_due = isinstance(patch.change, AliasModule) and patch.phase == Phase.GLOBAL
+            return None if is_due else self._deferral(patch)
+
+        try:
+            self._plan_and_advance(deferral)
+        except Exception as error:
+            _log.error(f"the module aliases could not be applied: {describe_error(error)}")
+        return self.report()
+
+    def report(self) -> Report:
+        """The state now, with lazy patches and whatever has been displaced."""
+        return Report(self._announce(self._lifecycle.records.values()))
+
+    def revert(self) -> Report:
+        """Undo every patch, latest first, and cancel the pending ones."""
+        with LOCK:
+            _active.pop(self, None)
+            self._lifecycle.stop()
+            for record in reversed(self._lifecycle.records.values()):
+                _revert(record)
+            self._phase, self._facts, self._settings, self._setting = None, {}, None, None
+        report = self.report()
+        self._publisher.retract()
+        return report
+
+    def digest(self) -> str:
+        """A fingerprint of the plan, for the key of any cache of compiled code.
+
+        It is the same in every process and phase that has the same versions and environment.
+        """
+        return digest(self.patch_set, self._host(), self._settings or Settings.read())
+
+    def _host(self) -> Host:
+        setting = self._setting
+        return setting.host if setting else find_host(self.patch_set, self._host_version)
+
+    def _deferral(self, patch: Patch) -> str | None:
+        if self._phase and self._phase.includes(patch.phase):
+            return None
+        return f"belongs to the {patch.phase} phase, which this process has not applied"
+
+    def _plan_and_advance(self, deferral: Callable[[Patch], str | None]) -> Changes:
+        records = self._lifecycle.records
+        with LOCK:
+            if self._setting is None:
+                # After a revert, even what failed or was not needed gets a fresh start.
+                for record in records.values():
+                    record.status, record.obsolete = Status.SKIPPED, False
+        host, settings = self._host(), Settings.read()
+        warn_of_doubts(self.patch_set, host, settings, [e.patch_set for e in active_engines()])
+        settled = {id: _as_decision(record) for id, record in records.items() if record.is_final}
+        plan = make_plan(
+            self.patch_set, host, settings, dict(self._facts), settled=settled, deferred=deferral
+        )
+        added = {
+            str(target)
+            for patch in self.patch_set
+            if isinstance(patch.change, Add) and plan[patch.id].may_land
+            for target in patch.targets
+        }
+        setting = Setting(self.patch_set, host, added, self._number)
+        with LOCK:
+            _active[self] = None
+            self._settings, self._setting = settings, setting
+            for id, decision in plan.items():
+                record = records[id]
+                # Another thread may have got further since the plan was made.
+                is_due = deferral(record.patch) is None or record.status is not Status.PENDING
+                if not (record.is_final or record.effect or id in settled) and is_due:
+                    _adopt(record, decision)
+        self._publisher.start()
+        return self._lifecycle.advance_all(setting)
+
+    def _on_import(self, module: str) -> None:
+        if setting := self._setting:
+            changes = self._lifecycle.advance_after_import(module, setting)
+            self._announce(changes.touched)
+            self._raise_for(changes.touched, changes)
+
+    def _announce(self, records: Iterable[Progress]) -> list[Outcome]:
+        """Rebind copies, then log and publish what is new about the records."""
+        with LOCK:
+            for layer, warning in rebind_copies(WATCHER.is_fresh):
+                layer.warnings.append(warning)
+            outcomes = [record.outcome() for record in records]
+            news = [outcome for outcome in outcomes if self._announced.get(outcome.id) != outcome]
+            self._announced.update((outcome.id, outcome) for outcome in news)
+            self._publisher.update(news)
+        for outcome in news:
+            self._log(outcome)
+        return outcomes
+
+    def _log(self, outcome: Outcome) -> None:
+        record = self._lifecycle.records[outcome.id]
+        fields = {"patch": outcome.id, "set": self.patch_set.name, "status": str(outcome.status)}
+        if outcome.status is Status.DISABLED and record.patch.required:
+            _log.warning(f"{outcome}; it is required, so output may be wrong", **fields)
+        elif outcome.status is Status.FAILED and not self._is_fatal(record):
+            _log.error(str(outcome), **fields)
+        elif outcome.status is Status.DISPLACED or self._misses_prerequisite(record):
+            _log.warning(str(outcome), **fields)
+        elif outcome.warnings:
+            _log.warning(f"{outcome}, but {'; '.join(outcome.warnings)}", **fields)
+        elif outcome.status is Status.FAILED:
+            _log.error(f"{outcome.id} failed, and the host must not go on without it", **fields)
+        else:
+            _log.debug(str(outcome), **fields)
+
+    def _misses_prerequisite(self, record: Progress) -> bool:
+        """Whether a patch is skipped over a failure, or is required and skipped over a switch."""
+        if record.status is not Status.SKIPPED:
+            return False
+        return record.after_failure or (
+            record.patch.required and record.reason.endswith("disabled")
+        )
+
+    def _is_fatal(self, record: Progress) -> bool:
+        strict = self._settings is not None and self._settings.strict
+        return record.status is Status.FAILED and (record.patch.required or strict)
+
+    def _raise_for(self, records: Iterable[Progress], changes: Changes) -> None:
+        if changes.errors:
+            raise changes.errors[0]
+        if fatal := [record for record in records if self._is_fatal(record)]:
+            required = any(record.patch.required for record in fatal)
+            cause = "Output would be wrong without it" if required else "PATCHKIT_STRICT is on"
+            ids = ",".join(record.patch.id for record in fatal)
+            raise RequiredPatchError(
+                "".join(f"{record.outcome()}. " for record in fatal)
+                + f"{cause}; to go on regardless, set PATCHKIT_DISABLE={ids}"
+            )
+
+
+def active_engines() -> list[Engine]:
+    """The engines that have been applied and not reverted, oldest first."""
+    return list(_active)
+
+
+def _as_decision(record: Progress) -> Decision:
+    if record.status is Status.FAILED:
+        return Decision(Verdict.FAILED)
+    # What the host already has does not hold up a group; the lifecycle deals with `requires`.
+    return Decision(Verdict.PLANNED)
+
+
+def _adopt(record: Progress, decision: Decision) -> None:
+    record.premature = decision.premature
+    if decision.verdict is Verdict.SKIPPED:
+        skip(record, decision.reason, decision.after_failure)
+    elif not decision.may_land:
+        record.status, record.reason = Status(decision.verdict.value), decision.reason
+    elif record.status is not Status.PENDING:
+        record.status, record.reason = Status.PENDING, "is about to land"
+        record.after_failure = False
+
+
+def _revert(record: Progress) -> None:
+    before = record.outcome().status
+    record.executions.clear()
+    try:
+        record.withdraw()
+    except Exception as error:
+        record.status, record.reason = Status.FAILED, f"undoing it raised {describe_error(error)}"
+        return
+    if before in _REVERT_REASONS:
+        record.status, record.reason = Status.REVERTED, _REVERT_REASONS[before]
+
+
+_REVERT_REASONS = {
+    Status.APPLIED: "undone by revert",
+    Status.PENDING: "cancelled by revert before it landed",
+    Status.DISPLACED: "withdrawn by revert; what had displaced it stays",
+}

@@ -1,0 +1,29 @@
+"""The one lock of the runtime.
+
+It guards short changes to namespaces and to our own tables. Nothing that can import runs under
+it, and that includes logging: an import hook waits for this lock while holding a module's.
+"""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+
+LOCK = threading.RLock()
+
+_LOADED_ON_FIRST_USE = ("structlog", "wrapt", "patchkit._checks.live")
+
+
+def _before_fork() -> None:
+    # A child would wait for ever on a module that another thread was importing at the fork.
+    for name in _LOADED_ON_FIRST_USE:
+        if name in sys.modules:
+            with suppress(ImportError):
+                __import__(name)
+    LOCK.acquire()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )

@@ -1,0 +1,109 @@
+"""Questions about modules, answered without importing them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+class OwnFinder:
+    """Marks patchkit's entries in ``sys.meta_path``."""
+
+    def install(self) -> None:
+        finders: list[Any] = sys.meta_path
+        if self not in finders[:2]:
+            # A new list, because another thread may be walking the old one.
+            sys.meta_path = [self, *(other for other in finders if other is not self)]  # type: ignore[list-item]
+
+    def uninstall(self) -> None:
+        finders: list[Any] = sys.meta_path
+        if self in finders:
+            sys.meta_path = [other for other in finders if other is not self]
+
+
+def namespace_of(holder: object) -> dict[str, Any]:
+    """An object's own ``__dict__``, read without waking a lazy module."""
+    try:
+        namespace = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    return namespace if isinstance(namespace, dict) else {}
+
+
+def spec_of(name: str) -> Any:
+    return namespace_of(sys.modules.get(name)).get("__spec__")
+
+
+def is_importing(name: str) -> bool:
+    return getattr(spec_of(name), "_initializing", False) is True
+
+
+def import_locks() -> dict[str, Any]:
+    """Weak references to the locks of the imports that are under way, by module name."""
+    return dict(getattr(sys.modules.get("importlib._bootstrap"), "_module_locks", {}))
+
+
+def ask_finders(
+    name: str,
+    path: Sequence[str] | None,
+    target: ModuleType | None = None,
+    *,
+    but: type = OwnFinder,
+) -> ModuleSpec | None:
+    for finder in sys.meta_path:
+        if not isinstance(finder, but) and hasattr(finder, "find_spec"):
+            spec = finder.find_spec(name, path, target)
+            if spec is not None:
+                return spec
+    return None
+
+
+@dataclass(frozen=True)
+class Found:
+    """The longest leading part of a module path that exists."""
+
+    name: str = ""
+    search_path: tuple[str, ...] | None = None
+    origin: str | None = None
+
+    @property
+    def is_package(self) -> bool:
+        return self.search_path is not None
+
+    @property
+    def is_leftover(self) -> bool:
+        """A folder without modules, as an upgrade leaves behind around a ``__pycache__``."""
+        return (
+            self.origin is None
+            and bool(self.search_path)
+            and not any(any(Path(folder).rglob("*.py")) for folder in self.search_path or ())
+        )
+
+
+def find(name: str) -> Found:
+    """Follow a module path as far as it goes; ``importlib.util.find_spec`` would import parents."""
+    module = sys.modules.get(name)
+    if module is not None:
+        namespace = namespace_of(module)
+        return Found(name, _as_tuple(namespace.get("__path__")), namespace.get("__file__"))
+    parent_name, _, tail = name.rpartition(".")
+    parent = find(parent_name) if parent_name else Found()
+    if parent.name != parent_name or (parent_name and not parent.is_package):
+        return parent
+    if not parent_name or parent_name in sys.modules:
+        spec = ask_finders(name, parent.search_path)
+    else:
+        # Given the full name, a namespace package would look for its parent in sys.modules.
+        spec = PathFinder.find_spec(tail, parent.search_path)
+    if spec is None:
+        return parent
+    return Found(name, _as_tuple(spec.submodule_search_locations), spec.origin)
+
+
+def _as_tuple(search_path: Sequence[str] | None) -> tuple[str, ...] | None:
+    return None if search_path is None else tuple(search_path)

@@ -1,0 +1,54 @@
+"""An engine's mutable record of each patch."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+from patchkit._declare import Patch
+from patchkit._runtime.landing import Landing
+from patchkit._runtime.module_aliases import ModuleAlias
+from patchkit._runtime.places import ABSENT
+from patchkit._runtime.report import Outcome, Status
+
+
+@dataclass(eq=False)
+class Progress:
+    patch: Patch
+    position: int
+    status: Status = Status.SKIPPED
+    reason: str = "apply has not been called"
+    after_failure: bool = False
+    """Skipped only because something that it needs has failed."""
+
+    premature: bool = True
+    obsolete: bool = False
+    effect: Landing | ModuleAlias | None = None
+    """What to undo. The members of a group have one before they count as applied."""
+
+    executions: dict[str, object] = field(default_factory=dict)
+    """The spec of each module that it was tried against. A reload brings a new one."""
+
+    stale_original: object = ABSENT
+
+    @property
+    def is_final(self) -> bool:
+        """Whether planning again has no say any more."""
+        return self.status in (Status.APPLIED, Status.FAILED) or self.obsolete
+
+    def withdraw(self) -> None:
+        effect, self.effect = self.effect, None
+        if effect:
+            effect.withdraw()
+
+    def outcome(self) -> Outcome:
+        """The state now: whether an applied patch is still in effect is looked up afresh."""
+        id, effect = self.patch.id, self.effect
+        if self.status is not Status.APPLIED or effect is None:
+            return Outcome(id, self.status, self.reason, premature=self.premature)
+        if isinstance(effect, Landing) and (module := effect.location.module) not in sys.modules:
+            return Outcome(id, Status.PENDING, f"waits for {module} to be imported again")
+        if displacement := effect.displacement():
+            return Outcome(id, Status.DISPLACED, f"{displacement}; the patch has no effect there")
+        warnings = effect.layer.warnings if isinstance(effect, Landing) else ()
+        return Outcome(id, Status.APPLIED, warnings=tuple(warnings))

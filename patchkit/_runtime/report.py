@@ -1,0 +1,68 @@
+"""The state of an engine's patches at one moment."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from patchkit._declare.patch import StringEnum
+from patchkit._suggest import did_you_mean
+
+
+class Status(StringEnum):
+    APPLIED = "applied"
+    PENDING = "pending"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    DISABLED = "disabled"
+    DISPLACED = "displaced"
+    REVERTED = "reverted"
+
+
+_ALWAYS_COUNTED = (Status.APPLIED, Status.PENDING, Status.SKIPPED, Status.FAILED)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What has become of one patch. Every status but ``applied`` has a reason."""
+
+    id: str
+    status: Status
+    reason: str = ""
+    warnings: tuple[str, ...] = ()
+    premature: bool = False
+    """Skipped only because this process has not reached its phase, or given its guard's facts."""
+
+    def __str__(self) -> str:
+        return f"{self.id} {self.status}: {self.reason}".removesuffix(": ")
+
+
+class Report:
+    """Outcomes by id. Iterating gives them in landing order."""
+
+    def __init__(self, outcomes: Iterable[Outcome]) -> None:
+        self._outcomes = {outcome.id: outcome for outcome in outcomes}
+
+    def __getitem__(self, id: str) -> Outcome:
+        if id not in self._outcomes:
+            raise KeyError(f"no patch has the id {id}{did_you_mean(id, self._outcomes)}")
+        return self._outcomes[id]
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._outcomes
+
+    def __iter__(self) -> Iterator[Outcome]:
+        return iter(self._outcomes.values())
+
+    def __len__(self) -> int:
+        return len(self._outcomes)
+
+    def __repr__(self) -> str:
+        return f"<Report: {self.summary()}>"
+
+    def summary(self) -> str:
+        """For example ``"9 applied, 2 pending, 4 skipped, 0 failed, 1 disabled"``."""
+        counts = Counter(outcome.status for outcome in self)
+        shown = (status for status in Status if counts[status] or status in _ALWAYS_COUNTED)
+        return ", ".join(f"{counts[status]} {status}" for status in shown)

@@ -1,0 +1,102 @@
+"""The files through which ``patchkit status`` sees other processes.
+
+A file is a series of JSON lines. The first, a full report, arrives by rename; each later one lists
+what has changed, and counts only once its newline is there. So a reader never sees half an update,
+and a patch that lands lazily costs one line instead of a new report.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from patchkit._env import env_text
+
+SUFFIX = ".jsonl"
+
+
+@dataclass(frozen=True)
+class Published:
+    """One engine's report in one live process."""
+
+    pid: int
+    role: str
+    set: str
+    patches: dict[str, dict[str, Any]]
+
+
+def folder() -> Path:
+    parent = env_text("PATCHKIT_STATUS_DIR") or os.environ.get("TMPDIR") or "/tmp"
+    return Path(parent, f"patchkit-{os.getuid()}")
+
+
+def require_private(path: Path) -> None:
+    """Anyone may create a name in a shared folder, and must gain nothing by taking ours."""
+    info = path.lstat()
+    if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
+        raise PermissionError(f"{path} is not a folder that only this user can enter")
+
+
+def birth(pid: int) -> str | None:
+    """What tells a process from a later one with the same pid; ``None`` once it is dead."""
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError):
+        return None
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except (OSError, ValueError):
+        return "unknown"
+    return None if state in "ZX" else fields[18]
+
+
+def file_name(engine_number: int) -> str:
+    return f"{_pid_namespace()}-{os.getpid()}-{birth(os.getpid())}-{engine_number}{SUFFIX}"
+
+
+def live_files(path: Path) -> Iterator[Path]:
+    """The files of living processes. Those of dead ones are deleted on the way."""
+    ours = _pid_namespace()
+    for file in sorted(path.iterdir()):
+        namespace, _, rest = file.name.partition("-")
+        pid, _, rest = rest.partition("-")
+        if namespace != ours or not pid.isdecimal():
+            continue
+        if birth(int(pid)) != rest.partition("-")[0]:
+            with suppress(OSError):
+                file.unlink()
+        elif file.suffix == SUFFIX:
+            yield file
+
+
+def read_all() -> list[Published]:
+    path = folder()
+    if not path.exists():
+        return []
+    require_private(path)
+    return [report for file in live_files(path) if (report := _read(file))]
+
+
+def _read(file: Path) -> Published | None:
+    try:
+        first, *updates = map(json.loads, file.read_text().split("\n")[:-1])
+        patches: dict[str, Any] = first["patches"]
+        for update in updates:
+            patches.update(update["patches"])
+        return Published(first["pid"], first["role"], first["set"], patches)
+    except (KeyError, OSError, TypeError, ValueError):
+        return None
+
+
+def _pid_namespace() -> str:
+    """Containers that share a folder number their processes independently."""
+    try:
+        return str(os.stat("/proc/self/ns/pid").st_ino)
+    except OSError:
+        return "0"
