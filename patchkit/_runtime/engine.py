@@ -155,8 +155,7 @@ class Engine:
     def _announce(self, records: Iterable[Progress]) -> list[Outcome]:
         """Rebind copies, then log and publish what is new about the records."""
         with LOCK:
-            for layer, warning in rebind_copies(WATCHER.is_fresh):
-                layer.warnings.append(warning)
+            rebind_copies(WATCHER.is_fresh)
             outcomes = [record.outcome() for record in records]
             news = [outcome for outcome in outcomes if self._announced.get(outcome.id) != outcome]
             self._announced.update((outcome.id, outcome) for outcome in news)

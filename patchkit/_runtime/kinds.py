@@ -19,6 +19,7 @@ from patchkit._runtime.places import Place, is_class
 from patchkit._runtime.wrappers import Function
 
 LruCache = type(functools.lru_cache(len))
+_DEEPEST = 100
 _TAKE_SELF_FIRST = (FunctionType, LruCache, MethodDescriptorType, WrapperDescriptorType)
 
 
@@ -70,7 +71,7 @@ def _require_function(place: Place, original: object) -> None:
             f"{place.name} is a class, and a function in its place would break isinstance and "
             "subclassing (wrap its __init__, or replace it with a subclass)"
         )
-    if not callable(original) or hasattr(type(original), "__getitem__"):
+    if not callable(original) or hasattr(original.__class__, "__getitem__"):
         raise Refusal(
             f"{place.name} is a {type(original).__name__}, which a function cannot stand in for "
             "(use Replace)"
@@ -103,17 +104,18 @@ def _cached_property(place: Place, function: Function) -> functools.cached_prope
 
 def inner_layers(value: object) -> list[object]:
     """A value and everything that it declares itself to wrap, outermost first."""
-    chain: list[object] = []
-    while value is not None and len(chain) < 100 and not any(value is seen for seen in chain):
-        chain.append(value)
-        if type(value) in (staticmethod, classmethod, MethodType):
-            value = value.__func__  # type: ignore[attr-defined]
-        elif isinstance(value, property):
-            value = value.fget
-        elif isinstance(value, functools.cached_property | functools.partial):
-            value = value.func
-        elif _binds(value):
-            value = getattr(value, "__wrapped__", None)
-        else:
-            break
+    chain = [value]
+    while len(chain) < _DEEPEST and (inner := _inside(chain[-1])) is not None:
+        chain.append(inner)
     return chain
+
+
+def _inside(value: Any) -> object:
+    kind = type(value)
+    if kind in (staticmethod, classmethod, MethodType):
+        return value.__func__
+    if issubclass(kind, property):
+        return value.fget
+    if issubclass(kind, functools.cached_property | functools.partial):
+        return value.func
+    return getattr(value, "__wrapped__", None) if hasattr(kind, "__get__") else None

@@ -46,8 +46,9 @@ class Landing:
     def commit(self, stale_original: object = ABSENT) -> None:
         """Install the layer. Copies of a ``stale_original``, from before a reload, get it too."""
         self.slot = JOURNAL.push(self.location.place, self.location.found, self.layer)
-        if stale_original is not ABSENT and self.slot in JOURNAL.dirty:
-            self.slot.outdated.insert(0, stale_original)
+        if stale_original is not ABSENT and self.layer.aliases and self.slot.has_copies:
+            self.slot.has_stale_copies = True
+            JOURNAL.outdate(self.slot, stale_original)
 
     def withdraw(self) -> None:
         if self.slot:

@@ -21,7 +21,6 @@ def describe_leftovers(
     slots: list[Slot], modules: Mapping[str, ModuleType]
 ) -> list[tuple[Layer, str]]:
     """A warning for each slot whose original lives on in a container or as a base class."""
-    slots = [slot for slot in slots if slot.shared is not slot.original]
     packages = {slot.place.owner.__name__.partition(".")[0] for slot in slots}
     # Classes are looked up by identity all over; registries of functions are mostly the host's own.
     if not any(is_class(slot.original) for slot in slots):

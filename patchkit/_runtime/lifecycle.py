@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from patchkit._declare import AliasModule, PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
+from patchkit._runtime.copies import rebind_copies
 from patchkit._runtime.landing import Landing, Obsolete, Setting, prepare
 from patchkit._runtime.locate import NotYet, first_module, module_names, waiting_out_cycles
 from patchkit._runtime.lock import LOCK
@@ -88,6 +89,7 @@ class Lifecycle:
                 member.withdraw()
                 member.status, member.obsolete = Status.PENDING, False
             member.executions.clear()
+        rebind_copies(WATCHER.is_fresh)
 
     def _advance(self, units: Iterable[Unit], setting: Setting) -> Changes:
         changes = Changes()

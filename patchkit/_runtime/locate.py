@@ -13,9 +13,10 @@ from typing import Any
 from patchkit._declare import Add, Host, Patch, Ref, Target, payload
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._runtime.inert import why_inert
+from patchkit._runtime.kinds import inner_layers
 from patchkit._runtime.module_aliases import ALIASES
 from patchkit._runtime.modules import Found, find, namespace_of
-from patchkit._runtime.places import ABSENT, Place, is_class, is_module
+from patchkit._runtime.places import ABSENT, Place, is_module
 from patchkit._runtime.watcher import WATCHER
 from patchkit._suggest import nearest
 
@@ -132,11 +133,17 @@ def place_now(location: Location) -> Place:
     for name in location.target.owner_path:
         owner = Place(owner, name).visible()
     known = location.place
-    is_heir = known.in_class and is_class(owner) and known.owner in getattr(owner, "__mro__", ())
-    is_computed = owner is ABSENT or hasattr(type(owner), "__get__")
-    if is_heir or is_computed or (known.is_entry and not hasattr(owner, "keys")):
+    if owner is known.owner or owner is ABSENT or hasattr(type(owner), "__get__"):
         return known
-    return Place(owner, known.name, known.is_entry)
+    place = Place(owner, known.name, known.is_entry and hasattr(owner, "keys"))
+    is_heir = place.in_class and known.owner in getattr(owner, "__mro__", ())
+    return known if is_heir and _calls_its_namesake(place) else place
+
+
+def _calls_its_namesake(place: Place) -> bool:
+    """Whether an overriding method mentions the method that it overrides, as through ``super``."""
+    code = getattr(inner_layers(place.visible())[-1], "__code__", None)
+    return code is not None and place.name in code.co_names
 
 
 def resolve_value(patch: Patch) -> Any:

@@ -7,7 +7,7 @@ Everything here runs under the lock.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -15,8 +15,10 @@ from typing import Any
 from patchkit._errors import Refusal
 from patchkit._runtime.kinds import LruCache, inner_layers
 from patchkit._runtime.layers import Layer, Tier
+from patchkit._runtime.modules import namespace_of
 from patchkit._runtime.own_references import Site
 from patchkit._runtime.places import ABSENT, Place, is_class, same
+from patchkit._runtime.replacements import Replacements
 
 
 @dataclass(eq=False)
@@ -39,6 +41,8 @@ class Slot:
     """What those copies may hold until the next pass over the modules."""
 
     copies: set[Site] = field(default_factory=set)
+    has_stale_copies: bool = False
+    """Other modules hold what the slot's module defined before it was reloaded."""
 
     @property
     def original(self) -> Any:
@@ -64,7 +68,7 @@ class Slot:
 
     def shows_through(self, value: object) -> bool:
         """Whether using a value reaches our layers, if need be through someone else's wrapper."""
-        chain = inner_layers(value) or [value]
+        chain = inner_layers(value)
         return any(
             same(link, ours)
             for top in (self.installed, self.shared)
@@ -98,6 +102,8 @@ class Journal:
         self._by_place: defaultdict[object, list[Slot]] = defaultdict(list)
         self.by_original = _Index()
         self.by_shared = _Index()
+        self.by_outdated = _Index()
+        self.replacements = Replacements()
         self.dirty: dict[Slot, None] = {}
 
     def current(self, place: Place) -> Slot | None:
@@ -142,6 +148,35 @@ class Journal:
         self.by_original.add(slot.original, slot)
         self._rebuild(slot)
 
+    def outdate(self, slot: Slot, value: object) -> None:
+        """Have the next pass rebind the globals that hold a value to the slot's."""
+        slot.outdated.append(value)
+        self.by_outdated.add(value, slot)
+        self.dirty[slot] = None
+
+    def forget_outdated(self, slot: Slot, values: Iterable[object]) -> None:
+        for value in values:
+            self.by_outdated.discard(value, slot)
+            if not (self.by_shared[value] or self.by_outdated[value]):
+                self.replacements.discard(value)
+
+    def copied_from(self, place: Place, value: object, slots: Collection[Slot]) -> Slot | None:
+        """Which of the slots a module's global is a copy of, if it is a copy at all."""
+        site = id(namespace_of(place.owner)), place.name
+        replacement = self.replacements.get(value)
+        for slot in slots:
+            if replacement is None or site in slot.copies:
+                return slot
+        # One replacement may stand in several slots; then only the name tells them apart.
+        standing = {*self.by_shared[value], *self.by_outdated[value]} if slots else ()
+        module = namespace_of(place.owner).get("__name__", "")
+        for slot in slots:
+            if value is slot.original:
+                return slot
+            if replacement and (len(standing) == 1 or place.name == slot.place.name):
+                return None if replacement.is_at_home(module, site, slot.place.name) else slot
+        return None
+
     def _refuse_rival(self, place: Place, layer: Layer) -> None:
         if rival := self.bottom_layer(place, layer.tier):
             verb = "added" if layer.tier is Tier.ADD else "replaced"
@@ -155,15 +190,9 @@ class Journal:
         if own and any(layer.aliases for layer in own.layers):
             return own
         value = own.base if own else place.read()
-        for slot in self.by_original[value]:
-            if slot.is_ours and slot.shared is not value:
-                return slot
-        for slot in self.by_shared[value]:
-            is_wrapper = any(layer.tier is Tier.WRAP and layer.aliases for layer in slot.layers)
-            is_copy = (id(vars(place.owner)), place.name) in slot.copies
-            if slot.is_ours and (is_wrapper or is_copy or place.name == slot.place.name):
-                return slot
-        return None
+        sharing = [slot for slot in self.by_original[value] if slot.shared is not value]
+        slots = [*sharing, *self.by_shared[value], *self.by_outdated[value]]
+        return self.copied_from(place, value, [s for s in slots if s.layers and s.is_ours])
 
     def _open(self, place: Place, found: Any) -> Slot:
         base = place.read()
@@ -196,12 +225,13 @@ class Journal:
         if shared is slot.shared:
             return
         if spreading or slot in self.by_shared[slot.shared]:
-            slot.outdated.append(slot.shared)
-            self.dirty[slot] = None
+            self.outdate(slot, slot.shared)
         self.by_shared.discard(slot.shared, slot)
         slot.shared = shared
         if spreading:
             self.by_shared.add(shared, slot)
+            if spreading[-1].tier is not Tier.WRAP:
+                self.replacements.add(shared)
 
     def _rebuild_heirs(self, cls: type, name: str) -> None:
         """A patch on an inherited method follows what happens to the method in the base class."""
