@@ -7,6 +7,11 @@ from inspect import Parameter, Signature
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_LACKS = "does not take {}"
+_MOVED = "takes {} in another position"
+
+Problems = Iterator[tuple[str, str]]
+"""Clauses, each with the parameter that fills its gap."""
 
 
 class Parameters:
@@ -30,68 +35,64 @@ class Parameters:
 
 def mismatches(original: Parameters, new: Parameters) -> list[str]:
     """Why ``new`` refuses or misreads some call to ``original``, as clauses without a subject."""
-    return list(dict.fromkeys(_mismatches(original, new)))
+    names: dict[str, list[str]] = {}
+    for clause, name in dict.fromkeys(_mismatches(original, new)):
+        names.setdefault(clause, []).append(repr(name))
+    return [clause.format(", ".join(listed)) for clause, listed in names.items()]
 
 
-def _mismatches(original: Parameters, new: Parameters) -> Iterator[str]:
+def _mismatches(original: Parameters, new: Parameters) -> Problems:
     for index, parameter in enumerate(original.positional):
         yield from _positional(parameter, index, new)
+    filled_by_position = new.positional[: None if original.rest else len(original.positional)]
     for parameter in original.keyword_only:
         yield from _by_keyword(parameter, new)
-        if original.rest and new.named.get(parameter.name) in new.positional:
-            yield f"takes {parameter.name!r} by position, where *{original.rest} would fill it"
-        elif new.named.get(parameter.name) in new.positional[: len(original.positional)]:
-            yield f"takes {parameter.name!r} in another parameter's position"
+        if new.named.get(parameter.name) in filled_by_position:
+            yield "takes {} in a position that callers fill with something else", parameter.name
     if original.rest and not new.rest:
-        yield f"does not take *{original.rest}"
+        yield _LACKS, f"*{original.rest}"
     if original.extra and not new.extra:
-        yield f"does not take **{original.extra}"
+        yield _LACKS, f"**{original.extra}"
     for parameter in new.positional[len(original.positional) :] + new.keyword_only:
-        always_named = parameter.kind in _NAMED and parameter.name in original.named
-        if _is_required(parameter) and not always_named:
-            yield f"requires {parameter.name!r}, which callers do not pass"
+        is_passed = parameter.kind in _NAMED and parameter.name in original.named
+        if _is_required(parameter) and not is_passed:
+            yield "requires {}, which callers do not pass", parameter.name
 
 
-def _positional(parameter: Parameter, index: int, new: Parameters) -> Iterator[str]:
+def _positional(parameter: Parameter, index: int, new: Parameters) -> Problems:
     name = parameter.name
     by_name_too = parameter.kind is Parameter.POSITIONAL_OR_KEYWORD
     if index >= len(new.positional):
-        if not new.rest:
-            yield f"takes {name!r} by keyword only" if name in new.named else _lacks(name)
+        if name in new.named and new.named[name] in new.positional and by_name_too:
+            yield _MOVED, name
+        elif not new.rest:
+            yield "takes {} by keyword only" if name in new.named else _LACKS, name
         elif by_name_too:
             yield from _by_keyword(parameter, new)
             if name in new.named and _is_required(new.named[name]):
-                yield f"requires {name!r} by keyword, but callers may pass it by position"
+                yield "requires {} by keyword, which callers may pass by position", name
         return
     counterpart = new.positional[index]
     if by_name_too and counterpart.name != name:
-        moved = name in new.named
-        yield (
-            f"takes {name!r} in another position"
-            if moved
-            else f"{_lacks(name)} (it has {counterpart.name!r} there)"
-        )
+        renamed = f"has {counterpart.name!r} in place of {{}}"
+        yield _MOVED if name in new.named else renamed, name
     elif by_name_too and counterpart.kind is Parameter.POSITIONAL_ONLY:
-        yield f"takes {name!r} by position only"
+        yield "takes {} by position only", name
     else:
         yield from _default(parameter, counterpart)
 
 
-def _by_keyword(parameter: Parameter, new: Parameters) -> Iterator[str]:
+def _by_keyword(parameter: Parameter, new: Parameters) -> Problems:
     if parameter.name in new.named:
         yield from _default(parameter, new.named[parameter.name])
     elif not new.extra:
-        yield f"{_lacks(parameter.name)} by keyword" if new.rest else _lacks(parameter.name)
+        yield f"{_LACKS} by keyword" if new.rest else _LACKS, parameter.name
 
 
-def _default(parameter: Parameter, counterpart: Parameter) -> Iterator[str]:
+def _default(parameter: Parameter, counterpart: Parameter) -> Problems:
     if _is_required(counterpart) and not _is_required(parameter):
-        yield f"requires {counterpart.name!r}, which callers may leave out"
+        yield "requires {}, which callers may leave out", counterpart.name
 
 
 def _is_required(parameter: Parameter) -> bool:
     return parameter.default is Parameter.empty
-
-
-def _lacks(name: str) -> str:
-    return f"does not take {name!r}"

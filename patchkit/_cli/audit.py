@@ -12,8 +12,9 @@ from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, EXIT_USAGE, load_sets, 
 from patchkit._declare import Patch
 from patchkit._errors import UsageError
 from patchkit._static.audit.emit import declarations
-from patchkit._static.audit.judge import Outcome, Row, audit
+from patchkit._static.audit.judge import audit
 from patchkit._static.audit.project import scan_project
+from patchkit._static.audit.rows import Outcome, Row
 from patchkit._static.gate.results import Verdict
 from patchkit._static.reading import host_packages
 from patchkit._static.report.cells import tally

@@ -11,15 +11,21 @@ from types import CodeType
 
 from patchkit._checks.bytecode import methods_provide, nested, self_use
 from patchkit._checks.facts import Form, Routine
-from patchkit._static.resolver import Defined, Lookup, Outside, Resolver
+from patchkit._static.resolver import Resolver
 from patchkit._static.scopes import assigned_value
 from patchkit._static.syntax import Function, Unreadable, bytecode_of, last_name
+from patchkit._static.things import Defined, Lookup, Outside
 
 _FORMS: dict[str, Form] = {
     "classmethod": "classmethod",
     "staticmethod": "staticmethod",
     "property": "property",
     "cached_property": "property",
+}
+_IMPLIED_FORMS: dict[str, Form] = {
+    "__new__": "staticmethod",
+    "__init_subclass__": "classmethod",
+    "__class_getitem__": "classmethod",
 }
 # Decorators of the standard library that leave the parameters as they are.
 _KEEP_SIGNATURE = frozenset(
@@ -54,8 +60,9 @@ def node_routine(node: Function | ast.Lambda, path: str | None) -> Routine:
     """Describe a definition; with its code, if the path of its file is given."""
     decorators = [last_name(decorator) for decorator in getattr(node, "decorator_list", ())]
     forms = [_FORMS[name] for name in decorators if name in _FORMS]
+    implied = _IMPLIED_FORMS.get(getattr(node, "name", ""), "function")
     return Routine(
-        forms[0] if forms else "function",
+        forms[0] if forms else implied,
         _signature(node.args),
         is_async=isinstance(node, ast.AsyncFunctionDef) and not _yields(node),
         exact=_KEEP_SIGNATURE.issuperset(decorators),

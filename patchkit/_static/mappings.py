@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from patchkit._static.resolver import MISSING, Defined, Lookup, Thing, unknown
 from patchkit._static.scopes import assigned_value, assignment_targets
 from patchkit._static.syntax import Function, last_name, literal_key
+from patchkit._static.things import MISSING, Defined, Lookup, Thing, unknown
 
 Key = str | int
 

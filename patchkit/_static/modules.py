@@ -63,9 +63,21 @@ class Module:
                 return True
             if served is None:
                 return None
-        elif _WRITES_ITS_NAMESPACE.search(self.text):
+        elif self._writes_its_namespace:
             return None
-        return None if re.search(rf"^\s+global .*\b{name}\b", self.text, re.M) else False
+        return None if name in self._set_by_functions else False
+
+    @cached_property
+    def _writes_its_namespace(self) -> bool:
+        suspect = any(
+            word in self.text for word in ("globals()", "vars()", "[__name__]", "\nexec(")
+        )
+        return suspect and _WRITES_ITS_NAMESPACE.search(self.text) is not None
+
+    @cached_property
+    def _set_by_functions(self) -> set[str]:
+        lists = re.findall(r"global (?<=\sglobal )([\w, ]+)", self.text)
+        return set(re.findall(r"\w+", " ".join(lists)))
 
     @cached_property
     def _served(self) -> set[str | int] | None:

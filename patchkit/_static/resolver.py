@@ -4,84 +4,26 @@ from __future__ import annotations
 
 import ast
 import builtins
-import importlib
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from patchkit._static.decorators import source_may_add, standard_may_add
 from patchkit._static.modules import Module
 from patchkit._static.scopes import Binding, Imported, Origin, assigned_value
-from patchkit._static.syntax import Unreadable, dotted, last_name
+from patchkit._static.syntax import Unreadable, dotted, last_name, literal_key
+from patchkit._static.things import (
+    MISSING,
+    Defined,
+    Lookup,
+    Outside,
+    Package,
+    Thing,
+    either,
+    standard_module,
+    unknown,
+)
 from patchkit._static.trees import COMPILED_SUFFIXES, Tree
 
-# Base classes from these are looked at directly: they are not the host, and harmless to import.
-_STANDARD_MODULES = frozenset(
-    {"abc", "builtins", "collections", "collections.abc", "contextlib", "enum", "logging", "typing"}
-)
-_PLAIN_CLASS_DECORATORS = frozenset({"final", "runtime_checkable", "total_ordering", "unique"})
 _MODULE_ATTRIBUTES = frozenset({"__name__", "__doc__", "__file__", "__dict__", "__spec__"})
-
-
-class Defined(NamedTuple):
-    """A function, class, assignment or mapping entry in the tree."""
-
-    module: Module
-    node: ast.AST
-    exact: bool = True
-    """False where a base class outside the tree may hide it."""
-
-
-class Package(NamedTuple):
-    """A module in the tree."""
-
-    name: str
-
-
-class Outside(NamedTuple):
-    """Something whose source is not in the tree."""
-
-    name: str
-
-    def standard_class(self) -> type | None:
-        module, _, name = self.name.replace("typing_extensions", "typing").rpartition(".")
-        if module not in _STANDARD_MODULES:
-            return None
-        found = getattr(importlib.import_module(module), name, None)
-        found = tuple if name == "NamedTuple" else getattr(found, "__origin__", found)
-        return found if isinstance(found, type) else None
-
-
-Thing = Defined | Package | Outside
-
-
-class Lookup(NamedTuple):
-    exists: bool | None
-    things: tuple[Thing, ...] = ()
-    doubt: str = ""
-    """Why ``exists`` is ``None``."""
-
-    def only_class(self) -> Defined | None:
-        first = self.things[0] if len(self.things) == 1 else None
-        return (
-            first if isinstance(first, Defined) and isinstance(first.node, ast.ClassDef) else None
-        )
-
-
-MISSING = Lookup(False)
-
-
-def unknown(doubt: str) -> Lookup:
-    return Lookup(None, doubt=doubt)
-
-
-def either(lookups: Iterable[Lookup]) -> Lookup:
-    """Combine the outcomes of alternatives, of which the source does not say which holds."""
-    lookups = list(lookups)
-    things = tuple(dict.fromkeys(thing for lookup in lookups for thing in lookup.things))
-    answers = {lookup.exists for lookup in lookups}
-    if answers in ({True}, {False}):
-        return Lookup(answers.pop(), things)
-    doubts = (lookup.doubt for lookup in lookups if lookup.doubt)
-    return Lookup(None, things, next(doubts, "it depends on a branch taken at run time"))
 
 
 class Resolver:
@@ -196,6 +138,10 @@ class Resolver:
 
     def _unbound(self, module: Module, name: str) -> Lookup:
         for star in reversed(module.scope.stars):
+            if standard := standard_module(star):
+                if name in getattr(standard, "__all__", [n for n in vars(standard) if n[0] != "_"]):
+                    return Lookup(True, (Outside(f"{star}.{name}"),))
+                continue
             source = self.module(star) if self.tree.holds(star.partition(".")[0]) else None
             exported = source.exports(name) if source else None
             found = self.lookup(star, [name]) if exported is not False else MISSING
@@ -263,10 +209,30 @@ class Resolver:
         is_record = node.decorator_list or any(last_name(b) == "NamedTuple" for b in node.bases)
         if name in scope.annotated and is_record:
             return Lookup(True, (Defined(module, scope.annotated[name]),))
-        for decorator in map(last_name, node.decorator_list):
-            adds = name.startswith("__") if decorator == "dataclass" else True
-            if adds and decorator not in _PLAIN_CLASS_DECORATORS:
-                return unknown(f"the decorator @{decorator} on {node.name} may add it")
+        if "_fields_" in scope.names:
+            return _structure_field(module, scope.names["_fields_"], name)
+        for decorator in node.decorator_list:
+            if self._may_add(module, decorator, name):
+                return unknown(f"the decorator @{last_name(decorator)} on {node.name} may add it")
         if any(k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in node.keywords):
             return unknown(f"the metaclass of {node.name} may add it")
         return MISSING
+
+    def _may_add(self, module: Module, decorator: ast.expr, name: str) -> bool:
+        answer = standard_may_add(last_name(decorator), name)
+        if answer is not None:
+            return answer
+        things = self.evaluate(module, getattr(decorator, "func", decorator)).things
+        return not things or any(
+            not isinstance(thing, Defined) or source_may_add(thing.module, thing.node, name)
+            for thing in things
+        )
+
+
+def _structure_field(module: Module, fields: Binding, name: str) -> Lookup:
+    """``ctypes`` makes an attribute of each pair in ``_fields_``."""
+    pairs = getattr(assigned_value(fields.origins[-1]), "elts", None)
+    if pairs is None or not all(isinstance(pair, ast.Tuple) and pair.elts for pair in pairs):
+        return unknown("its fields are listed at run time")
+    found = tuple(Defined(module, pair) for pair in pairs if literal_key(pair.elts[0]) == name)
+    return Lookup(bool(found), found)

@@ -13,7 +13,8 @@ from patchkit._static.classes import SourceClass
 from patchkit._static.fingerprint import fingerprint
 from patchkit._static.mappings import find_entry, known_entries
 from patchkit._static.moves import NameIndex
-from patchkit._static.resolver import Defined, Lookup, Package, Resolver, either
+from patchkit._static.resolver import Resolver
+from patchkit._static.things import Defined, Lookup, Package, either
 from patchkit._static.trees import Tree
 
 # A name that is defined in more places than this, such as "logger", has not moved to any of them.

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 
 from patchkit._declare import Target
 from patchkit._declare.target import is_dotted_name
-from patchkit._static.audit.judge import Row
+from patchkit._static.audit.rows import Row
 from patchkit._static.gate.results import Verdict
+from patchkit._static.plugin.names import spelling
 from patchkit._static.plugin.sites import Site
 from patchkit._static.syntax import dotted
 
@@ -64,7 +65,7 @@ def _declaration(row: Row, id: str, change: str) -> Iterator[str]:
 def _change(row: Row) -> str | None:
     site = row.site
     if site.how == "module":
-        real = site.source and ".".join([site.source.module, *site.source.path])
+        real = site.source and spelling(site.source)
         is_new = not all(outcome.present for outcome in row.outcomes)
         return (
             f"AliasModule({_quoted(real)})" if real and real != str(row.target) and is_new else None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from patchkit._checks import rules
 from patchkit._checks.hints import with_hint
 from patchkit._declare import AliasModule, Host, Patch, Target, in_range
+from patchkit._static.audit.additions import blind_writes, spare_additions
 from patchkit._static.audit.project import ImportRoot
+from patchkit._static.audit.rows import Outcome, Row
 from patchkit._static.classes import node_routine, routine_of
 from patchkit._static.gate.replacements import named_symbol
 from patchkit._static.gate.results import Verdict
@@ -18,25 +18,6 @@ from patchkit._static.plugin.sites import Site, Unit
 from patchkit._static.reading import read
 from patchkit._static.source import SourceFacts
 from patchkit._static.sources import Release
-
-
-class Outcome(NamedTuple):
-    release: Release
-    verdict: Verdict
-    message: str = ""
-    present: bool | None = None
-    """Whether the release has the target."""
-
-    adds: bool = False
-    """The target is not there, but what would hold it is."""
-
-
-@dataclass
-class Row:
-    site: Site
-    file: str
-    target: Target
-    outcomes: list[Outcome]
 
 
 def audit(
@@ -57,28 +38,12 @@ def audit(
                     row, target = rows[site], judge.target_of(site)
                     row.target = max(row.target, target or row.target, key=_precision)
                     row.outcomes.append(judge.outcome(site, target))
-    own_attributes = {name for root in roots for s in root.scans for name in s.own_attributes}
-    for row in rows.values():
-        _spare_additions(row, own_attributes)
+    spare_additions(rows.values(), {n for r in roots for s in r.scans for n in s.own_attributes})
     return list(_worth_showing(rows.values()))
 
 
 def _precision(target: Target) -> tuple[int, int]:
     return target.module.count("."), -len(target.path)
-
-
-def _spare_additions(row: Row, own_attributes: Collection[str]) -> None:
-    """Setting a name that the host lacks either adds one on purpose or misses one that has gone.
-
-    It has gone if an older release had it. Otherwise a new mapping entry, or an attribute that the
-    plugin reads itself, may well be meant.
-    """
-    plausible = row.site.how == "entry" or row.target.name in own_attributes
-    for index, outcome in enumerate(row.outcomes):
-        had_it = any(earlier.present for earlier in row.outcomes[:index])
-        if outcome.adds and outcome.verdict is Verdict.BROKEN and plausible and not had_it:
-            message = f"{outcome.release} has no {row.target}, so this adds it, which may be meant"
-            row.outcomes[index] = outcome._replace(verdict=Verdict.UNKNOWN, message=message)
 
 
 def _worth_showing(rows: Collection[Row]) -> Iterator[Row]:
@@ -114,7 +79,7 @@ class _Judge:
             for site in scan.sites
         }
         running = [site for site, exposure in self.exposures.items() if exposure]
-        self._provided = {str(self.target_of(s)) for s in running if s.kind == "patch"}
+        self._provided = {str(self.target_of(site)) for site in blind_writes(running)}
         self._provided |= {
             str(patch.targets[0]) for patch in patches if isinstance(patch.change, AliasModule)
         }
@@ -155,11 +120,23 @@ class _Judge:
         if site.how == "module":
             message = f"{release} has no {target}, so this provides it"
             return Outcome(release, Verdict.OK, message, present)
-        if site.how == "import" and rules.is_added(target, self._provided):
+        if site.kind == "import" and rules.is_added(target, self._provided):
             return Outcome(release, Verdict.OK, "the plugin provides it", present)
         if present is None:
             return Outcome(release, Verdict.UNKNOWN, found.doubt)
+        if self._may_be_installed(site, target):
+            message = f"{release} has no {target.module}, but the plugin may put it in sys.modules"
+            return Outcome(release, Verdict.UNKNOWN, message, present)
         return self._missing(site, target)
+
+    def _may_be_installed(self, site: Site, target: Target) -> bool:
+        """The plugin fills ``sys.modules`` under computed names, and spells this one somewhere."""
+        if self._facts.exists(Target(target.module)):
+            return False
+        others = [scan for scan in self._root.scans if scan.module is not site.module]
+        spellings = [f'"{target.module}"', f"'{target.module}'"]
+        is_spelt = any(spelling in scan.module.text for scan in others for spelling in spellings)
+        return is_spelt and any(scan.installs_unnamed_modules for scan in self._root.scans)
 
     def _missing(self, site: Site, target: Target) -> Outcome:
         message = f"{self._release} has no {target}"
@@ -167,7 +144,7 @@ class _Judge:
             message += ", and the code allows for that"
             return Outcome(self._release, Verdict.OUT_OF_RANGE, message, present=False)
         holder = Target(target.module, target.owner_path)
-        adds = site.kind == "patch" and bool(self._facts.exists(holder))
+        adds = str(target) in self._provided and bool(self._facts.exists(holder))
         message = with_hint(message, self._facts.hint(target))
         return self._trouble(site, message, certain=True)._replace(present=False, adds=adds)
 

@@ -15,8 +15,8 @@ from patchkit._declare import AliasModule, Host, Patch, Ref, Target, payload
 from patchkit._static import classes
 from patchkit._static.plugin.reach import Exposure, Plugin, Reach
 from patchkit._static.plugin.scanner import Owns
-from patchkit._static.resolver import Defined
 from patchkit._static.source import SourceFacts
+from patchkit._static.things import Defined
 from patchkit._static.trees import ImportPath
 
 

@@ -11,9 +11,10 @@ from packaging.version import Version
 
 from patchkit._declare import Host, release_of
 from patchkit._static.modules import Module
-from patchkit._static.resolver import Defined, Outside, Resolver
+from patchkit._static.resolver import Resolver
 from patchkit._static.scopes import assigned_value
 from patchkit._static.syntax import last_name, literal_key
+from patchkit._static.things import Defined, Outside
 
 Relation = Callable[[Version, Version], bool]
 

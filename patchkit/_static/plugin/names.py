@@ -60,7 +60,7 @@ class Names:
 
     def means(self, node: ast.expr, symbol: Target) -> bool:
         """Whether the expression is the symbol, however its import was spelt."""
-        return any(_dotted(meaning.symbol) == _dotted(symbol) for meaning in self.meanings(node))
+        return any(spelling(meaning.symbol) == spelling(symbol) for meaning in self.meanings(node))
 
     def members(self, owner: ast.expr | None, name: str | int | None) -> list[Meaning]:
         if not (isinstance(name, str) and name.isidentifier()):
@@ -80,5 +80,6 @@ class Names:
         return [Meaning(Target(name))] if isinstance(name, str) and is_dotted_name(name) else []
 
 
-def _dotted(symbol: Target) -> str:
+def spelling(symbol: Target) -> str:
+    """The same for ``a.b:c`` and ``a:b.c``, which only the host's source can tell apart."""
     return ".".join([symbol.module, *symbol.path])

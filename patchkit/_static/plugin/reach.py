@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
+from functools import cache
 
 from patchkit._declare import Host, Target
 from patchkit._static.modules import Module
@@ -69,7 +70,11 @@ class Plugin:
 class Reach:
     def __init__(self, plugin: Plugin, host: Host, facts: SourceFacts) -> None:
         self._plugin, self._facts = plugin, facts
-        self._conditions = Conditions(plugin.resolver, host)
+        conditions = Conditions(plugin.resolver, host)
+        self._decide, self._concerns_host = (
+            cache(conditions.decide),
+            cache(conditions.concerns_host),
+        )
 
     def of_site(self, site: Site) -> Exposure:
         """By the site's own guards alone."""
@@ -100,7 +105,7 @@ class Reach:
         for guard in edge.guards:
             found = self._guard(module, guard, "ImportError")
             if not strict and found is Exposure.MAY_FAIL and isinstance(guard, Branch):
-                found = found if self._conditions.concerns_host(guard.test) else Exposure.FAILS
+                found = found if self._concerns_host(guard.test) else Exposure.FAILS
             exposure = min(exposure, found)
         return exposure
 
@@ -109,9 +114,9 @@ class Reach:
             names = {error, "ModuleNotFoundError"} if error == "ImportError" else {error}
             return Exposure.HANDLED if guard.exceptions & (names | _CATCH_ALL) else Exposure.FAILS
         if isinstance(guard, Branch):
-            decided = self._conditions.decide(module, guard.test)
+            decided = self._decide(module, guard.test)
             if decided is None and guard.is_assertion:
-                return exposure_of(None if self._conditions.concerns_host(guard.test) else True)
+                return exposure_of(None if self._concerns_host(guard.test) else True)
             return exposure_of(decided if guard.outcome else negated(decided))
         if not guard.tried:
             return exposure_of(None if guard.failed else True)

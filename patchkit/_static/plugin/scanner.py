@@ -11,7 +11,7 @@ from types import UnionType
 from patchkit._declare import Target
 from patchkit._static.modules import Module
 from patchkit._static.plugin import mutations
-from patchkit._static.plugin.names import Meaning, Names
+from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
 from patchkit._static.plugin.sites import (
     Branch,
     Edge,
@@ -219,6 +219,8 @@ class _Scanner(ast.NodeVisitor):
                 self._assign(node, element, values[index] if paired else None)
         elif not self._mutate(node, mutations.by_assignment(target, value, self._names)):
             self.generic_visit(target)
+            if isinstance(target, ast.Subscript) and self._names.means(target.value, SYS_MODULES):
+                self._scan.installs_unnamed_modules |= self._names.key(target.slice) is None
 
     def visit_Call(self, node: ast.Call) -> None:
         if self._mutate(node, mutations.by_call(node, self._names)):

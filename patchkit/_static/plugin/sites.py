@@ -88,3 +88,6 @@ class Scan:
     edges: list[Edge] = field(default_factory=list)
     own_attributes: set[str] = field(default_factory=set)
     """Attributes that the plugin reads on objects of unknown type, such as ``self``."""
+
+    installs_unnamed_modules: bool = False
+    """Whether it assigns to ``sys.modules`` under a computed name."""
