@@ -87,6 +87,10 @@ class _Scanner(ast.NodeVisitor):
         yield
         self._guards = outer
 
+    def _lasting(self) -> tuple[Guard, ...]:
+        """The guards that still hold for what is defined here and used later."""
+        return tuple(guard for guard in self._guards if not isinstance(guard, Handled))
+
     def _block(self, body: Sequence[ast.AST], *guards: Guard) -> None:
         with self._under(*guards):
             for statement in body:
@@ -139,7 +143,7 @@ class _Scanner(ast.NodeVisitor):
         defaults = filter(None, [*node.args.defaults, *node.args.kw_defaults])
         self._block([*node.decorator_list, *defaults])
         name = self._unit.name or self._class_name or node.name
-        self._bodies.append((node, self._names, Unit(self._module.name, name), self._guards))
+        self._bodies.append((node, self._names, Unit(self._module.name, name), self._lasting()))
         if not self._class_name:
             self._names.bound[node.name] = node
 
@@ -210,8 +214,7 @@ class _Scanner(ast.NodeVisitor):
     def _assign(self, node: ast.stmt, target: ast.expr, value: ast.expr | None) -> None:
         if isinstance(target, ast.Name):
             bound = value if isinstance(value, ast.Constant) else self._names.meanings(value)
-            guards = tuple(guard for guard in self._guards if not isinstance(guard, Handled))
-            self._names.bind(target.id, bound or None, guards)
+            self._names.bind(target.id, bound or None, self._lasting())
         elif isinstance(target, ast.Tuple | ast.List):
             values = getattr(value, "elts", [])
             for index, element in enumerate(target.elts):

@@ -41,9 +41,10 @@ def folder_release(folder: Path, host: str, version: str | None) -> Release:
 
 
 def _roots(folder: Path, package: str) -> list[Path]:
-    if folder.name == package and (folder / "__init__.py").is_file():
-        return [folder.parent]
-    return [folder, folder / "src", *sorted(folder.glob("lib/python*/site-packages"))]
+    as_package = [folder.parent] if folder.name == package else []
+    if as_package and (folder / "__init__.py").is_file():
+        return as_package
+    return [folder, folder / "src", *sorted(folder.glob("lib/python*/site-packages")), *as_package]
 
 
 def _is_package(folder: Path) -> bool:
