@@ -18,6 +18,7 @@ ENVIRONMENT_VARIABLES = (
     "PATCHKIT_LOG_FORMAT",
     "PATCHKIT_STATUS",
     "PATCHKIT_STATUS_DIR",
+    "PATCHKIT_CACHE_DIR",
 )
 """Every variable that patchkit reads, for launchers that forward the environment by name."""
 

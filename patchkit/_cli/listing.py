@@ -7,6 +7,7 @@ from collections import Counter
 
 from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
 from patchkit._cli.shared import EXIT_OK, load_sets, print_json, print_table
+from patchkit._plan import Verdict
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,4 +52,6 @@ def _print_set(name: str, rows: list[Planned], with_targets: bool) -> None:
 
 def _why(row: Planned) -> str:
     """Why the patch would not simply land, or else why it exists."""
-    return " ".join((row.reason or row.patch.why).split())
+    # An unknown version has had its one warning, and need not fill the column.
+    is_routine = row.status is Verdict.PLANNED and row.host.release is None
+    return " ".join((row.patch.why if is_routine or not row.reason else row.reason).split())

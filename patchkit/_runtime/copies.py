@@ -17,6 +17,7 @@ from patchkit._runtime.slots import JOURNAL, Slot
 
 def rebind_copies(is_fresh: Callable[[str], bool]) -> None:
     """Bring the copies of every changed slot up to date. Leftovers become the layers' warnings."""
+    JOURNAL.replacements.forget_modules()
     # A pass may change further slots, whose originals were copies.
     while JOURNAL.dirty:
         slots, JOURNAL.dirty = list(JOURNAL.dirty), {}

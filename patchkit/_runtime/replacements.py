@@ -39,7 +39,6 @@ class Replacements:
     def __init__(self) -> None:
         self._by_identity: dict[int, Replacement] = {}
         self._modules: frozenset[str] = frozenset()
-        self._newest = ""
 
     def get(self, value: object) -> Replacement | None:
         return self._by_identity.get(id(value))
@@ -51,9 +50,11 @@ class Replacements:
     def discard(self, value: object) -> None:
         self._by_identity.pop(id(value), None)
 
+    def forget_modules(self) -> None:
+        self._modules = frozenset()
+
     def _loaded_modules(self) -> frozenset[str]:
-        """One snapshot serves all the patches that land between two imports."""
-        if len(self._modules) != len(sys.modules) or self._newest not in sys.modules:
-            names = list(sys.modules)
-            self._modules, self._newest = frozenset(names), names[-1]
+        """Within a batch, one snapshot serves all the patches that land between two imports."""
+        if len(self._modules) != len(sys.modules):
+            self._modules = frozenset(sys.modules)
         return self._modules

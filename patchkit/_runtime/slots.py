@@ -40,6 +40,9 @@ class Slot:
     outdated: list[Any] = field(default_factory=list)
     """What those copies may hold until the next pass over the modules."""
 
+    unshared: list[Any] = field(default_factory=list)
+    """What has been installed without being shared. A later import copies that all the same."""
+
     copies: set[Site] = field(default_factory=set)
     has_stale_copies: bool = False
     """Other modules hold what the slot's module defined before it was reloaded."""
@@ -102,6 +105,7 @@ class Journal:
         self._by_place: defaultdict[object, list[Slot]] = defaultdict(list)
         self.by_original = _Index()
         self.by_shared = _Index()
+        self.by_unshared = _Index()
         self.by_outdated = _Index()
         self.replacements = Replacements()
         self.dirty: dict[Slot, None] = {}
@@ -135,6 +139,10 @@ class Journal:
     def pull(self, slot: Slot, layer: Layer) -> None:
         slot.layers.remove(layer)
         layer.disarm()
+        while slot.unshared:
+            value = slot.unshared.pop()
+            self.by_unshared.discard(value, slot)
+            self.outdate(slot, value)
         try:
             self._rebuild(slot)
         finally:
@@ -157,7 +165,7 @@ class Journal:
     def forget_outdated(self, slot: Slot, values: Iterable[object]) -> None:
         for value in values:
             self.by_outdated.discard(value, slot)
-            if not (self.by_shared[value] or self.by_outdated[value]):
+            if not self._standing_in(value):
                 self.replacements.discard(value)
 
     def copied_from(self, place: Place, value: object, slots: Collection[Slot]) -> Slot | None:
@@ -168,7 +176,7 @@ class Journal:
             if replacement is None or site in slot.copies:
                 return slot
         # One replacement may stand in several slots; then only the name tells them apart.
-        standing = {*self.by_shared[value], *self.by_outdated[value]} if slots else ()
+        standing = {slot for index in self._standing_in(value) for slot in index} if slots else ()
         module = namespace_of(place.owner).get("__name__", "")
         for slot in slots:
             if value is slot.original:
@@ -176,6 +184,10 @@ class Journal:
             if replacement and (len(standing) == 1 or place.name == slot.place.name):
                 return None if replacement.is_at_home(module, site, slot.place.name) else slot
         return None
+
+    def _standing_in(self, value: object) -> list[dict[Slot, None]]:
+        indexes = (self.by_shared, self.by_unshared, self.by_outdated)
+        return [index[value] for index in indexes if index[value]]
 
     def _refuse_rival(self, place: Place, layer: Layer) -> None:
         if rival := self.bottom_layer(place, layer.tier):
@@ -216,6 +228,7 @@ class Journal:
             slot.installed = value
         if slot.has_copies:
             self._share(slot)
+            self._note_unshared(slot)
         if slot.place.in_class:
             self._rebuild_heirs(slot.place.owner, slot.place.name)
 
@@ -232,6 +245,19 @@ class Journal:
             self.by_shared.add(shared, slot)
             if spreading[-1].tier is not Tier.WRAP:
                 self.replacements.add(shared)
+
+    def _note_unshared(self, slot: Slot) -> None:
+        value = slot.installed
+        if (
+            slot.is_ours
+            and slot.layers
+            and value is not slot.shared
+            and slot not in self.by_unshared[value]
+        ):
+            slot.unshared.append(value)
+            self.by_unshared.add(value, slot)
+            if slot.layers[-1].tier is not Tier.WRAP:
+                self.replacements.add(value)
 
     def _rebuild_heirs(self, cls: type, name: str) -> None:
         """A patch on an inherited method follows what happens to the method in the base class."""

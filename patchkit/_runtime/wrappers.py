@@ -19,7 +19,8 @@ _CACHE_METHODS = ("cache_clear", "cache_info", "cache_parameters")
 
 def make_wrapper(hook: Function, original: Function) -> FunctionType:
     """A function of the original's kind, name and signature that calls the hook."""
-    wrapper = cast(FunctionType, _template(original)(hook, original))
+    # A partial puts `original` in front of the arguments faster than a starred call does.
+    wrapper = cast(FunctionType, _template(original)(functools.partial(hook, original)))
     # The private attributes stay behind: one of them may tell a compiler to run the original.
     functools.update_wrapper(wrapper, original, updated=())
     for name, value in getattr(original, "__dict__", {}).items():
@@ -35,15 +36,11 @@ def make_wrapper(hook: Function, original: Function) -> FunctionType:
 
 def disarm(wrapper: FunctionType) -> None:
     """Make a wrapper call straight through, for those who still hold it after a revert."""
-    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-    cells["hook"].cell_contents = _call_through
+    (call,) = wrapper.__closure__ or ()
+    call.cell_contents = vars(wrapper)["__wrapped__"]
 
 
-def _call_through(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)
-
-
-def _template(original: Function) -> Callable[[Function, Function], Function]:
+def _template(original: Function) -> Callable[[Function], Function]:
     if inspect.iscoroutinefunction(original):
         return _coroutine
     if inspect.isasyncgenfunction(original):
@@ -51,32 +48,32 @@ def _template(original: Function) -> Callable[[Function, Function], Function]:
     return _generator if inspect.isgeneratorfunction(original) else _plain
 
 
-def _plain(hook: Function, original: Function) -> Function:
+def _plain(call: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
+        return call(*args, **kwargs)
 
     return wrapper
 
 
-def _generator(hook: Function, original: Function) -> Function:
+def _generator(call: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from hook(original, *args, **kwargs))
+        return (yield from call(*args, **kwargs))
 
     return wrapper
 
 
-def _coroutine(hook: Function, original: Function) -> Function:
+def _coroutine(call: Function) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        result = hook(original, *args, **kwargs)
+        result = call(*args, **kwargs)
         return await result if inspect.isawaitable(result) else result
 
     return wrapper
 
 
-def _async_generator(hook: Function, original: Function) -> Function:
+def _async_generator(call: Function) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         # There is no `yield from` for these, so sending, throwing and closing are passed by hand.
-        inner = hook(original, *args, **kwargs)
+        inner = call(*args, **kwargs)
         step = anext(inner)
         while True:
             try:
