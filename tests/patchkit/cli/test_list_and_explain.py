@@ -1,0 +1,91 @@
+import json
+import sys
+
+import pytest
+
+from patchkit._cli import main
+
+SET = ["--set", "declared:PATCHES"]
+
+
+@pytest.fixture(autouse=True)
+def _declared(toy):
+    toy.write("toy.core", "raise SystemExit('the host was imported')")
+    toy.write("plug.code", "import not_installed_anywhere")
+    toy.write(
+        "declared",
+        """
+        from patchkit import *
+        print("noise on import")
+        def make(id, **fields):
+            change = Wrap(Ref("plug.code:hook"))
+            return Patch(id=id, target="toy.core:f", change=change, why="It helps.", **fields)
+        PATCHES = PatchSet(name="demo", host="toy", patches=[
+            make("plain", remove_when="Upstream has it."),
+            make("old", versions="<1"),
+            make("factual", guard=lambda context: context.facts.get("tp") == 2, phase="worker"),
+            make("needy", requires="factual", phase="worker"),
+            make("guarded", guard=lambda context: Skip("no such device")),
+            make("raising", guard=lambda context: 1 / 0),
+            make("off"),
+        ])
+        """,
+    )
+
+
+def test_list_gives_the_plan_without_importing_host_or_replacements(capsys, monkeypatch):
+    monkeypatch.setenv("PATCHKIT_DISABLE", "off")
+    assert main(["list", *SET, "--json", "--host-version", "1.2"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert document["schema"] == 1
+    assert {row["id"]: row["status"] for row in document["patches"]} == {
+        "plain": "planned",
+        "old": "skipped",
+        "factual": "conditional",
+        "needy": "conditional",
+        "guarded": "skipped",
+        "raising": "skipped",
+        "off": "disabled",
+    }
+    assert document["patches"][1] == {
+        "id": "old",
+        "set": "demo",
+        "target": "toy.core:f",
+        "versions": "<1",
+        "phase": "global",
+        "status": "skipped",
+        "reason": "wants toy<1, found 1.2",
+    }
+    assert not {"toy", "plug"} & set(sys.modules)
+
+
+def test_list_is_a_table_where_the_host_is_not_installed(capsys):
+    assert main(["list", *SET]) == 0
+    output = capsys.readouterr()
+    assert "plain    global  any       planned      It helps." in output.out
+    assert "toy is not installed" in output.err
+
+
+def test_explain_tells_everything_including_the_pickling_limit(capsys):
+    assert main(["explain", "PLAIN", *SET]) == 0
+    text = capsys.readouterr().out
+    for part in ("Wrap(plug.code:hook)", "Upstream has it.", "pickle", "PATCHKIT_DISABLE=plain"):
+        assert part in text
+    assert main(["explain", "factual", *SET, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["patches"][0]["required_by"] == ["needy"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["explain", "plian", *SET], "did you mean 'plain'"),
+        (["list", "--set", "declared"], "MODULE:NAME"),
+        (["list", "--set", "absent:PATCHES"], "No module named 'absent'"),
+        (["list", "--set", "declared:make"], "not a PatchSet"),
+        (["list", *SET, "--host-version", "banana"], "--host-version takes a version"),
+    ],
+)
+def test_wrong_usage_exits_with_2_and_names_the_cause(capsys, arguments, complaint):
+    assert main(arguments) == 2
+    output = capsys.readouterr()
+    assert complaint in output.err and not output.out

@@ -1,0 +1,153 @@
+import json
+import os
+import stat
+import subprocess
+import sys
+
+import pytest
+
+from patchkit import Add, _status_files
+from patchkit._cli import main
+from support.toy_host import patch
+
+SERVER = """
+import multiprocessing, os, sys
+from patchkit import *
+import toy.core
+
+engine = Engine(PatchSet(name="demo", host="toy", patches=[
+    Patch(id="eager", target="toy.core:A", change=Add(1), why="x"),
+    Patch(id="lazy", target="toy.late:A", change=Add(1), why="x"),
+    Patch(id="work", target="toy.core:B", change=Add(1), why="x", phase="worker"),
+]))
+
+def serve(rank, ready, stop):
+    if rank is not None:
+        if rank == 1:
+            os.environ["PATCHKIT_DISABLE"] = sys.argv[1]
+        engine.role = f"worker {rank}"
+        engine.apply("worker")
+        import toy.late
+    ready.release()
+    stop.wait(60)
+
+engine.role = "front end"
+engine.apply()
+context = multiprocessing.get_context("fork")
+ready, stop = context.Semaphore(0), context.Event()
+for rank in (None, 0, 1):
+    context.Process(target=serve, args=(rank, ready, stop), name="EngineCore").start()
+    ready.acquire(timeout=60)
+print("ready", flush=True)
+sys.stdin.read()
+stop.set()
+"""
+
+
+@pytest.fixture
+def serve(toy):
+    toy.write("toy.core")
+    toy.write("toy.late")
+    toy.write("server", SERVER)
+
+    def start(disabled_in_one_worker):
+        server = subprocess.Popen(
+            [sys.executable, "-m", "server", disabled_in_one_worker],
+            env=toy.environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert server.stdout.readline() == b"ready\n"
+        return server
+
+    return start
+
+
+def status(capsys):
+    code = main(["status", "--json"])
+    processes = json.loads(capsys.readouterr().out)["processes"]
+    return code, {p["role"]: [entry["status"] for entry in p["patches"]] for p in processes}
+
+
+def test_each_live_process_is_shown_and_dead_ones_are_dropped(serve, capsys):
+    with serve(""):
+        assert status(capsys) == (
+            0,
+            {
+                "front end": ["applied", "pending", "skipped"],
+                "EngineCore": ["applied", "pending", "skipped"],
+                "worker 0": ["applied"] * 3,
+                "worker 1": ["applied"] * 3,
+            },
+        )
+    assert status(capsys) == (0, {})
+    assert not list(_status_files.folder().iterdir())
+
+
+def test_a_disagreement_between_peers_is_flagged(serve, capsys):
+    with serve("work"):
+        assert main(["status"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split() for line in lines if "differs" in line] == [
+        ["work", "-", "-", "applied", "disabled", "<-", "differs"]
+    ]
+    assert any("work is disabled in worker 1" in line for line in lines)
+
+
+@pytest.fixture
+def engine(toy):
+    toy.load("toy.core", "")
+    return toy.engine(patch("p", "toy.core:A", Add(1)))
+
+
+def test_reports_are_private_and_a_torn_update_is_not_read(engine, capsys):
+    engine.apply()
+    (file,) = _status_files.folder().iterdir()
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (file.parent, file)] == [0o700, 0o600]
+    with file.open("a") as stream:
+        stream.write('{"patches": {"p": {"status": "fai')
+    assert status(capsys) == (0, {"MainProcess": ["applied"]})
+
+
+def test_a_report_of_an_earlier_process_with_the_same_pid_is_dropped(engine, capsys):
+    engine.apply()
+    (file,) = _status_files.folder().iterdir()
+    birth = _status_files.birth(os.getpid())
+    file.rename(file.with_name(file.name.replace(f"{os.getpid()}-{birth}-", f"{os.getpid()}-1-")))
+    assert status(capsys) == (0, {})
+
+
+def test_a_folder_that_others_can_enter_is_neither_written_nor_trusted(engine, capsys):
+    _status_files.folder().mkdir(parents=True)
+    _status_files.folder().chmod(0o777)
+    assert engine.apply()["p"].status == "applied"
+    assert not list(_status_files.folder().iterdir())
+    assert main(["status"]) == 2 and "only this user" in capsys.readouterr().err
+
+
+def test_a_place_that_cannot_be_written_does_not_hurt_the_host(engine, tmp_path, capsys):
+    (tmp_path / "status").write_text("a file where the folder should be")
+    assert engine.apply()["p"].status == "applied"
+    assert capsys.readouterr().err == ""
+
+
+def test_a_full_disk_does_not_hurt_the_host_and_leaves_no_outdated_report(toy):
+    toy.write("toy.late")
+    result = toy.run(
+        """
+        import resource
+        from patchkit import *
+        from patchkit._status_files import folder
+        engine = Engine(PatchSet(name="demo", host="toy", patches=[
+            Patch(id=name, target=f"{name}:A", change=Add(1), why="x")
+            for name in ("json", "toy.late")
+        ]))
+        engine.apply()
+        before = len(list(folder().iterdir()))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10))
+        import toy.late
+        print(toy.late.A, before, len(list(folder().iterdir())))
+        """,
+        PYTHONDONTWRITEBYTECODE="1",
+    )
+    assert (result.stdout, result.stderr) == ("1 1 0\n", "")

@@ -1,0 +1,61 @@
+"""What only real vLLM, pydantic and torch.compile can show. One interpreter serves all cases."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    results = tmp_path_factory.mktemp("real") / "results.json"
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PATCHKIT_")}
+    process = subprocess.run(
+        [sys.executable, "-m", "support.real_host_cases", str(results)],
+        env={**environment, "VLLM_FL_PLATFORM": "off", "PATCHKIT_STATUS": "off"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    return json.loads(results.read_text())
+
+
+def test_a_tuple_target_finds_the_moved_cdiv(seen):
+    assert seen["moved"]["tuple"] == "tuple applied" and seen["moved"]["calls"] == [[7, 2]]
+
+
+def test_a_single_target_says_where_cdiv_lives_now(seen):
+    assert seen["moved"]["single"].startswith("single failed")
+    assert "vllm.utils.math_utils" in seen["moved"]["single"]
+
+
+def test_vllms_own_copies_of_cdiv_are_rebound_and_restored(seen):
+    assert seen["moved"]["copies_patched"] > 0 and seen["moved"]["copies_left"] == 0
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("default", "dataclass field"),
+        ("validator", "pydantic validator"),
+        ("model", "pydantic field"),
+    ],
+)
+def test_a_config_default_or_validator_is_refused_with_the_cause(seen, case, cause):
+    assert seen["inert"][case].startswith(f"{case} failed") and cause in seen["inert"][case]
+
+
+def test_wrapping_init_changes_a_config_default(seen):
+    assert seen["inert"]["through_init"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "case", ["function", "second", "copy", "method", "static", "replaced", "compiled"]
+)
+def test_a_patch_runs_inside_compiled_code(seen, case):
+    before, patched, reverted = seen["compiled"][case]
+    assert patched == before + 100 and reverted == before
