@@ -79,6 +79,14 @@ class _Stderr:
 
 
 def _emit(name: str, level: str, event: str, fields: dict[str, object]) -> None:
+    try:
+        _emit_with_structlog(name, level, event, fields)
+    except (AttributeError, ImportError):
+        # We are in the import hook of a module that structlog itself is importing.
+        _Stderr().write(f"{level.upper()} [{name} pid={os.getpid()}] {event}")
+
+
+def _emit_with_structlog(name: str, level: str, event: str, fields: dict[str, object]) -> None:
     import structlog
 
     as_json = _setting("PATCHKIT_LOG_FORMAT", _FORMATS, "console") == "json"

@@ -26,8 +26,8 @@ class Verdict(StringEnum):
 class Decision:
     verdict: Verdict
     reason: str = ""
-    after_failure: bool = False
-    """The patch is skipped only because something that it needs has failed."""
+    hindrance: Verdict | None = None
+    """For a patch that is skipped because of another: the verdict at the root of the chain."""
 
     premature: bool = False
     """It is skipped only because its phase, or a fact that its guard needs, is yet to come."""
@@ -163,7 +163,7 @@ def _spread(patch_set: PatchSet, plan: dict[str, Decision], fixed: Mapping[str, 
             plan[id] = Decision(
                 Verdict.CONDITIONAL if decision.may_land else Verdict.SKIPPED,
                 f"{tie} {cause}, which is {decision.verdict}",
-                decision.after_failure or decision.verdict is Verdict.FAILED,
+                decision.hindrance or decision.verdict,
                 decision.premature,
             )
             queue.append(id)

@@ -13,7 +13,7 @@ from patchkit._plan import Decision, Settings, Verdict, digest, find_host, make_
 from patchkit._plan.doubts import warn_of_doubts
 from patchkit._runtime.copies import rebind_copies
 from patchkit._runtime.landing import Setting
-from patchkit._runtime.lifecycle import Changes, Lifecycle, skip
+from patchkit._runtime.lifecycle import Changes, Lifecycle
 from patchkit._runtime.lock import LOCK
 from patchkit._runtime.progress import Progress
 from patchkit._runtime.publish import Publisher
@@ -54,7 +54,7 @@ class Engine:
     def role(self, role: str) -> None:
         self._publisher.set_role(role)
 
-    def apply(self, phase: Phase | str = Phase.GLOBAL, /, **facts: Any) -> Report:
+    def apply(self, phase: Phase | str = Phase.GLOBAL, **facts: Any) -> Report:
         """Land the phase's patches, now or with their modules. Guards receive the facts.
 
         Raises ``RequiredPatchError`` if a required patch has failed, now or earlier.
@@ -149,10 +149,10 @@ class Engine:
     def _on_import(self, module: str) -> None:
         if setting := self._setting:
             changes = self._lifecycle.advance_after_import(module, setting)
-            self._announce(changes.touched)
+            self._announce(changes.touched, in_import=True)
             self._raise_for(changes.touched, changes)
 
-    def _announce(self, records: Iterable[Progress]) -> list[Outcome]:
+    def _announce(self, records: Iterable[Progress], in_import: bool = False) -> list[Outcome]:
         """Rebind copies, then log and publish what is new about the records."""
         with LOCK:
             rebind_copies(WATCHER.is_fresh)
@@ -161,32 +161,27 @@ class Engine:
             self._announced.update((outcome.id, outcome) for outcome in news)
             self._publisher.update(news)
         for outcome in news:
-            self._log(outcome)
+            self._log(outcome, in_import)
         return outcomes
 
-    def _log(self, outcome: Outcome) -> None:
+    def _log(self, outcome: Outcome, in_import: bool) -> None:
         record = self._lifecycle.records[outcome.id]
+        hindrance = record.hindrance if outcome.status is Status.SKIPPED else None
+        is_off = outcome.status is Status.DISABLED or hindrance is Verdict.DISABLED
         fields = {"patch": outcome.id, "set": self.patch_set.name, "status": str(outcome.status)}
-        if outcome.status is Status.DISABLED and record.patch.required:
-            _log.warning(f"{outcome}; it is required, so output may be wrong", **fields)
-        elif outcome.status is Status.FAILED and not self._is_fatal(record):
+        if self._is_fatal(record) and not in_import:
+            # The exception gives the reason. One raised from an import might be swallowed.
+            _log.error(f"{outcome.id} failed, and the host must not go on without it", **fields)
+        elif outcome.status is Status.FAILED:
             _log.error(str(outcome), **fields)
-        elif outcome.status is Status.DISPLACED or self._misses_prerequisite(record):
+        elif is_off and record.patch.required:
+            _log.warning(f"{outcome}; it is required, so output may be wrong", **fields)
+        elif outcome.status is Status.DISPLACED or hindrance is Verdict.FAILED:
             _log.warning(str(outcome), **fields)
         elif outcome.warnings:
             _log.warning(f"{outcome}, but {'; '.join(outcome.warnings)}", **fields)
-        elif outcome.status is Status.FAILED:
-            _log.error(f"{outcome.id} failed, and the host must not go on without it", **fields)
         else:
             _log.debug(str(outcome), **fields)
-
-    def _misses_prerequisite(self, record: Progress) -> bool:
-        """Whether a patch is skipped over a failure, or is required and skipped over a switch."""
-        if record.status is not Status.SKIPPED:
-            return False
-        return record.after_failure or (
-            record.patch.required and record.reason.endswith("disabled")
-        )
 
     def _is_fatal(self, record: Progress) -> bool:
         strict = self._settings is not None and self._settings.strict
@@ -220,12 +215,12 @@ def _as_decision(record: Progress) -> Decision:
 def _adopt(record: Progress, decision: Decision) -> None:
     record.premature = decision.premature
     if decision.verdict is Verdict.SKIPPED:
-        skip(record, decision.reason, decision.after_failure)
+        record.skip(decision.reason, decision.hindrance)
     elif not decision.may_land:
         record.status, record.reason = Status(decision.verdict.value), decision.reason
     elif record.status is not Status.PENDING:
         record.status, record.reason = Status.PENDING, "is about to land"
-        record.after_failure = False
+        record.hindrance = None
 
 
 def _revert(record: Progress) -> None:

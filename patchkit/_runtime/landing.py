@@ -66,8 +66,6 @@ class Landing:
 
 def prepare(patch: Patch, position: int, setting: Setting) -> Landing:
     """Locate, resolve and check a patch. Raises ``NotYet``, ``Obsolete`` or ``Refusal``."""
-    from patchkit._checks.live import check_drift, check_landing
-
     location = locate(patch, setting.host)
     _require_need(patch, location, setting.host)
     value = resolve_value(patch)
@@ -85,6 +83,8 @@ def prepare(patch: Patch, position: int, setting: Setting) -> Landing:
         original = location.found
     raw = None if original is ABSENT else original
     with waiting_out_cycles():
+        from patchkit._checks.live import check_drift, check_landing
+
         findings = check_landing(
             patch,
             location.target,

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 
 from patchkit._declare import AliasModule, PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
+from patchkit._log import get_logger
+from patchkit._plan import Verdict
 from patchkit._runtime.copies import rebind_copies
 from patchkit._runtime.landing import Landing, Obsolete, Setting, prepare
 from patchkit._runtime.locate import NotYet, first_module, module_names, waiting_out_cycles
@@ -24,6 +26,8 @@ from patchkit._runtime.places import ABSENT
 from patchkit._runtime.progress import Progress
 from patchkit._runtime.report import Status
 from patchkit._runtime.watcher import WATCHER
+
+_log = get_logger("patchkit")
 
 
 @dataclass(eq=False)
@@ -160,7 +164,8 @@ class Lifecycle:
             for member in unit.pending:
                 member.reason = reason if member is needy else _by_group(member, needy, reason)
                 if status is not Status.PENDING:
-                    skip(member, member.reason, status is Status.FAILED or other.after_failure)
+                    hindrance = Verdict.FAILED if status is Status.FAILED else other.hindrance
+                    member.skip(member.reason, hindrance)
             return False
 
     def _watch(self, unit: Unit, member: Progress) -> None:
@@ -252,18 +257,14 @@ class Lifecycle:
                 member.reason = (
                     reason if member is culprit else _by_group(member, culprit, "failed")
                 )
+        if error.__cause__ or not isinstance(error, Refusal):
+            _log.debug(f"{culprit.patch.id} raised", exc_info=error.__cause__ or error)
         return True
 
     def _roll_back(self, unit: Unit) -> None:
         for member in reversed(unit.pending):
             member.withdraw()
             member.obsolete = False
-
-
-def skip(record: Progress, reason: str, after_failure: bool) -> None:
-    """Skip a patch; a required one that a failure has kept from landing has failed itself."""
-    record.reason, record.after_failure = reason, after_failure
-    record.status = Status.FAILED if after_failure and record.patch.required else Status.SKIPPED
 
 
 def _prepare(member: Progress, setting: Setting) -> Landing | ModuleAlias:

@@ -49,6 +49,9 @@ def first_module(patch: Patch) -> str | None:
         _search(patch)
     except NotYet as delay:
         return delay.module
+    except Refusal:
+        # It comes up again, under the right patch's name, when the patch is located.
+        return None
     return None
 
 
@@ -57,7 +60,8 @@ def locate(patch: Patch, host: Host) -> Location:
     found = _search(patch)
     if isinstance(found, Location):
         return found
-    from patchkit._checks.live import explain_missing
+    with waiting_out_cycles():
+        from patchkit._checks.live import explain_missing
 
     hints = (hint or explain_missing(target, host_package=host.package) for target, hint in found)
     places = " or ".join(str(target) for target, _ in found)

@@ -93,7 +93,8 @@ def find(name: str) -> Found:
         return Found(name, _as_tuple(namespace.get("__path__")), namespace.get("__file__"))
     parent_name, _, tail = name.rpartition(".")
     parent = find(parent_name) if parent_name else Found()
-    if parent.name != parent_name or (parent_name and not parent.is_package):
+    is_blocked = name in sys.modules and sys.modules.get(name) is None
+    if is_blocked or parent.name != parent_name or (parent_name and not parent.is_package):
         return parent
     if not parent_name or parent_name in sys.modules:
         spec = ask_finders(name, parent.search_path)

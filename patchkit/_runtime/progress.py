@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from patchkit._declare import Patch
+from patchkit._plan import Verdict
 from patchkit._runtime.landing import Landing
 from patchkit._runtime.module_aliases import ModuleAlias
 from patchkit._runtime.places import ABSENT
@@ -18,8 +19,8 @@ class Progress:
     position: int
     status: Status = Status.SKIPPED
     reason: str = "apply has not been called"
-    after_failure: bool = False
-    """Skipped only because something that it needs has failed."""
+    hindrance: Verdict | None = None
+    """For a patch that is skipped because of another: the verdict at the root of the chain."""
 
     premature: bool = True
     obsolete: bool = False
@@ -35,6 +36,12 @@ class Progress:
     def is_final(self) -> bool:
         """Whether planning again has no say any more."""
         return self.status in (Status.APPLIED, Status.FAILED) or self.obsolete
+
+    def skip(self, reason: str, hindrance: Verdict | None) -> None:
+        """Skip the patch; a required one that a failure has kept from landing has failed itself."""
+        has_failed = hindrance is Verdict.FAILED and self.patch.required
+        self.status = Status.FAILED if has_failed else Status.SKIPPED
+        self.reason, self.hindrance = reason, hindrance
 
     def withdraw(self) -> None:
         effect, self.effect = self.effect, None

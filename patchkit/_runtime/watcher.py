@@ -6,7 +6,6 @@ package, and too early for a half-imported module; this module fills those gaps.
 
 from __future__ import annotations
 
-import importlib
 import os
 import sys
 import threading
@@ -32,6 +31,9 @@ class Watcher(OwnFinder):
 
     def watch(self, name: str, listener: Listener) -> None:
         """Call ``listener(name)`` whenever the module's body has run, from now on."""
+        if name not in sys.modules:
+            # Not in find_spec, which holds the import lock and may be serving wrapt's own imports.
+            self.load("wrapt")
         with LOCK:
             listeners = self._listeners.setdefault(name, [])
             is_new = listener not in listeners
@@ -39,8 +41,6 @@ class Watcher(OwnFinder):
                 listeners.append(listener)
                 self.install()
         if is_new and name not in sys.modules:
-            # Now rather than in find_spec, which runs under the interpreter's import lock.
-            importlib.import_module("wrapt")
             _let_other_thread_register(name)
         if self.is_half_imported(name):
             _report_end_of_import(spec_of(name))

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from patchkit import Add, Engine, Ref, Replace, RequiredPatchError, Skip, Status, Wrap
+from patchkit._cli import main
 from support.toy_host import patch, tag
 
 CORE = "def f(x=0): return 'f'\ndef g(): return 'g'\nLIMIT = 1\nTABLE = {'nccl': 1, 7: 2}"
@@ -88,7 +89,7 @@ def test_the_worker_phase_implies_the_global_one(toy, core):
         patch("w", "toy.core:f", Wrap(tag("w")), phase="worker"),
         patch("g", "toy.core:g", Wrap(tag("g"))),
     )
-    engine.apply("worker")
+    engine.apply(phase="worker")
     engine.apply("global")
     assert (core.f(), core.g()) == ("w(f)", "g(g)")
 
@@ -255,6 +256,16 @@ class TestRequiredPatchThatCannotLand:
         assert toy.apply(self.BROKEN).report()["vital"].status == "disabled"
         assert "output may be wrong" in capsys.readouterr().err
 
+    def test_warns_when_its_prerequisite_is_disabled(self, toy, core, monkeypatch, capsys):
+        monkeypatch.setenv("PATCHKIT_DISABLE", "base")
+        toy.apply(
+            patch("base", "toy.core:g", Wrap(tag("a"))),
+            patch("vital", "toy.core:f", Wrap(tag("a")), requires="base", required=True),
+        )
+        assert "vital skipped: requires base, which is disabled; it is required" in (
+            capsys.readouterr().err
+        )
+
     def test_strict_makes_every_patch_one(self, toy, core, monkeypatch):
         monkeypatch.setenv("PATCHKIT_STRICT", "1")
         with pytest.raises(RequiredPatchError, match="PATCHKIT_STRICT"):
@@ -262,8 +273,6 @@ class TestRequiredPatchThatCannotLand:
 
 
 def test_a_changed_upstream_body_is_applied_with_one_warning(toy, tmp_path, capsys):
-    from patchkit._cli import main
-
     toy.write("toy.core", CORE)
     toy.write("toy.__init__", "__version__ = '1.0'")
     declared = toy.load(

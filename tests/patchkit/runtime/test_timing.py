@@ -60,11 +60,45 @@ def test_a_replacement_that_imports_its_target_lands_whichever_comes_first(toy, 
 @pytest.mark.parametrize("need", ["from toy.outer import LATE", "import toy.outer\ntoy.outer.LATE"])
 def test_a_replacement_that_needs_a_half_imported_module_waits_for_it(toy, need):
     toy.write("toy.core", F)
-    toy.write("toy.outer", "import sys, toy\ntoy.outer = sys.modules[__name__]\n"
-              "from toy.core import f\nLATE = 1")  # fmt: skip
+    toy.write(
+        "toy.outer",
+        """
+        import sys, toy
+        toy.outer = sys.modules[__name__]
+        from toy.core import f
+        LATE = 1
+        """,
+    )
     toy.write("plug.code", f"{need}\ndef f(): return 'new'")
     toy.apply(patch("p", "toy.core:f", Replace(Ref("plug.code:f"))))
     assert toy.load("toy.outer").f() == "new"
+
+
+def test_modules_that_patchkits_own_dependencies_import_can_be_targets(toy):
+    result = toy.run(
+        """
+        from patchkit import *
+        engine = Engine(PatchSet(name="s", host="toy", patches=[
+            Patch(id="a", target="wrapt.wrappers:EXTRA", change=Add(1), why="x"),
+            Patch(id="b", target="structlog.exceptions:absent", change=Replace(1), why="x"),
+        ]))
+        engine.apply()
+        import structlog
+        print(engine.report().summary())
+        """
+    )
+    assert result.stdout == "1 applied, 0 pending, 0 skipped, 1 failed\n"
+    assert "b failed" in result.stderr
+
+
+def test_a_blocked_module_fails_its_group(toy):
+    toy.load("toy.core", F)
+    toy.write("toy.blocked", F)
+    sys.modules["toy.blocked"] = None
+    engine = toy.apply(
+        *(patch(name, f"toy.{name}:f", Wrap(tag("a")), group="g") for name in ("core", "blocked"))
+    )
+    assert [outcome.status for outcome in engine.report()] == ["failed", "failed"]
 
 
 def test_a_namespace_package_is_a_target_too(toy):
