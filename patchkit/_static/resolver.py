@@ -209,8 +209,10 @@ class Resolver:
         is_record = node.decorator_list or any(last_name(b) == "NamedTuple" for b in node.bases)
         if name in scope.annotated and is_record:
             return Lookup(True, (Defined(module, scope.annotated[name]),))
+        if late := module.scope.late_members.get((node.name, "_fields_")):
+            return _structure_field(module, late, name)
         if "_fields_" in scope.names:
-            return _structure_field(module, scope.names["_fields_"], name)
+            return _structure_field(module, scope.names["_fields_"].origins[-1], name)
         for decorator in node.decorator_list:
             if self._may_add(module, decorator, name):
                 return unknown(f"the decorator @{last_name(decorator)} on {node.name} may add it")
@@ -229,9 +231,9 @@ class Resolver:
         )
 
 
-def _structure_field(module: Module, fields: Binding, name: str) -> Lookup:
+def _structure_field(module: Module, fields: Origin, name: str) -> Lookup:
     """``ctypes`` makes an attribute of each pair in ``_fields_``."""
-    pairs = getattr(assigned_value(fields.origins[-1]), "elts", None)
+    pairs = getattr(assigned_value(fields), "elts", None)
     if pairs is None or not all(isinstance(pair, ast.Tuple) and pair.elts for pair in pairs):
         return unknown("its fields are listed at run time")
     found = tuple(Defined(module, pair) for pair in pairs if literal_key(pair.elts[0]) == name)

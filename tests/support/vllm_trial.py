@@ -171,7 +171,7 @@ def sample_symbols(modules, found_classes, rng):
         for place, _, name in rng.sample(pairs, SAMPLE[kind]):
             yield kind, Target(place.module, (*place.path, name)), True
         for _ in range(SAMPLE[f"absent {kind}"]):
-            (place, owner, _), (_, _, name) = rng.sample(pairs, 2)
+            (place, owner, _), (_, _, name) = rng.choice(entries), rng.choice(pairs)
             symbol = Target(place.module, (*place.path, name))
             is_submodule = not place.path and find_submodule(owner, name)
             yield f"absent {kind}", symbol, is_submodule or has(owner, name)
