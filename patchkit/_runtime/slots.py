@@ -123,6 +123,9 @@ class Journal:
 
     def push(self, place: Place, found: Any, layer: Layer) -> Slot:
         """Add a layer. If that raises, the place is as it was."""
+        if layer.aliases and self._is_copy_of_unshared(place):
+            # Chasing that value by identity would reach the other patch's own definition.
+            layer.aliases = False
         slot = (layer.aliases and self._source_of(place)) or self.current(place)
         if layer.tier is not Tier.WRAP:
             self._refuse_rival(slot.place if slot else place, layer)
@@ -193,6 +196,13 @@ class Journal:
         if rival := self.bottom_layer(place, layer.tier):
             verb = "added" if layer.tier is Tier.ADD else "replaced"
             raise Refusal(f"{rival.label} has already {verb} {rival.target}, and the first stands")
+
+    def _is_copy_of_unshared(self, place: Place) -> bool:
+        if not place.in_module:
+            return False
+        own = self.current(place)
+        value = own.base if own else place.read()
+        return self.copied_from(place, value, self.by_unshared[value]) is not None
 
     def _source_of(self, place: Place) -> Slot | None:
         """The slot of which a module's global is a copy: one function has one stack of layers."""

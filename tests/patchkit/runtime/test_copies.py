@@ -119,6 +119,17 @@ def test_revert_undoes_later_copies_of_a_slot_without_aliases(toy, core, change)
     assert later.f is core.f and (core.f(), code.f()) == ("f", "a(f)")
 
 
+def test_patching_a_copy_of_another_replacement_leaves_its_definition_alone(toy, core):
+    code = toy.load("plug.code", "def new(): return 'new'")
+    first = toy.apply(patch("p", "toy.core:f", Replace(code.new), aliases=False))
+    later = toy.load("toy.later", "from toy.core import f")
+    second = toy.apply(patch("q", "toy.later:f", Wrap(tag("a"))))
+    assert (later.f(), code.new()) == ("a(new)", "new")
+    first.revert()
+    second.revert()
+    assert (later.f(), code.new()) == ("f", "new")
+
+
 def test_a_function_patched_under_two_of_its_names_has_one_stack(toy, core):
     user = toy.load("toy.user", "from toy.core import f as renamed")
     report = toy.apply(

@@ -148,8 +148,10 @@ class Machine(RuleBasedStateMachine):
             assert list(map(public, now)) == list(map(public, core.PRISTINE))
         if side:
             assert public(vars(side)) == public(side.PRISTINE[0])
-        if user and core:
-            assert public(vars(user)) == {"f": core.f, "renamed": core.f, "Base": core.Base}
+        if user:
+            # A required patch may have aborted the execution of toy.core that these came from.
+            assert all(f is f.__globals__["PRISTINE"][0]["f"] for f in (user.f, user.renamed))
+            assert user.Base.__module__ == "toy.core"
         if code:
             assert {getattr(code, f"new{n}")() for n in range(50)} == {"new"}
             assert code.Other.__name__ == "Other"

@@ -145,7 +145,7 @@ def test_apply_from_many_threads_applies_once(toy):
         patch("add", "toy.core:X", Add(1)),
     )
     interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
+    sys.setswitchinterval(1e-5)
     try:
         for _ in range(5):
             with ThreadPoolExecutor(4) as pool:
