@@ -6,6 +6,7 @@ so whole files are parsed only where neither live objects nor an excerpt give th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
 
 from patchkit._checks import objects, rules
@@ -88,7 +89,12 @@ class _RunningHost:
 
     def exists(self, symbol: Target) -> bool | None:
         found = objects.loaded(symbol)
-        return InstalledSource().exists(symbol) if found is None else found
+        if found is not None:
+            return found
+        source = InstalledSource()
+        if symbol.module in sys.modules and not source.exists(Target(symbol.module)):
+            return None  # made at run time, so no source speaks for it
+        return source.exists(symbol)
 
     def hint(self, symbol: Target) -> str:
         return explain_missing(symbol, host_package=symbol.module.partition(".")[0])

@@ -6,7 +6,14 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial, partialmethod
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from patchkit._checks.bytecode import methods_provide, self_use
@@ -114,8 +121,10 @@ def _declared(cls: type) -> set[str]:
 
 
 def _intercepts(cls: type) -> bool:
-    namespace = vars(cls)
-    return "__getattr__" in namespace or isinstance(namespace.get("__getattribute__"), FunctionType)
+    """Whether instances may have any attribute at all."""
+    if cls in (ModuleType, SimpleNamespace) or "__getattr__" in vars(cls):
+        return True
+    return isinstance(vars(cls).get("__getattribute__"), FunctionType)
 
 
 def _subclasses(cls: type) -> Iterator[type]:

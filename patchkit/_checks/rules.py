@@ -71,9 +71,11 @@ def _parameter_problems(landing: Landing, original: Routine) -> list[str]:
         return []
     in_class = landing.owner is not None
     wanted = Parameters(original.signature, _bound(original.form, in_class))
-    supplied = _bound(landing.form, in_class) + landing.is_hook
-    if landing.is_hook and original.form == "class":
-        supplied = 1
+    supplied = _bound(landing.form, in_class)
+    if landing.is_hook:
+        # A hook is handed the original, and then the instance unless the original is a class.
+        instance = 0 if original.form == "class" else supplied
+        supplied = 1 + instance + (landing.new.form == "class")
     offered = Parameters(landing.new.signature, supplied)
     if not offered.can_bind:
         first = ["the original", "the instance"] if landing.is_hook else ["the instance"]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from patchkit._static.syntax import Unreadable, parse
 
@@ -15,6 +15,8 @@ from patchkit._static.syntax import Unreadable, parse
 _CLASS_BODY = re.compile(
     r"^class\b.*?:[ \t]*(?:#[^\n]*)?\n(?:[ \t]*(?:#[^\n]*)?\n)*([ \t]+)", re.M | re.S
 )
+_ASSIGNMENT = re.compile(r"[ \t]*(?::[^\n=]*)?=(?!=)")
+_BINDERS = ("def", "async def", "class", "del")
 
 
 def excerpt(text: str, path: Sequence[str]) -> ast.stmt | None:
@@ -43,15 +45,7 @@ def excerpt(text: str, path: Sequence[str]) -> ast.stmt | None:
 
 def _block(text: str, indent: str, name: str) -> str | None:
     """The lines of the only statement at this indentation that binds the name."""
-    starts = []
-    for use in re.finditer(rf"{name}\b", text):
-        start = text.rfind("\n", 0, use.start()) + 1
-        before = text[start : use.start()]
-        is_assigned = re.match(r"[ \t]*(?::[^\n=]*)?=(?!=)", text[use.end() : use.end() + 200])
-        if before.strip() in ("def", "async def", "class", "del") or (
-            is_assigned and not before.strip()
-        ):
-            starts.append((start, before))
+    starts = list(_bindings(text, name))
     level = [start for start, before in starts if re.match(rf"{indent}(?![ \t])", before)]
     if len(level) != 1 or any(start > level[0] for start, _ in starts):
         return None
@@ -63,6 +57,21 @@ def _block(text: str, indent: str, name: str) -> str | None:
     if text.count('"""', start, end) % 2 or text.count("'''", start, end) % 2:
         return None
     return text[_with_decorators(text, start, indent) : end]
+
+
+def _bindings(text: str, name: str) -> Iterator[tuple[int, str]]:
+    """The start of each line that binds the name, and the text up to the name."""
+    # Not a pattern made from the name, which would take longer to compile than this takes to run.
+    position = text.find(name)
+    while position >= 0:
+        start, end = text.rfind("\n", 0, position) + 1, position + len(name)
+        before = text[start:position]
+        if before.strip() in _BINDERS and before[-1].isspace():
+            if not f"_{text[end : end + 1]}".isidentifier():
+                yield start, before
+        elif not before.strip() and _ASSIGNMENT.match(text, end):
+            yield start, before
+        position = text.find(name, end)
 
 
 def _with_decorators(text: str, start: int, indent: str) -> int:

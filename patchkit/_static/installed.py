@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,31 +24,35 @@ class InstalledSource:
         self._tree = ImportPath()
 
     def exists(self, symbol: Target) -> bool | None:
-        if symbol.is_module and self._tree.source_of(symbol.module):
-            return True
-        return True if self._excerpt(symbol) else self._full.exists(symbol)
+        with suppress(Unreadable):
+            if symbol.is_module and self._tree.source_of(symbol.module):
+                return True
+            return True if self._excerpt(symbol) else self._full.exists(symbol)
+        return None
 
     def fingerprint(self, symbol: Target) -> str | None:
-        statement = self._excerpt(symbol)
-        if statement:
-            return fingerprint([statement])
-        body = self._full.body(symbol)
-        return body.fingerprint if body else None
+        with suppress(Unreadable):
+            if statement := self._excerpt(symbol):
+                return fingerprint([statement])
+            if body := self._full.body(symbol):
+                return body.fingerprint
+        return None
 
     def moved(self, symbol: Target, package: str) -> str:
-        return self._full.moved(symbol, package)
+        with suppress(Unreadable):
+            return self._full.moved(symbol, package)
+        return ""
 
     def nearest(self, symbol: Target) -> str:
-        return self._full.nearest(symbol)
+        with suppress(Unreadable):
+            return self._full.nearest(symbol)
+        return ""
 
     def _excerpt(self, symbol: Target) -> ast.stmt | None:
         if symbol.is_module or symbol.is_entry:
             return None
         source = self._tree.source_of(symbol.module)
-        try:
-            return excerpt(decode(source[1], source[0]), symbol.path) if source else None
-        except Unreadable:
-            return None
+        return excerpt(decode(source[1], source[0]), symbol.path) if source else None
 
     @cached_property
     def _full(self) -> SourceFacts:

@@ -13,7 +13,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Unreadable(UsageError):
-    """A source file cannot be decoded or parsed by this Python."""
+    """A source file cannot be read, decoded or parsed by this Python."""
 
 
 def decode(content: bytes, path: str) -> str:

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
+from patchkit._static.syntax import Unreadable
+
 COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
 
 
@@ -91,6 +93,12 @@ class ImportPath(_OnDisk):
         if self._only not in (None, package):
             return False
         return bool(self._locate(package) or self._locate(f"{package}.py"))
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return super().read(path)
+        except OSError as error:
+            raise Unreadable(f"cannot read {error.filename}: {error.strerror}") from error
 
     def _locate(self, path: str) -> list[Path]:
         head, _, rest = path.partition("/")

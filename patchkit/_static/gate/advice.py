@@ -20,15 +20,15 @@ def advise(matrix: Matrix) -> Iterator[Advice]:
         declared = matrix.patch_set[id].versions
         named = f"its range ({declared or 'any'})"
         if broken := _labels([r for r in row if r.verdict is Verdict.BROKEN]):
-            message = f"{named} is too wide: it is broken on {', '.join(broken)}{_bounds(row)}"
+            message = f"{named} is too wide: it is broken on {matrix.spell(broken)}{_bounds(row)}"
             yield Advice(id, "too-wide", broken, message)
         if fitting := _labels([r for r in row if _would_fit(r, matrix)]):
-            message = f"{named} could be wider: it would also fit {', '.join(fitting)}"
+            message = f"{named} could be wider: it would also fit {matrix.spell(fitting)}"
             yield Advice(id, "could-widen", fitting, message)
         if needless := _labels([r for r in row if r.is_obsolete]):
             everywhere = len(needless) == sum(result.applies for result in row)
             action = "remove it unless older releases need it" if everywhere else "narrow its range"
-            message = f"it is obsolete on {', '.join(needless)}: {action}"
+            message = f"it is obsolete on {matrix.spell(needless)}: {action}"
             yield Advice(id, "obsolete", needless, message)
 
 

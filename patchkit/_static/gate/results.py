@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from patchkit._checks.findings import Finding, Kind
@@ -65,3 +67,9 @@ class Matrix(NamedTuple):
     @property
     def results(self) -> list[Result]:
         return [result for row in self.rows.values() for result in row]
+
+    def spell(self, versions: Collection[str]) -> str:
+        """List releases, with a long run of neighbouring columns as "1.0 to 1.9"."""
+        labels = dict.fromkeys(release.label for release in self.releases)
+        runs = [list(run) for chosen, run in groupby(labels, versions.__contains__) if chosen]
+        return ", ".join(f"{r[0]} to {r[-1]}" if len(r) > 3 else ", ".join(r) for r in runs)

@@ -29,6 +29,16 @@ class Names:
 
     def __init__(self, outer: Names | None = None) -> None:
         self.bound: ChainMap[str, Bound] = outer.bound.new_child() if outer else ChainMap()
+        self.modules: set[str] = outer.modules if outer else set()
+        """The dotted names that the file imports as modules."""
+
+    def split(self, symbol: Target) -> Target:
+        """Move as much of a symbol's path into its module as the file's imports show."""
+        for depth in range(len(symbol.path) - 1, 0, -1):
+            module = ".".join([symbol.module, *symbol.path[:depth]])
+            if module in self.modules:
+                return Target(module, symbol.path[depth:], symbol.key)
+        return symbol
 
     def bind(self, name: str, value: Bound, guards: tuple[Guard, ...]) -> None:
         """Bind a name. What other branches have bound it to stays beside the new value."""

@@ -68,7 +68,8 @@ class _Scanner(ast.NodeVisitor):
 
     def _mutate(self, node: ast.stmt | ast.expr, found: Iterable[mutations.Mutation]) -> bool:
         changes = [m for m in found if self._is_host(m.slot.symbol.module.partition(".")[0])]
-        for how, (target, bound_under), value in changes:
+        for how, (symbol, bound_under), value in changes:
+            target = self._names.split(symbol)
             guards, function = (*self._guards, *bound_under), self._function(value)
             source = next((meaning.symbol for meaning in self._names.meanings(value)), None)
             place = (self._module, node.lineno, how, target, self._unit, guards)
@@ -183,6 +184,7 @@ class _Scanner(ast.NodeVisitor):
 
     def visit_Import(self, node: ast.Import) -> None:
         self._touch(node, "import", [Meaning(Target(alias.name)) for alias in node.names])
+        self._names.modules.update(alias.name for alias in node.names)
         for name, origin in imported_names(node, self._module.path):
             self._bind_import(name, Target(origin.module))
 

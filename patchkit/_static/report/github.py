@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from patchkit._declare import PatchSet
+from patchkit._declare import Patch, PatchSet
 from patchkit._static.gate.advice import advise
 from patchkit._static.gate.results import Matrix
 from patchkit._static.report.cells import details
@@ -21,7 +22,8 @@ def render(matrix: Matrix) -> str:
     places = _declarations(matrix.patch_set)
     lines = []
     for detail in details(matrix):
-        heading = f"{', '.join(detail.ids)}: {detail.status} on {', '.join(detail.versions)}"
+        others = f" and {len(detail.ids) - 1} more" if detail.ids[1:] else ""
+        heading = f"{detail.ids[0]}{others}: {detail.status} on {matrix.spell(detail.versions)}"
         message = f"{detail.message}\n{detail.diff}".rstrip()
         lines.append(annotation(detail.status, heading, message, places.get(detail.ids[0])))
     lines += [
@@ -45,7 +47,7 @@ def _escaped(text: str) -> str:
 
 
 def _declarations(patch_set: PatchSet) -> dict[str, Place]:
-    """Where each id is written, in the loaded package that holds the set."""
+    """Where each patch is written, in the loaded package that holds the set."""
     namespaces = {name: getattr(m, "__dict__", {}) for name, m in list(sys.modules.items())}
     packages = {
         name.partition(".")[0]
@@ -54,9 +56,20 @@ def _declarations(patch_set: PatchSet) -> dict[str, Place]:
     }
     places: dict[str, Place] = {}
     for name, namespace in namespaces.items():
+        if name.partition(".")[0] not in packages:
+            continue
         file = Path(namespace.get("__file__") or "")
-        if name.partition(".")[0] in packages and file.suffix == ".py" and file.is_file():
-            text = file.read_text("utf-8", "replace")
-            for match in re.finditer(r"""\bid\s*=\s*["']([\w.-]+)["']""", text):
-                places.setdefault(match[1], (str(file), text.count("\n", 0, match.start()) + 1))
+        text = file.read_text("utf-8", "replace") if file.suffix == ".py" else ""
+        for id in _ids_held(namespace.values()) if text else ():
+            # An id may be put together from a prefix and its last part.
+            spellings = (re.escape(id), re.escape(id.rpartition(".")[2]))
+            match = next(filter(None, (re.search(f"[\"']{s}[\"']", text) for s in spellings)), None)
+            if match or id not in places:
+                places[id] = str(file), text.count("\n", 0, match.start() if match else 0) + 1
     return places
+
+
+def _ids_held(values: Iterable[object]) -> Iterator[str]:
+    for value in values:
+        items = value if isinstance(value, list | tuple | PatchSet) else [value]
+        yield from (item.id for item in items if isinstance(item, Patch))

@@ -21,7 +21,7 @@ def render(matrix: Matrix) -> str:
     if found := details(matrix):
         lines += ["", "### Findings", ""]
     for detail in found:
-        where = f"`{'`, `'.join(detail.ids)}`: {detail.status} on {', '.join(detail.versions)}"
+        where = f"`{'`, `'.join(detail.ids)}`: {detail.status} on {matrix.spell(detail.versions)}"
         lines.append(f"- {where} (`{detail.kind}`): {escaped(detail.message)}")
         if detail.diff:
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", detail.diff))])

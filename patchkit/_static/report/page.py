@@ -72,7 +72,7 @@ def _section(matrix: Matrix) -> Iterator[str]:
     if found:
         yield "<h2>Findings</h2>"
     for anchor, detail in found.items():
-        yield from _article(anchor, detail)
+        yield from _article(anchor, detail, matrix.spell(detail.versions))
 
 
 def _cell(result: Result, found: dict[str, Detail]) -> str:
@@ -85,9 +85,9 @@ def _cell(result: Result, found: dict[str, Detail]) -> str:
     return f'<td class="{status!s}">{text}</td>'
 
 
-def _article(anchor: str, detail: Detail) -> Iterator[str]:
+def _article(anchor: str, detail: Detail, versions: str) -> Iterator[str]:
     yield f'<article id="{anchor}"><p><code>{escape(", ".join(detail.ids))}</code>:'
-    yield f'<b class="{detail.status}">{detail.status}</b> on {escape(", ".join(detail.versions))}'
+    yield f'<b class="{detail.status}">{detail.status}</b> on {escape(versions)}'
     yield f'<span class="faint">({detail.kind})</span></p><p>{escape(detail.message)}</p>'
     if lines := detail.diff.splitlines():
         spans = (f'<span class="{_DIFF_CLASS.get(x[:1], "")}">{escape(x)}</span>' for x in lines)

@@ -24,7 +24,7 @@ def render(matrix: Matrix) -> str:
     lines = [title(matrix), *_tables(matrix)]
     for detail in details(matrix):
         status = paint(detail.status, detail.status)
-        where = f"{status} on {', '.join(detail.versions)} [{detail.kind}]"
+        where = f"{status} on {matrix.spell(detail.versions)} [{detail.kind}]"
         lines += ["", f"{', '.join(detail.ids)}: {where}"]
         lines.append(f"  {detail.message}")
         for line in detail.diff.splitlines():

@@ -1,4 +1,5 @@
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -75,3 +76,13 @@ def test_a_moved_target_says_where_it_lives_now(refusal, toy):
 )
 def test_a_misspelt_target_names_the_nearest(refusal, target, nearest):
     assert repr(nearest) in refusal(HOST, NEW, target)
+
+
+@pytest.mark.parametrize("used", ["toy.made:anything", "toy.unparsable:f"])
+def test_a_used_module_without_readable_source_is_not_held_against_a_patch(toy, used):
+    toy.write("toy.unparsable", "def f(:")
+    toy.load("toy.mod", HOST)
+    made = sys.modules["toy.made"] = ModuleType("toy.made")
+    made.__getattr__ = lambda name: 1
+    engine = toy.apply(patch("p", "toy.mod:f", Replace(lambda: 1), uses=[used]))
+    assert engine.report()["p"].status == "applied"

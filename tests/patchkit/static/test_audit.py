@@ -91,6 +91,12 @@ def test_mapping_entries(audit, change):
     assert found == {'toy.mod:TABLE["dropped"]': [OK, BROKEN]}
 
 
+def test_a_patch_on_a_module_that_has_gone_keeps_its_address(audit):
+    run = audit("import toy.moved.away\ntoy.moved.away.kept = f")
+    assert verdicts(run, "patch") == {"toy.moved.away:kept": [BROKEN, BROKEN]}
+    assert "it now lives at toy.mod:kept" in run.json["sites"][-1]["message"]
+
+
 def test_a_module_put_in_sys_modules_can_be_imported(audit):
     run = audit("import sys\nsys.modules['toy.shim'] = sys\nfrom toy.shim import path")
     assert (run.status, verdicts(run, "patch")) == (0, {"toy.shim": [OK, OK]})

@@ -129,3 +129,9 @@ def test_advice_on_ranges(gate):
 def test_patches_that_split_the_releases_are_not_told_to_widen(gate):
     gate.declare(replacing(versions="<2"), patch("q", "toy.mod:f", Replace(1), versions=">=2"))
     assert not advice(gate.check(gate.release("1.0", mod=F), gate.release("2.0", mod=F)))
+
+
+def test_a_long_run_of_releases_is_abridged(gate):
+    gate.declare(replacing())
+    run = gate.check(*(gate.release(f"{n}.0", mod=F if n == 5 else "") for n in range(1, 7)))
+    assert "broken on 1.0 to 4.0, 6.0;" in advice(run)["p", "too-wide"]["message"]
