@@ -1,0 +1,114 @@
+"""vLLM's ``nccl`` and ``ipc`` weight transfer need CUDA. Elsewhere the same settings get ours."""
+
+from patchkit import Patch, Ref, Replace, Wrap
+from vllm_fl.guards import off_cuda
+
+from .environment import declare_variable
+
+_VLLM = "vllm.distributed.weight_transfer"
+_OURS = "vllm_fl.weight_transfer"
+
+
+def _swap(name: str, target: str, ours: str, versions: str, why: str) -> Patch:
+    return Patch(
+        id=f"weights.{name}",
+        target=f"{_VLLM}.{target}",
+        change=Replace(Ref(f"{_OURS}.{ours}")),
+        versions=versions,
+        guard=off_cuda,
+        why=why,
+        remove_when="vLLM lets a platform supply its weight transfer.",
+    )
+
+
+def _in_core(name: str, method: str, hook: str, why: str) -> Patch:
+    return Patch(
+        id=f"weights.{name}",
+        target=f"vllm.v1.engine.core:EngineCore.{method}",
+        change=Wrap(Ref(f"{_OURS}.core:{hook}")),
+        versions=">=0.16",
+        guard=off_cuda,
+        required=True,
+        why=why,
+        remove_when="vLLM's engine core keeps track of weight updates that fail.",
+    )
+
+
+_TRAINER_CALL = "A trainer written for CUDA calls this by name, and must reach our engine."
+_HALF_UPDATED = "Holds or fails requests while the model is half updated."
+
+PATCHES = [
+    _swap(
+        "nccl-engine",
+        'factory:WeightTransferEngineFactory._registry["nccl"]',
+        "names:collective_engine",
+        ">=0.16",
+        "The backend nccl broadcasts over HCCL on Ascend, and over gloo on the CPU.",
+    ),
+    _swap(
+        "ipc-engine",
+        'factory:WeightTransferEngineFactory._registry["ipc"]',
+        "names:ipc_engine",
+        ">=0.17",
+        "The backend ipc shares NPU memory on Ascend, and host memory on the CPU.",
+    ),
+    _swap(
+        "nccl-trainer",
+        'factory:WeightTransferTrainerFactory._registry["nccl"]',
+        "names:collective_trainer",
+        ">=0.28",
+        "The trainer's engine must match the one that the backend nccl loads.",
+    ),
+    _swap(
+        "ipc-trainer",
+        'factory:WeightTransferTrainerFactory._registry["ipc"]',
+        "names:ipc_trainer",
+        ">=0.27",
+        "The trainer's engine must match the one that the backend ipc loads.",
+    ),
+    _swap(
+        "nccl-init-method",
+        "nccl_engine:NCCLWeightTransferEngine.trainer_init",
+        "trainer_calls:open_group",
+        ">=0.16,<0.28",
+        _TRAINER_CALL,
+    ),
+    _swap(
+        "nccl-init-function",
+        "nccl_common:trainer_init",
+        "trainer_calls:open_group",
+        ">=0.25",
+        _TRAINER_CALL,
+    ),
+    _swap(
+        "nccl-send-keywords",
+        "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
+        "trainer_calls:broadcast",
+        ">=0.16,<0.17",
+        _TRAINER_CALL,
+    ),
+    _swap(
+        "nccl-send",
+        "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
+        "trainer_calls:broadcast_weights",
+        ">=0.17,<0.28",
+        _TRAINER_CALL,
+    ),
+    _swap(
+        "ipc-send",
+        "ipc_engine:IPCWeightTransferEngine.trainer_send_weights",
+        "trainer_calls:share_weights",
+        ">=0.17,<0.27",
+        _TRAINER_CALL,
+    ),
+    _in_core(
+        "coordinator",
+        "collective_rpc",
+        "collective_rpc",
+        "Checks an update on all workers before any loads it, and drops the prefix cache after.",
+    ),
+    _in_core("hold-step", "step", "step", _HALF_UPDATED),
+    _in_core("hold-queued-step", "step_with_batch_queue", "step", _HALF_UPDATED),
+    declare_variable("VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"),
+    declare_variable("VLLM_FL_WEIGHT_TRANSFER_IGNORE"),
+]

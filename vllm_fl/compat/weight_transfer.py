@@ -1,0 +1,101 @@
+"""The parts of a weight update that vLLM spells differently from release to release.
+
+Every vLLM process imports this at start-up, so each function imports what it needs.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
+
+if TYPE_CHECKING:
+    import torch
+
+    from vllm_fl.weight_transfer.specs import Weight
+
+
+def factories_with_free_names(version: Version | None) -> tuple[Any, Any]:
+    """The engine factory and the trainer factory, each ``None`` where no new name can be used."""
+    if version is not None and version.release[:2] < (0, 22):
+        return None, None
+    try:
+        factory = importlib.import_module("vllm.distributed.weight_transfer.factory")
+    except ImportError:
+        return None, None
+    # 0.26 has a trainer factory, but with no engines and a protocol that lasted one release.
+    trainers = getattr(factory, "WeightTransferTrainerFactory", None)
+    return (
+        factory.WeightTransferEngineFactory,
+        trainers if trainers and trainers._registry else None,
+    )
+
+
+def updates_are_framed() -> bool:
+    """From 0.21, start and finish calls enclose an update."""
+    from vllm.engine.protocol import EngineClient
+
+    return hasattr(EngineClient, "start_weight_update")
+
+
+def start_reload(model: torch.nn.Module) -> None:
+    reload = _reload()
+    (getattr(reload, "start_reload", None) or reload.initialize_layerwise_reload)(model)
+
+
+def finish_reload(model: torch.nn.Module, model_config: Any, device: torch.device) -> None:
+    reload = _reload()
+    if hasattr(reload, "finish_reload"):
+        reload.finish_reload(model, model_config, device)
+    else:
+        reload.finalize_layerwise_reload(model, model_config)
+
+
+def required_parameters(model: torch.nn.Module) -> set[str]:
+    """From 0.34 vLLM reloads in place, and then wants all that the checkpoint had."""
+    return set(vars(model).get("_required_params") or ())
+
+
+def parameters_as_built(layer: torch.nn.Module, stand_in: torch.nn.Module) -> dict[str, Any]:
+    """A layer's own parameters on the meta device, as they were before any kernel repacked them."""
+    recorded, _ = _reload("layerwise").get_layerwise_info(layer).restore_metadata
+    present = dict(layer.named_parameters(recurse=False))
+    to_meta, bind = _reload("meta").to_meta_tensor, _reload("sanitize").restore_layer_refs
+    return {name: bind(to_meta(value), stand_in) for name, value in (present | recorded).items()}
+
+
+def after_update(runner: Any) -> None:
+    """Let the runner drop what it derived from the old weights."""
+    for name in ("on_target_weights_replaced", "reset_lora_state"):
+        if hasattr(runner, name):
+            getattr(runner, name)()
+            return
+
+
+def failed_output(request_id: str, reason: str) -> Any:
+    from vllm.v1.engine import EngineCoreOutput, FinishReason
+
+    extra = {}
+    if "error" in EngineCoreOutput.__struct_fields__:
+        from vllm.outputs import RequestError
+
+        extra["error"] = RequestError(code="weights_incomplete", message=reason, retryable=True)
+    return EngineCoreOutput(
+        request_id, [], finish_reason=FinishReason.ERROR, stop_reason=reason, **extra
+    )
+
+
+def source_metadata(source: Any) -> list[Any]:
+    """A method up to 0.32, a property from 0.34."""
+    return list(source.metadata() if callable(source.metadata) else source.metadata)
+
+
+def source_weights(source: Any) -> Iterable[Weight]:
+    weights: Iterable[Weight] = source.iter_full() if hasattr(source, "iter_full") else source
+    return weights
+
+
+def _reload(module: str = "") -> Any:
+    return importlib.import_module(f"vllm.model_executor.model_loader.reload.{module}".rstrip("."))

@@ -1,0 +1,85 @@
+"""The ways to reach an engine, behind the interface of vLLM's own weight sync clients."""
+
+from __future__ import annotations
+
+import json
+from http import HTTPStatus
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from vllm_fl.weight_transfer.errors import WeightTransferError
+
+_FRAMING = ("start_weight_update", "finish_weight_update")
+"""These calls exist from vLLM 0.21, and are left out before that."""
+
+
+def client_for(engine: Any, timeout: float | None) -> Any:
+    if isinstance(engine, str):
+        return HTTPClient(engine, timeout)
+    return _LLMClient(engine) if hasattr(engine, "llm_engine") else engine
+
+
+class _Client:
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        self._call("init_weight_transfer_engine", {"init_info": init_info})
+
+    def start_weight_update(self) -> None:
+        self._call("start_weight_update", {})
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._call("update_weights", {"update_info": update_info})
+
+    def finish_weight_update(self) -> None:
+        self._call("finish_weight_update", {})
+
+    def _call(self, name: str, body: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class _LLMClient(_Client):
+    def __init__(self, llm: Any) -> None:
+        self._llm = llm
+
+    def _call(self, name: str, body: dict[str, Any]) -> None:
+        if name in _FRAMING and not hasattr(self._llm, name):
+            return
+        if not hasattr(self._llm, name):
+            raise WeightTransferError("weight transfer needs vLLM 0.16 or later")
+        try:
+            getattr(self._llm, name)(*([body] if body else []))
+        except Exception as error:  # vLLM raises the engine core's errors as a bare Exception
+            raise WeightTransferError(str(error)) from error
+
+
+class HTTPClient(_Client):
+    def __init__(self, url: str, timeout: float | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise WeightTransferError(f"{url!r} is not the http:// or https:// URL of a server")
+        self._url = url.rstrip("/")
+        self._timeout = timeout
+
+    def _call(self, name: str, body: dict[str, Any]) -> None:
+        url = f"{self._url}/{name}"
+        request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        try:
+            urlopen(request, timeout=self._timeout).close()
+        except HTTPError as error:
+            with error:
+                if error.code != HTTPStatus.NOT_FOUND:
+                    raise WeightTransferError(f"{url} answered: {_message(error)}") from None
+            if name not in _FRAMING:
+                raise WeightTransferError(
+                    f"{url} does not exist; it needs vLLM 0.16 and VLLM_SERVER_DEV_MODE=1"
+                ) from None
+        except (OSError, HTTPException) as error:
+            raise WeightTransferError(f"{url} did not answer: {error}") from error
+
+
+def _message(error: HTTPError) -> str:
+    text = error.read().decode(errors="replace")
+    try:
+        return str(json.loads(text)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return f"{error.code} {text}"

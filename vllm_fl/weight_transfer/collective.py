@@ -1,0 +1,228 @@
+"""The two ends of a collective transfer.
+
+An update runs: the trainer says ``begin``; each worker answers with the tensors that it was told
+to expect, or with an ``error``; then every broadcast follows a ``count`` of the tensors in it.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from vllm_fl.weight_transfer import broadcasts, control
+from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, describe, time_limit
+from vllm_fl.weight_transfer.fields import CollectiveInitInfo, require_first_rank
+from vllm_fl.weight_transfer.specs import Spec, Weight, aligned, as_bytes, layout
+
+_GRACE = 1.0
+"""Seconds for which a worker that refuses looks for a trainer to tell."""
+
+
+class TrainerGroup:
+    """Rank 0. It stands where a trainer on CUDA holds vLLM's NCCL communicator."""
+
+    rank = 0
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        world_size: int,
+        timeout: float,
+        watch: control.Watch = control.unwatched,
+    ) -> None:
+        self.world_size = world_size
+        self._watch = watch
+        self._due: deque[Spec] = deque()
+        self._announced: set[str] = set()
+        self._wire: broadcasts.Broadcasts | None = None
+        with listener:
+            address = listener.getsockname()[0]
+            self._links, backend = control.gather(listener, world_size, timeout, watch)
+        try:
+            store, port = broadcasts.host_store(address, timeout)
+            self._tell(store_port=port)
+            self._wire = broadcasts.BACKENDS[backend](store, 0, world_size, timeout)
+            self._wire.broadcast(self._wire.empty(1))  # HCCL connects on first use
+        except BaseException as error:
+            self.destroy(describe(error))
+            raise
+        self._store = store
+        self.device = self._wire.device
+
+    def broadcast(self, tensor: torch.Tensor, src: int = 0, stream: Any = None) -> None:
+        """Send the next tensor of the engine's update. It has left when this returns."""
+        require_first_rank(src)
+        self.send([("", tensor)])
+
+    def send(self, weights: Iterable[Weight], buffer_size: int = 0) -> None:
+        """Send the next tensors, packing neighbours that fit into ``buffer_size`` bytes."""
+        if self._wire is None:
+            raise Disconnected("this group is closed; initialise the weight transfer again")
+        try:
+            self._send(self._wire, weights, buffer_size)
+        except (Disconnected, KeyboardInterrupt) as error:
+            reasons = [reason for link in self._links if (reason := link.last_words())]
+            self.destroy(describe(error))
+            if reasons and isinstance(error, Disconnected):
+                raise Disconnected(reasons[0]) from None
+            raise
+        except Exception as error:
+            if self._due:  # the workers are waiting for it
+                self._due.clear()
+                with suppress(Disconnected):
+                    self._tell(error=describe(error))
+            raise
+
+    def destroy(self, reason: str | None = None) -> None:
+        for link in self._links:
+            link.close(reason)
+        if self._wire is not None:
+            self._wire.close()
+        self._links, self._wire, self._store = [], None, None
+
+    def _send(self, wire: broadcasts.Broadcasts, weights: Iterable[Weight], size: int) -> None:
+        buffer, count, used = None, 0, 0
+
+        def flush() -> None:
+            nonlocal count, used
+            if buffer is not None and count:
+                self._tell(count=count)
+                wire.broadcast(buffer[:used])
+            count = used = 0
+
+        for name, tensor in weights:
+            spec = self._next(name, tensor)
+            alone = spec.nbytes > min(size, wire.packs_up_to) or not size
+            if alone or (buffer is not None and aligned(used) + spec.nbytes > len(buffer)):
+                flush()
+            if alone:
+                data = as_bytes(tensor).to(wire.device)
+                self._tell(count=1)
+                wire.broadcast(data)
+            else:
+                if buffer is None:
+                    small = (s for s in self._due if s.nbytes <= wire.packs_up_to)
+                    buffer = wire.empty(min(size, layout(small)[1]))
+                # Copied at once: the trainer may reuse the tensor's memory for the next one.
+                spec.view(buffer, aligned(used)).copy_(tensor.detach())
+                count, used = count + 1, aligned(used) + spec.nbytes
+            self._due.popleft()
+            if not self._due:
+                flush()
+                buffer = None
+        flush()
+
+    def _next(self, name: str, tensor: torch.Tensor) -> Spec:
+        if not self._due:
+            self._begin()
+        spec = self._due[0]
+        # A trainer may announce other names than its own, but not its own in another order.
+        if name != spec.name and name in self._announced:
+            raise WeightTransferError(f"{spec.name} was announced next, but {name} came")
+        spec.check(tensor)
+        return spec
+
+    def _begin(self) -> None:
+        self._tell(begin=True)
+        wanted = "a request for these weights, as update_weights makes it do,"
+        replies = [link.receive(wanted, self._watch) for link in self._links]
+        problem = next((reply["error"] for reply in replies if "error" in reply), None)
+        if problem is None and any(reply != replies[0] for reply in replies):
+            problem = "its workers expect different tensors"
+        if problem is not None:
+            for link, reply in zip(self._links, replies, strict=True):
+                if "error" not in reply:
+                    link.send(error=problem)
+            raise WeightTransferError(f"the engine refused the update: {problem}")
+        self._due.extend(Spec.parse(*row) for row in replies[0]["expects"])
+        self._announced = {spec.name for spec in self._due}
+
+    def _tell(self, **message: Any) -> None:
+        for link in self._links:
+            link.send(**message)
+
+
+class WorkerGroup:
+    """One worker's end. ``index`` is its place among the engine's ``workers``."""
+
+    def __init__(
+        self, kind: type[broadcasts.Broadcasts], info: CollectiveInitInfo, index: int, workers: int
+    ) -> None:
+        address, size, timeout = info.master_address, info.world_size, time_limit(info.timeout)
+        if info.rank_offset + workers > size:
+            problem = (
+                f"world_size is {size}, but rank_offset {info.rank_offset} and the engine's "
+                f"{workers} worker(s) need at least {info.rank_offset + workers}"
+            )
+            with suppress(Disconnected):
+                control.call(address, info.master_port, _GRACE).close(problem)
+            raise WeightTransferError(problem)
+        rank = info.rank_offset + index
+        self._wire: broadcasts.Broadcasts | None = None
+        self._link = control.call(address, info.master_port, timeout)
+        with self._closing_on_failure():
+            self._link.send(rank=rank, world_size=size, backend=kind.name)
+            port = self._expect(f"word that all of world_size {size} have joined")["store_port"]
+            self._wire = kind(broadcasts.join_store(address, port, timeout), rank, size, timeout)
+            self._wire.broadcast(self._wire.empty(1))
+
+    @property
+    def connected(self) -> bool:
+        return self._wire is not None
+
+    def receive(self, specs: list[Spec], load: Callable[[list[Weight]], object]) -> None:
+        assert self._wire is not None
+        with self._closing_on_failure():
+            self._expect("the update")
+            self._link.send(expects=[spec.row() for spec in specs])
+            done = 0
+            while done < len(specs):
+                message = self._link.receive(specs[done].name)
+                if "error" in message:
+                    break  # between two broadcasts, so the group stays usable
+                batch = specs[done : done + message["count"]]
+                load(self._fetch(self._wire, batch))
+                done += len(batch)
+            else:
+                return
+        raise WeightTransferError(f"the trainer gave up: {message['error']}")
+
+    def refuse(self, reason: str) -> None:
+        """Answer a trainer that has begun an update which this worker will not receive."""
+        if self.connected and self._link.has_message(_GRACE):
+            with suppress(WeightTransferError), self._closing_on_failure():
+                self._expect("the update")
+                self._link.send(error=reason)
+
+    def close(self, reason: str | None = None) -> None:
+        self._link.close(reason)
+        if self._wire is not None:
+            self._wire.close()
+        self._wire = None
+
+    @staticmethod
+    def _fetch(wire: broadcasts.Broadcasts, batch: list[Spec]) -> list[Weight]:
+        # A new buffer each time: vLLM keeps a layer's tensors until it has them all.
+        offsets, end = layout(batch)
+        buffer = wire.empty(end)
+        wire.broadcast(buffer)
+        return [(spec.name, spec.view(buffer, at)) for spec, at in zip(batch, offsets, strict=True)]
+
+    def _expect(self, wanted: str) -> dict[str, Any]:
+        message = self._link.receive(wanted)
+        if "error" in message:
+            raise Disconnected(f"the trainer gave up: {message['error']}")
+        return message
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close(describe(error))
+            raise

@@ -1,0 +1,97 @@
+"""Hooks in vLLM's engine core, which alone sees every worker, the requests and the prefix cache."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
+
+from patchkit import get_logger
+from vllm_fl.compat import weight_transfer as compat
+from vllm_fl.weight_transfer.coordinator import Coordinator
+from vllm_fl.weight_transfer.errors import WeightTransferError
+
+_CALLS = (
+    "init_weight_transfer_engine",
+    "start_weight_update",
+    "start_draft_weight_update",
+    "update_weights",
+    "finish_weight_update",
+    "shutdown_weight_transfer_engine",
+)
+_PAUSE = 0.005
+
+_coordinators: WeakKeyDictionary[Any, Coordinator] = WeakKeyDictionary()
+
+
+def collective_rpc(
+    original: Callable[..., Any],
+    core: Any,
+    method: Any,
+    timeout: float | None = None,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    """Hand the calls of a weight update to the coordinator, where the workers' engine is ours."""
+    if method == "has_incomplete_weight_update" and core in _coordinators:
+        result = _coordinators[core].half_updated
+    elif method in _CALLS and (coordinator := _coordinator(core)):
+        result = getattr(coordinator, method)(*args, **(kwargs or {}))
+    else:
+        return original(core, method, timeout, args, kwargs)
+    return [result] * core.vllm_config.parallel_config.world_size
+
+
+def step(original: Callable[..., Any], core: Any) -> Any:
+    """Keep requests off a half-updated model: they wait while the update goes on, or else fail."""
+    coordinator = _coordinators.get(core)
+    if not (coordinator and coordinator.half_updated and core.scheduler.has_unfinished_requests()):
+        return original(core)
+    if reason := coordinator.refusal():
+        return _fail_requests(core.scheduler, reason), False
+    time.sleep(_PAUSE)
+    return {}, False
+
+
+def _coordinator(core: Any) -> Coordinator | None:
+    if core not in _coordinators and core.vllm_config.weight_transfer_config is not None:
+        everywhere = partial(_everywhere, proxy(core))
+        if all(core.model_executor.collective_rpc("has_fl_weight_transfer")):
+            drop_caches = partial(_drop_caches, proxy(core))
+            _coordinators[core] = Coordinator(everywhere, drop_caches, compat.updates_are_framed())
+    return _coordinators.get(core)
+
+
+def _everywhere(core: Any, name: str, *args: Any) -> list[Any]:
+    replies = core.model_executor.collective_rpc("fl_weight_transfer_step", args=(name, *args))
+    if errors := [error for error, _ in replies if error is not None]:
+        raise WeightTransferError("; ".join(dict.fromkeys(errors)))
+    return [value for _, value in replies]
+
+
+def _drop_caches(core: Any) -> None:
+    """Running requests keep their tokens, and compute their keys and values again."""
+    core.reset_prefix_cache(reset_running_requests=True)
+    core.reset_encoder_cache()
+
+
+def _fail_requests(scheduler: Any, reason: str) -> dict[int, Any]:
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.request import RequestStatus
+
+    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
+    get_logger("vllm_fl").error(f"{len(requests)} request(s) failed: {reason}")
+    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
+    by_client = defaultdict(list)
+    for request in requests:
+        by_client[request.client_index].append(request.request_id)
+    return {
+        client: EngineCoreOutputs(
+            outputs=[compat.failed_output(request, reason) for request in ids],
+            finished_requests=set(ids),
+        )
+        for client, ids in by_client.items()
+    }

@@ -1,0 +1,48 @@
+"""How a weight update fails, and how long it may wait before it does."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+
+TIMEOUT_VARIABLE = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
+DEFAULT_TIMEOUT = 120.0
+
+
+class WeightTransferError(RuntimeError):
+    """A weight update was refused, or broke off."""
+
+
+class Disconnected(WeightTransferError):
+    """The two sides are out of step, and must connect again."""
+
+
+def time_limit(given: object = None) -> float:
+    """The seconds that one side waits for the other's next move."""
+    origin, value = "timeout", given
+    if given is None:
+        origin, value = TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT
+    try:
+        seconds = float(str(value))
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise WeightTransferError(f"{origin} must be a positive number of seconds, not {value!r}")
+    return seconds
+
+
+def within(seconds: float) -> str:
+    return f"within {seconds:g} s ({TIMEOUT_VARIABLE} sets the limit)"
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, WeightTransferError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def some(names: Iterable[object]) -> str:
+    """The first few names, for a message."""
+    ordered = sorted(map(str, names))
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

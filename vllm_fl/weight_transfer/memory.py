@@ -1,0 +1,198 @@
+"""Memory that two processes of one host can map: the host's own, or an NPU's.
+
+A handle maps a place, ``host/cpu`` or ``host/npu:3``, to plain JSON data.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import importlib
+import mmap
+import os
+import socket
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import torch
+
+from vllm_fl.weight_transfer.errors import WeightTransferError, some
+from vllm_fl.weight_transfer.specs import Spec, Weight, layout
+
+Handle: TypeAlias = dict[str, Any]
+
+_FILE_PREFIX = "vllm-fl-weights-"
+_NPU_DEVICE_ARGUMENT = 6
+
+
+class SharedMemory:
+    """A nameless file, reached through ``/proc``. It goes with its last user, even if killed."""
+
+    def __init__(self) -> None:
+        self._mapped: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
+
+    def place(self) -> str:
+        return f"{_host()}/cpu"
+
+    def pick(self, handle: Handle) -> Any:
+        return handle.get(self.place())
+
+    @contextmanager
+    def buffer(self, nbytes: int) -> Iterator[tuple[torch.Tensor, Handle]]:
+        if not hasattr(os, "memfd_create"):
+            raise WeightTransferError("shared memory needs a Linux Python with os.memfd_create")
+        token = uuid.uuid4().hex
+        file = os.memfd_create(_FILE_PREFIX + token, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(file, max(nbytes, 1))
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            entry = dict(pid=os.getpid(), file=file, token=token, offset=0)
+            tensor = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
+            yield tensor, {self.place(): entry | {"spec": Spec.of("buffer", tensor).row()}}
+        finally:
+            os.close(file)
+
+    @contextmanager
+    def share(self, weights: Sequence[Weight]) -> Iterator[list[Handle]]:
+        specs = [Spec.of(*weight) for weight in weights]
+        offsets, end = layout(specs)
+        with self.buffer(end) as (buffer, handle):
+            for spec, offset, (_, tensor) in zip(specs, offsets, weights, strict=True):
+                spec.view(buffer, offset).copy_(tensor.detach())
+            yield [
+                {self.place(): self.pick(handle) | {"offset": offset, "spec": spec.row()}}
+                for spec, offset in zip(specs, offsets, strict=True)
+            ]
+
+    def attach(self, entry: Any) -> torch.Tensor:
+        pages = self._mapped.get(entry["token"]) or self._map(entry)
+        buffer = torch.frombuffer(pages, dtype=torch.uint8)
+        return Spec.parse(*entry["spec"]).view(buffer, entry["offset"])
+
+    def synchronize(self) -> None:
+        pass
+
+    def _map(self, entry: Any) -> mmap.mmap:
+        path = f"/proc/{int(entry['pid'])}/fd/{int(entry['file'])}"
+        try:
+            # A request may name only a sender's buffer, and no other file of any process.
+            if os.readlink(path) != f"/memfd:{_FILE_PREFIX}{entry['token']} (deleted)":
+                raise FileNotFoundError("it is not the buffer that the handle names")
+            with open(path, "r+b") as file:
+                pages = self._mapped[entry["token"]] = mmap.mmap(file.fileno(), 0)
+        except OSError as error:
+            raise WeightTransferError(
+                "the trainer has gone, or runs as another user or in another PID namespace; "
+                f"its shared memory cannot be opened: {error}"
+            ) from None
+        return pages
+
+
+class NPUMemory:
+    """Device memory, shared by torch_npu's inter-process handles."""
+
+    def place(self) -> str:
+        index = self._index()
+        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+        return f"{_host()}/npu:{visible.split(',')[index].strip() if visible else index}"
+
+    def pick(self, handle: Handle) -> Any:
+        """This NPU's entry, or else a neighbour's, which is then read across the host's links."""
+        near = (entry for place, entry in handle.items() if place.startswith(f"{_host()}/npu:"))
+        return handle.get(self.place()) or next(near, None)
+
+    @contextmanager
+    def buffer(self, nbytes: int) -> Iterator[tuple[torch.Tensor, Handle]]:
+        tensor = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=f"npu:{self._index()}")
+        yield tensor, self._export(tensor)
+
+    @contextmanager
+    def share(self, weights: Sequence[Weight]) -> Iterator[list[Handle]]:
+        kept = [tensor.detach().to(f"npu:{self._index()}").contiguous() for _, tensor in weights]
+        yield [self._export(tensor) for tensor in kept]
+
+    def attach(self, entry: Any) -> torch.Tensor:
+        if len(entry) == 2:  # up to vLLM 0.21, a function comes first; ours is called instead
+            entry = entry[1]
+        arguments = [_from_json(argument) for argument in entry]
+        arguments[_NPU_DEVICE_ARGUMENT] = self._index()
+        tensor: torch.Tensor = _npu_reductions().rebuild_npu_tensor(*arguments)
+        return tensor
+
+    def synchronize(self) -> None:
+        torch.get_device_module("npu").synchronize()
+
+    def _index(self) -> int:
+        return int(torch.get_device_module("npu").current_device())
+
+    def _export(self, tensor: torch.Tensor) -> Handle:
+        _npu_reductions()
+        reductions: Any = importlib.import_module("torch.multiprocessing.reductions")
+        _, arguments = reductions.reduce_tensor(tensor)
+        return {self.place(): [_to_json(argument) for argument in arguments]}
+
+
+Memory: TypeAlias = SharedMemory | NPUMemory
+
+
+def memory_of(tensor: torch.Tensor) -> Memory:
+    return NPUMemory() if tensor.device.type == "npu" else SharedMemory()
+
+
+def attach(handle: object, memories: Sequence[Memory]) -> torch.Tensor:
+    if not isinstance(handle, dict):
+        raise WeightTransferError(f"an IPC handle is a mapping, not {type(handle).__name__}")
+    for memory in memories:
+        if (entry := memory.pick(handle)) is not None:
+            try:
+                return memory.attach(entry)
+            except (TypeError, LookupError, ValueError) as error:
+                raise WeightTransferError(f"the IPC handle is malformed: {error!r}") from error
+    raise WeightTransferError(
+        f"this worker is at {memories[0].place()}, but the IPC handle is for "
+        f"{some(handle) or 'nowhere'}; the trainer must run on the same host"
+    )
+
+
+@cache
+def _host() -> str:
+    """The running kernel's id, on which containers of one host agree."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
+def _npu_reductions() -> Any:
+    try:
+        return importlib.import_module("torch_npu.multiprocessing.reductions")
+    except ImportError as error:
+        raise WeightTransferError(
+            f"NPU IPC needs a torch_npu that can share tensors between processes: {error}"
+        ) from error
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value)}
+    if isinstance(value, type):
+        return {"class": value.__name__}
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _from_json(value: Any) -> Any:
+    match value:
+        case {"bytes": text}:
+            return bytes.fromhex(text)
+        case {"dtype": name}:
+            return Spec.parse("the IPC handle", name, ()).dtype
+        case {"class": name}:
+            classes = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage)
+            return {known.__name__: known for known in classes}[name]
+    return tuple(value) if isinstance(value, list) else value
