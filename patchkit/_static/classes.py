@@ -167,13 +167,7 @@ class SourceClass:
             if isinstance(cls, Defined) and isinstance(cls.node, ast.ClassDef):
                 scope = cls.module.scope_of(cls.node)
                 names |= {*scope.names, *scope.annotated}
-                names |= set(map(str, cls.module.literal_keys(_slots(cls.node)) or ()))
         return names
-
-
-def _slots(node: ast.ClassDef) -> ast.expr | None:
-    assignments = (line for line in node.body if isinstance(line, ast.Assign))
-    return next((a.value for a in assignments if last_name(a.targets[0]) == "__slots__"), None)
 
 
 def _methods(classes: list[Defined | Outside]) -> Iterator[CodeType]:

@@ -21,6 +21,8 @@ _BINDERS = ("def", "async def", "class", "del")
 
 def excerpt(text: str, path: Sequence[str]) -> ast.stmt | None:
     """The statement that defines ``path``, or ``None`` where only a full parse can tell."""
+    if len(path) > 1 and f"\n{'.'.join(path)} =" in text:
+        return None
     indent, block = "", text
     for depth, name in enumerate(path):
         if depth:
@@ -50,11 +52,11 @@ def _block(text: str, indent: str, name: str) -> str | None:
     if len(level) != 1 or any(start > level[0] for start, _ in starts):
         return None
     start = level[0]
-    if text.count('"""', 0, start) % 2 or text.count("'''", 0, start) % 2:
+    if _opens_string(text, 0, start):
         return None
-    follower = re.compile(rf"\n[ \t]{{0,{len(indent)}}}[^\s#)\]}}]").search(text, start)
+    follower = re.compile(rf"\n{_statement_start(indent)}").search(text, start)
     end = follower.start() if follower else len(text)
-    if text.count('"""', start, end) % 2 or text.count("'''", start, end) % 2:
+    if _opens_string(text, start, end):
         return None
     return text[_with_decorators(text, start, indent) : end]
 
@@ -81,6 +83,16 @@ def _with_decorators(text: str, start: int, indent: str) -> int:
         line = text[position : text.index("\n", position)]
         if line.startswith(f"{indent}@"):
             start = position
-        elif re.match(rf"[ \t]{{0,{len(indent)}}}[^\s#)\]}}]", line):
+        elif re.match(_statement_start(indent), line) and not _opens_string(text, 0, position):
             break
     return start
+
+
+def _statement_start(indent: str) -> str:
+    """A pattern for a line that is indented no deeper, and is no comment or closing bracket."""
+    return rf"[ \t]{{0,{len(indent)}}}[^\s#)\]}}]"
+
+
+def _opens_string(text: str, start: int, end: int) -> bool:
+    """Whether this stretch leaves a triple-quoted string open."""
+    return any(text.count(quote * 3, start, end) % 2 for quote in "'\"")

@@ -206,6 +206,10 @@ class Resolver:
             return Lookup(True, (Defined(module, late),))
         if name in scope.names:
             return self._bound(module, scope.names[name], in_class=True)
+        if slots := scope.names.get("__slots__"):
+            listed = module.literal_keys(assigned_value(slots.origins[-1])) or ()
+            if name in listed:
+                return self._bound(module, slots, in_class=True)
         is_record = node.decorator_list or any(last_name(b) == "NamedTuple" for b in node.bases)
         if name in scope.annotated and is_record:
             return Lookup(True, (Defined(module, scope.annotated[name]),))

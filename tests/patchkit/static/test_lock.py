@@ -187,7 +187,11 @@ class Outer(
 
     @staticmethod
     # between
-    @second
+    @second(
+        """
+    level with the decorator
+    """
+    )
     def method(
         a,
     ) -> None:
@@ -199,12 +203,13 @@ class Outer(
 text
 """
     def last(self): ...
+Outer.last = None
 '''
 
 
 def test_an_excerpt_is_the_statement_that_a_full_parse_finds():
     body = ast.parse(LAYOUT).body
-    outer = body[-1]
+    outer = body[-2]
     expected = {"LIMIT": body[1], "Outer.method": outer.body[0]}
     for path, statement in expected.items():
         assert ast.dump(excerpt(LAYOUT.replace("\ntext\n", ""), path.split("."))) == ast.dump(
@@ -213,7 +218,8 @@ def test_an_excerpt_is_the_statement_that_a_full_parse_finds():
 
 
 @pytest.mark.parametrize(
-    "path", ["in_docstring", "ALIAS", "twice", "rebound", "Outer.flush_text", "Outer.gone"]
+    "path",
+    ["in_docstring", "ALIAS", "twice", "rebound", "Outer.flush_text", "Outer.gone", "Outer.last"],
 )
 def test_an_excerpt_declines_what_indentation_cannot_settle(path):
     assert excerpt(LAYOUT, path.split(".")) is None

@@ -53,7 +53,8 @@ FILES = {
         instance = Engine()
         class Layer(torch.nn.Module):
             def forward(self): ...
-        class Table(dict): ...
+        class Table(dict):
+            __slots__ = ("slot",)
         class Pair(typing.NamedTuple):
             left: int
         class Record(ctypes.Structure):
@@ -95,7 +96,8 @@ PRESENT = """
     toy.namespace.leaf:shown toy.core:both toy.core:fallback toy.core:second toy.core:rest
     toy.core:Engine.Nested.value toy.core:Engine.late toy.core:Alias.inherited
     toy.core:Engine._Base__hidden toy.core:Engine.__init__ toy.core:Layer.forward
-    toy.core:Table.get toy.core:Pair.left toy.core:Pair._replace toy.core:Record.size
+    toy.core:Table.get toy.core:Table.slot
+    toy.core:Pair.left toy.core:Pair._replace toy.core:Record.size
     toy.core:Config.field toy.envs:HOST toy.envs:variables["HOST"]
     toy.factory:Factory._registry["nccl"] toy.factory:TABLE[1] toy.factory:TABLE["late"]
 """
