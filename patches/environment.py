@@ -4,9 +4,20 @@ import os
 from functools import partial
 
 from patchkit import Add, Patch, Ref
-from vllm_fl.guards import active
+from vllm_fl.guards import OWN_VARIABLES, active
 
-_OUR_VARIABLES = ("VLLM_FL_PLATFORM", "VLLM_VERSION")
+
+def declare_variable(name: str) -> Patch:
+    """Make one of our ``VLLM_*`` variables known to vLLM, which also forwards it to Ray workers."""
+    return Patch(
+        id=f"envs.{name.lower().removeprefix('vllm_').replace('_', '-')}",
+        target=f'vllm.envs:environment_variables["{name}"]',
+        change=Add(partial(os.getenv, name)),
+        guard=active,
+        why=f"vLLM would warn that it does not know {name}.",
+        remove_when="vLLM lets a plugin declare its variables.",
+    )
+
 
 PATCHES = [
     Patch(
@@ -24,18 +35,8 @@ PATCHES = [
         change=Add(Ref("vllm_fl.shims.environment:compile_key")),
         guard=active,
         required=True,
-        why="Keeps vLLM from reusing a graph that was compiled under other patches.",
+        why="Keeps vLLM from reusing a graph that was compiled with other patches or operators.",
         remove_when="vLLM lets a platform add to its compile-cache key.",
     ),
-    *(
-        Patch(
-            id=f"envs.{name.lower().removeprefix('vllm_').replace('_', '-')}",
-            target=f'vllm.envs:environment_variables["{name}"]',
-            change=Add(partial(os.getenv, name)),
-            guard=active,
-            why=f"vLLM would warn that it does not know {name}.",
-            remove_when="vLLM lets a plugin declare its variables.",
-        )
-        for name in _OUR_VARIABLES
-    ),
+    *map(declare_variable, OWN_VARIABLES),
 ]

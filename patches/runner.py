@@ -1,7 +1,7 @@
 """What vLLM's model runners need on a device without CUDA or Triton."""
 
 from patchkit import Add, Patch, Ref, Replace, Wrap
-from vllm_fl.guards import active, off_cuda
+from vllm_fl.guards import off_cuda, without_vllm_kernels
 
 _FIRST_RUNNER_GOES = "Releases with the first model runner are no longer supported."
 
@@ -11,7 +11,7 @@ PATCHES = [
         target="vllm.config.vllm:VllmConfig.__post_init__",
         change=Wrap(Ref("vllm_fl.shims.runner:apply_platform_defaults")),
         versions=">=0.13,<0.18",
-        guard=active,
+        guard=off_cuda,
         why="Lets the platform set its defaults while it can still tell what the user chose.",
         remove_when="Every supported release calls Platform.apply_config_platform_defaults.",
     ),
@@ -74,7 +74,7 @@ PATCHES = [
         change=Replace(Ref("vllm_fl.shims.runner:uva_is_unavailable")),
         versions=">=0.34",
         phase="worker",
-        guard=off_cuda,
+        guard=without_vllm_kernels,
         aliases=False,
         why="vLLM takes pinned memory to mean that the device can address host memory.",
         remove_when="vLLM asks the platform about unified addressing.",

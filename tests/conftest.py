@@ -2,10 +2,16 @@
 
 import os
 import re
+import tempfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
+
+from vllm_fl import _machine
+
+TESTS = Path(__file__).parent
+INHERITED_PATH = filter(None, [os.getenv("PYTHONPATH")])
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -14,9 +20,11 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
+    # Threads that spin while they wait make two test runs on one small machine many times slower.
+    OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
-    # Spawned vLLM processes import the probes and models of `support`.
-    PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+    # Spawned processes import `support`. The root goes first, or tests/patchkit would shadow it.
+    PYTHONPATH=os.pathsep.join([str(TESTS.parent), str(TESTS), *INHERITED_PATH]),
 )
 
 NEEDS_VLLM = re.compile(r"^pytestmark = .*mark\.(vllm|engine)\b", re.MULTILINE)
@@ -33,6 +41,13 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="the whole matrix, not CI's subset")
 
 
+def pytest_configure(config):
+    # Each run has its own vLLM caches and status reports, so that releases can run side by side.
+    private = tempfile.TemporaryDirectory(prefix="fl-")
+    config.add_cleanup(private.cleanup)
+    os.environ.update(VLLM_CACHE_ROOT=private.name, PATCHKIT_STATUS_DIR=private.name)
+
+
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--quick") and collection_path.suffix == ".py":
         return bool(NEEDS_VLLM.search(collection_path.read_text())) or None
@@ -46,6 +61,8 @@ def pytest_collection_modifyitems(config, items):
 
 def wanted(item, config):
     if config.getoption("--quick") and any(map(item.get_closest_marker, NOT_QUICK)):
+        return False
+    if item.get_closest_marker("gpu") and not _machine.has_nvidia_gpu():
         return False
     if any(
         not RELEASE or RELEASE not in SpecifierSet(*m.args) for m in item.iter_markers("releases")

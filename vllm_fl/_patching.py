@@ -38,7 +38,7 @@ def _patch_set() -> PatchSet:
 
 
 def host_version() -> Version | None:
-    return engine()._host().release
+    return engine().host_version
 
 
 def platform_is_ours() -> bool:

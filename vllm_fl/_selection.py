@@ -13,8 +13,11 @@ from patchkit import env_list, get_logger
 from vllm_fl import _machine
 
 _PLATFORM_CLASSES = {
+    "ascend": "vllm_fl.platforms.npu.NPUPlatform",
     "cpu": "vllm_fl.platforms.cpu.CPUPlatform",
+    "cuda": "vllm_fl.platforms.cuda.CUDAPlatform",
 }
+_NATIVE_CUDA_CLASS = "vllm_fl.platforms.cuda_native.NativeCUDAPlatform"
 _REFUSED_CLASS = "vllm_fl.platforms.refused.RefusedPlatform"
 _CHOICES = ("auto", "ascend", "cuda", "cpu", "off")
 _OUR_NAME = "fl"
@@ -33,7 +36,13 @@ class Selection:
         # vLLM swallows what register() raises, so a refusal is a platform that raises later.
         if self.refused:
             return _REFUSED_CLASS
+        if self.keeps_vllm_kernels:
+            return _NATIVE_CUDA_CLASS
         return None if self.device is None else _PLATFORM_CLASSES[self.device]
+
+    @property
+    def keeps_vllm_kernels(self) -> bool:
+        return self.device == "cuda" and _machine.vllm_has_kernels()
 
 
 _decided: Selection | None = None
@@ -55,6 +64,8 @@ def decide() -> Selection:
         selection = _select(rival=_active_rival, stock=_stock_platform)
     finally:
         _deciding = False
+    if lack := _lack(selection.device):
+        selection = Selection(None, f"{selection.reason}, but {lack}", refused=True)
     if selection != _decided and selection.device is None and not selection.refused:
         log = get_logger("vllm_fl")
         say = log.warning if _requested() not in ("auto", "off") else log.debug
@@ -80,7 +91,7 @@ def _select(rival: Callable[[], str | None], stock: Callable[[], str | None]) ->
         reason = f"VLLM_FL_PLATFORM={requested!r} is none of {', '.join(_CHOICES)}"
         return Selection(None, reason, refused=True)
     if requested != "auto":
-        return _on(requested, f"VLLM_FL_PLATFORM is {requested}")
+        return Selection(requested, f"VLLM_FL_PLATFORM is {requested}")
     if plugins is None and (name := stock()):
         return Selection(
             None,
@@ -88,17 +99,18 @@ def _select(rival: Callable[[], str | None], stock: Callable[[], str | None]) ->
             "set VLLM_FL_PLATFORM or VLLM_PLUGINS=fl to use ours",
         )
     if _machine.has_npu():
-        return _on("ascend", "an Ascend NPU is present")
+        return Selection("ascend", "an Ascend NPU is present")
     if _gpu_is_usable():
-        return _on("cuda", "an NVIDIA GPU is present")
-    return _on("cpu", "no accelerator is present")
+        return Selection("cuda", "an NVIDIA GPU is present")
+    return Selection("cpu", "no accelerator is present")
 
 
-def _on(device: str, reason: str) -> Selection:
-    if device not in _PLATFORM_CLASSES:
-        problem = f"{reason}, but vllm-fl has no {device} platform yet; use VLLM_FL_PLATFORM=cpu"
-        return Selection(None, problem, refused=True)
-    return Selection(device, reason)
+def _lack(device: str | None) -> str | None:
+    if device == "cuda" and not _machine.has_nvidia_gpu():
+        return "this machine has no NVIDIA GPU"
+    if device == "ascend" and _machine.package_folder("torch_npu") is None:
+        return "torch_npu is not installed"
+    return None
 
 
 def _requested() -> str:

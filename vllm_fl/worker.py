@@ -12,15 +12,26 @@ from vllm_fl import _patching
 from vllm_fl._log import info_once
 from vllm_fl.compat import worker as compat
 from vllm_fl.devices.base import Device
+from vllm_fl.ops.setup import WorkerOperators
+from vllm_fl.weight_transfer.worker import WeightTransferMixin
 
 
-class FLWorker(Worker):
+class FLWorker(WeightTransferMixin, Worker):
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any):
         _patching.apply("worker", role=f"worker {rank}")
         self.fl_device: Device = current_platform.fl_device
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
     def init_device(self) -> None:
+        if self.fl_device.type == "cuda":
+            super().init_device()
+        else:
+            self._init_other_device()
+        self.fl_operators = WorkerOperators(
+            self.fl_device, self.device, self.vllm_config, self.rank
+        )
+
+    def _init_other_device(self) -> None:
         self.device = self.fl_device.activate(self.local_rank, self.vllm_config)
         init_worker_distributed_environment(
             self.vllm_config,
@@ -30,26 +41,39 @@ class FLWorker(Worker):
             self.fl_device.collectives,
         )
         compat.set_random_seed(self.model_config.seed)
+        if self.fl_device.memory_is_profiled:
+            self.init_snapshot = compat.memory_snapshot(self.device)
+            self.requested_memory = compat.requested_memory(self.init_snapshot, self.cache_config)
         compat.build_model_runner(self)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        # Again, because vLLM cuts a loaded worker down to one thread.
-        self.fl_device.activate(self.local_rank, self.vllm_config)
+        self.fl_device.after_loading(self.model_runner.get_model(), self.vllm_config)
+        self.fl_operators.after_loading()
+
+    def compile_or_warm_up_model(self) -> Any:
+        timings = super().compile_or_warm_up_model()
+        # Only now has the model run, so that every lazy patch and operator has had its turn.
+        self.fl_operators.report()
         if self.rank == 0:
             _patching.log_summary(self.fl_device.type)
+        return timings
 
     def determine_available_memory(self) -> int:
-        size = self.fl_device.kv_cache_bytes(self.vllm_config)
-        if size is None:
+        if self.fl_device.memory_is_profiled:
             return int(super().determine_available_memory())
-        size = self.cache_config.kv_cache_memory_bytes or size
+        size = self.cache_config.kv_cache_memory_bytes
+        size = size or self.fl_device.kv_cache_bytes(self.vllm_config)
         if self.rank == 0:
             info_once(f"KV cache: {size / 2**30:.2f} GiB; --kv-cache-memory-bytes changes that")
         return int(size)
 
     def _validate_triton(self) -> None:
-        """The runner's Triton kernels have torch twins."""
+        if self.fl_device.type == "cuda":  # elsewhere the runner's kernels have torch twins
+            super()._validate_triton()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
-        return nullcontext()
+        if not self.fl_device.has_vllm_kernels():  # the pool's allocator is one of them
+            return nullcontext()
+        pool: AbstractContextManager[Any] = super()._maybe_get_memory_pool_context(tag)
+        return pool

@@ -21,9 +21,7 @@ def reference():
 
 
 @pytest.fixture(scope="module")
-def llm(reference):
-    # The parent has used torch's threads by now, which must not hang the forked engine.
-    reference.logits(list(range(200)))
+def llm():
     with engines.running(models.SMOLLM) as llm:
         yield llm
 

@@ -1,6 +1,10 @@
 """Each kind of attention layer gives transformers' tokens, under chunked prefill."""
 
+import os
+from pathlib import Path
+
 import pytest
+import torch
 
 from support import engines, models
 
@@ -24,7 +28,13 @@ def assert_same_tokens(model, expected, layer_suffix, **options):
     ("shape", "layer_suffix", "options"),
     [
         pytest.param("gemma3", "self_attn.attn", {}, id="sliding-window"),
-        pytest.param("gemma3", "self_attn.attn", {"tensor_parallel_size": 2}, id="tensor-parallel"),
+        pytest.param(
+            "gemma3",
+            "self_attn.attn",
+            {"tensor_parallel_size": 2},
+            id="tensor-parallel",
+            marks=pytest.mark.full("0.20.2"),
+        ),
         pytest.param(
             "gemma2",
             "self_attn.attn",
@@ -54,16 +64,39 @@ def test_internlm2_caches_are_bound(tmp_path):
 def test_preempted_requests_lose_nothing(tmp_path):
     model = models.tiny("llama", tmp_path)
     prompts = models.random_prompts(*[20] * 6)
-    with engines.running_tiny(model, num_gpu_blocks_override=14, max_model_len=128) as llm:
+    cramped = dict(block_size=16, num_gpu_blocks_override=14, max_model_len=128)
+    with engines.running_tiny(model, **cramped) as llm:
         assert engines.greedy(llm, prompts, 70) == models.Reference(model).greedy(prompts, 70)
         assert engines.metric(llm, "vllm:num_preemptions") > 0
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=pytest.mark.full("0.35.0"))])
-def test_half_precision_stays_near_transformers(tmp_path, dtype):
+@pytest.mark.full("0.35.0")
+def test_half_precision_stays_near_transformers(tmp_path):
     model = models.tiny("llama", tmp_path)
     reference = models.Reference(model)
-    with engines.running_tiny(model, dtype=dtype) as llm:
+    with engines.running_tiny(model, dtype="bfloat16") as llm:
         for prompt, tokens in zip(PROMPTS, engines.greedy(llm, PROMPTS, 10), strict=True):
             logits = reference.logits(prompt + tokens)[len(prompt) - 1 : -1]
             assert (logits.amax(dim=1) - logits[range(10), tokens]).max() < 0.3
+
+
+@pytest.mark.full("0.20.2")
+def test_a_parent_that_used_threads_can_fork_an_engine_that_does(tmp_path, monkeypatch):
+    model, prompts = models.tiny("llama", tmp_path), models.random_prompts(900)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    torch.set_num_threads(2)
+    try:
+        expected = models.Reference(model).greedy(prompts, 2)
+        with engines.running_tiny(model) as llm:
+            assert llm.collective_rpc("probe_threads") == [2]
+            assert engines.greedy(llm, prompts, 2) == expected
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.full
+def test_vllms_compiled_mode_gives_the_same_tokens(tmp_path):
+    model = models.tiny("llama", tmp_path)
+    with engines.running_tiny(model, compilation_config={"mode": 3}, max_num_seqs=8) as llm:
+        assert engines.greedy(llm, PROMPTS, 8) == models.Reference(model).greedy(PROMPTS, 8)
+    assert any(Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache").iterdir())

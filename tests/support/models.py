@@ -53,9 +53,12 @@ DEEPSEEK = dict(
 SHAPES = {
     "llama": ("llama", BASE),
     "qwen2": ("qwen2", BASE),
-    "gemma2": ("gemma2", BASE | GEMMA | dict(attn_logit_softcapping=2.0)),
+    "gemma2": (
+        "gemma2",
+        BASE | GEMMA | dict(attn_logit_softcapping=2.0, hidden_act="gelu_pytorch_tanh"),
+    ),
     "gemma3": ("gemma3_text", BASE | GEMMA),
-    "bloom": ("bloom", dict(vocab_size=VOCAB, hidden_size=64, n_head=4, initializer_range=0.2)),
+    "bloom": ("bloom", dict(vocab_size=VOCAB, hidden_size=64, n_head=4, initializer_range=0.5)),
     "moonlight": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=1, topk_group=1, q_lora_rank=None)),
     "deepseek": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=4, topk_group=2, q_lora_rank=32)),
     "qwen3-moe": (
@@ -74,7 +77,7 @@ def tiny(shape, folder, seed=0, **overrides):
         # Norms and biases start at values that would hide an operator which ignores them.
         if tensor.dim() == 1:
             tensor += torch.randn_like(tensor) * (0.05 if "correction" in name else 0.2)
-    if config.tie_word_embeddings:  # or it would only echo its last token
+    if shape.startswith("gemma"):  # its embeddings are tied, and it would only echo its last token
         model.get_input_embeddings().weight.data *= 0.1
     model.save_pretrained(folder)
     return str(folder)

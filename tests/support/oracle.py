@@ -9,6 +9,7 @@ import json
 import pkgutil
 import sys
 import tempfile
+import types
 
 import torch
 from vllm import SamplingParams
@@ -71,7 +72,7 @@ def integers(low, high, *shape):
 def drive_an_engine():
     options = [
         dict(temperature=0, logprobs=3, prompt_logprobs=2),
-        dict(temperature=0.7, seed=2**40 + 5, min_p=0.05, top_k=20, top_p=0.9),
+        dict(temperature=0.7, seed=2**40 + 5, min_p=0.6, top_k=20, top_p=0.9),
         dict(seed=-3, repetition_penalty=1.4, frequency_penalty=0.3, presence_penalty=-0.2),
         dict(logit_bias={0: 2.0, 9: -1.5}, min_tokens=3, stop_token_ids=[9, 11]),
         dict(allowed_token_ids=[0, 40, 1099], logprob_token_ids=[4, 5, 6, 7, 8]),
@@ -142,9 +143,12 @@ def drive_rare_cases():
 
 def second_runner():
     from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.v1.worker.gpu.metrics import logits as metrics
 
     pairs = {name: Both(name, twin) for name, twin in registry.twins().items()}
     effective.update(dict.fromkeys(pairs, 0))
+    # The interpreter has no libdevice, from which one kernel takes this.
+    metrics.libdevice = types.SimpleNamespace(isnan=lambda x: x != x)
     registry.register()
     register_kernels(pairs)
     drive_an_engine()

@@ -25,3 +25,16 @@ class Probe:
             for name, layer in self.vllm_config.compilation_config.static_forward_context.items()
             if hasattr(layer, "impl")
         }
+
+    def probe_operators(self):
+        return self.fl_operators.manager.as_json()["operators"]
+
+    def probe_compile_key(self):
+        from vllm import envs
+
+        return envs.compile_factors()["VLLM_FL_COMPILE_KEY"]
+
+    def probe_threads(self):
+        import torch
+
+        return torch.get_num_threads()

@@ -27,7 +27,7 @@ class SlotCache:
             self._pages[slots // self._block_size, slots % self._block_size] = rows
 
     def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values of ``[requests, length]`` slots, each ``[requests, heads, length, d]``."""
+        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
         if self._rows is not None:
             rows = self._rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         else:

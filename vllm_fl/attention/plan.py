@@ -88,7 +88,7 @@ class Step:
         request, first_token, first_key, end = columns.split(1, dim=1)
 
         key_positions = first_key + torch.arange(keys, device=device)
-        # Padding repeats the request's last key: a stale slot might hold a NaN, which no mask hides.
+        # Padding repeats the last key: a stale slot might hold a NaN, which no mask hides.
         stored = torch.minimum(key_positions, end - 1)
         blocks = self.block_table[request, stored // self.block_size]
         slots = blocks.long() * self.block_size + stored % self.block_size

@@ -11,13 +11,21 @@ try:
 except ImportError:
     from vllm.model_executor import set_random_seed
 
-__all__ = ["build_model_runner", "memory_snapshot", "set_random_seed"]
+__all__ = ["build_model_runner", "memory_snapshot", "requested_memory", "set_random_seed"]
 
 
 def memory_snapshot(device: Any) -> Any:
     if "device" in MemorySnapshot.__dataclass_fields__:
         return MemorySnapshot(device=device)
     return MemorySnapshot()
+
+
+def requested_memory(snapshot: Any, cache_config: Any) -> int:
+    try:
+        from vllm.v1.worker.utils import request_memory
+    except ImportError:
+        return int(snapshot.total_memory * cache_config.gpu_memory_utilization)
+    return int(request_memory(snapshot, cache_config))
 
 
 def build_model_runner(worker: Any) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from vllm_fl.ops.trial import Trial, Verdict
 
 
 class Device(ABC):
@@ -15,6 +18,12 @@ class Device(ABC):
     dispatch_key: str
     collectives: str
     """The ``torch.distributed`` backend."""
+
+    vendor_kernels: str | None = None
+    """The module of its ``vendor`` back end."""
+
+    memory_is_profiled = True
+    """Whether vLLM sizes the KV cache from what a trial run leaves free."""
 
     @property
     @abstractmethod
@@ -32,6 +41,21 @@ class Device(ABC):
     def activate(self, local_rank: int, vllm_config: Any) -> torch.device:
         """Bind this process to its share of the machine."""
 
-    def kv_cache_bytes(self, vllm_config: Any) -> int | None:
-        """The size of the KV cache, or ``None`` to let vLLM profile the device's memory."""
-        return None
+    def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:  # noqa: B027
+        """Runs once the weights are in place."""
+
+    def kv_cache_bytes(self, vllm_config: Any) -> int:
+        """The size of the KV cache, where memory is not profiled."""
+        raise NotImplementedError
+
+    def runs_triton(self) -> bool:
+        """Whether FlagGems' kernels can run on it."""
+        return False
+
+    def has_vllm_kernels(self) -> bool:
+        return False
+
+    def run_trial(self, trial: Trial) -> Verdict:
+        from vllm_fl.ops.trial import run
+
+        return run(trial)

@@ -19,6 +19,7 @@ class CPU(Device):
     type = "cpu"
     dispatch_key = "CPU"
     collectives = "gloo"
+    memory_is_profiled = False
 
     @property
     def module(self) -> Any:
@@ -35,6 +36,9 @@ class CPU(Device):
         threads = vllm_config.additional_config.get(THREADS_KEY)
         torch.set_num_threads(threads or max(1, host.cores() // _local_workers(vllm_config)))
         return torch.device("cpu")
+
+    def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
+        self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
         cache = vllm_config.cache_config

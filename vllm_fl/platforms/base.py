@@ -10,6 +10,7 @@ from patchkit import ENVIRONMENT_VARIABLES
 from vllm_fl import _patching
 from vllm_fl.compat import release
 from vllm_fl.devices.base import Device
+from vllm_fl.guards import OWN_VARIABLES
 
 
 class FLPlatform(Platform):
@@ -20,8 +21,9 @@ class FLPlatform(Platform):
     # Ray's older executor forwards only the variables that it is told about.
     additional_env_vars: ClassVar[list[str]] = [
         *ENVIRONMENT_VARIABLES,
-        "VLLM_VERSION",
-        "VLLM_FL_PLATFORM",
+        *OWN_VARIABLES,
+        "USE_FLAGGEMS",
+        "FLAGGEMS_ENABLE_OPLIST_PATH",
     ]
 
     @classmethod
@@ -32,6 +34,9 @@ class FLPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm_fl.ops.policy import Policy
+
+        Policy.read()  # a malformed variable should stop the front end, not a worker
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_fl.worker.FLWorker"
         super().check_and_update_config(vllm_config)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from vllm_fl._log import info_once
 from vllm_fl.devices import host, openmp
 from vllm_fl.devices.cpu import CPU, THREADS_KEY
 from vllm_fl.platforms.portable import PortablePlatform
@@ -17,11 +18,18 @@ class CPUPlatform(PortablePlatform):
     device_name = device_type = fl_device.type
     dispatch_key = fl_device.dispatch_key
     dist_backend = fl_device.collectives
+    # vLLM places a Ray worker only by a resource that Ray numbers, which its CPUs are not.
+    ray_device_key = "GPU"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         openmp.make_fork_safe()
+        if vllm_config.parallel_config.use_ray:
+            info_once(
+                "on the CPU each Ray worker takes one logical GPU, which needs no hardware: "
+                "start the cluster with `ray start --head --num-gpus WORKERS`"
+            )
         # Read here, in the front end: vLLM overwrites the variable for its workers.
         threads = os.environ.get("OMP_NUM_THREADS", "")
         vllm_config.additional_config.setdefault(

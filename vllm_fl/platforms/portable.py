@@ -18,6 +18,7 @@ class PortablePlatform(FLPlatform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
     attention_backend = "vllm_fl.attention.backend.TorchAttentionBackend"
+    attention_backend_name = "CUSTOM"
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -55,7 +56,9 @@ class PortablePlatform(FLPlatform):
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
-        unsupported.check_attention(selected_backend, attn_selector_config, cls.device_name)
+        if selected_backend is not None and selected_backend.name != cls.attention_backend_name:
+            unsupported.refuse([f"the attention backend {selected_backend.name}"], cls.device_name)
+        unsupported.check_attention(attn_selector_config, cls.device_name)
         return cls.attention_backend
 
     @classmethod

@@ -62,10 +62,8 @@ def check_config(vllm_config: Any, device: str) -> None:
     refuse(used, device)
 
 
-def check_attention(selected_backend: Any, selector: Any, device: str) -> None:
+def check_attention(selector: Any, device: str) -> None:
     used = [name for name, flag in _ATTENTION_FEATURES if getattr(selector, flag, False)]
-    if selected_backend is not None and selected_backend.name != "CUSTOM":
-        used.append(f"the attention backend {selected_backend.name}")
     refuse(used, device)
 
 

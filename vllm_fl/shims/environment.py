@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+
 from vllm_fl import _patching
 
 
 def compile_key() -> str:
-    return _patching.engine().digest()
+    # Only a worker has chosen operators, and the front end should not load them to say so.
+    manager = getattr(sys.modules.get("vllm_fl.ops.current"), "manager", None)
+    return f"{_patching.engine().digest()}-{manager.digest() if manager else 'none'}"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import torch
 from vllm.platforms import current_platform
 
 
@@ -12,6 +14,7 @@ def init_device_properties(self: Any) -> None:
     self.num_sms = current_platform.num_compute_units(self.device.index or 0)
 
 
+@cache  # as the original is
 def uva_is_unavailable() -> bool:
     return False
 
@@ -26,3 +29,15 @@ placeholder_next_power_of_2 = staticmethod(next_power_of_2)
 def apply_platform_defaults(original: Callable[[Any], None], config: Any) -> None:
     current_platform.apply_config_platform_defaults(config)
     original(config)
+
+
+def weak_ref_tensor(tensor: Any) -> Any:
+    if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
+        return tensor
+    owner = tensor.untyped_storage()
+    borrowed = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(
+        borrowed, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )

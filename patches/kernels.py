@@ -1,0 +1,49 @@
+"""Compiled kernels that vLLM calls with no fallback, for builds and devices that lack them."""
+
+from patchkit import Patch, Ref, Replace
+from vllm_fl.guards import on_cuda_without_kernels, without_vllm_kernels
+
+_REMOVE_WHEN = "vLLM falls back to torch where the kernel is missing."
+
+PATCHES = [
+    Patch(
+        id="kernels.topk-softmax",
+        target="vllm._custom_ops:topk_softmax",
+        change=Replace(Ref("vllm_fl.moe.router:topk_softmax")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="Plain top-k routing, through our operators.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="kernels.topk-sigmoid",
+        target="vllm._custom_ops:topk_sigmoid",
+        change=Replace(Ref("vllm_fl.moe.router:topk_sigmoid")),
+        versions=">=0.15",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="Top-k routing by sigmoid scores, through our operators.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="kernels.repetition-penalties",
+        target="vllm._custom_ops:apply_repetition_penalties_cuda",
+        change=Replace(Ref("vllm._custom_ops:apply_repetition_penalties_torch")),
+        versions=">=0.13,<0.34",
+        phase="worker",
+        guard=on_cuda_without_kernels,
+        why="vLLM takes its compiled kernel for any CUDA tensor.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="kernels.weak-ref-tensor",
+        target="vllm.utils.torch_utils:weak_ref_tensor",
+        change=Replace(Ref("vllm_fl.shims.runner:weak_ref_tensor")),
+        versions=">=0.13",
+        phase="worker",
+        guard=on_cuda_without_kernels,
+        why="CUDA graphs need views that do not keep their memory allocated.",
+        remove_when=_REMOVE_WHEN,
+    ),
+]

@@ -1,0 +1,52 @@
+"""vLLM's Ray executor, on a cluster that was started without patchkit's variables."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+
+from support import engines, models
+from support.server import stop
+
+pytestmark = [pytest.mark.engine, pytest.mark.full("0.20.2")]
+
+# Ray takes the first to mean a single machine, and then binds to loopback.
+LOOPBACK = dict(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    address = tmp_path / "address"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
+        for name, value in (LOOPBACK | {"RAY_TMPDIR": short}).items():
+            monkeypatch.setenv(name, value)
+        assert "PATCHKIT_DISABLE" not in os.environ
+        command = [sys.executable, "-m", "support.ray_head", address]
+        head = subprocess.Popen(command, start_new_session=True)
+        try:
+            while not (address.exists() and address.read_text()):
+                assert head.poll() is None
+                time.sleep(0.2)
+            assert address.read_text().startswith("127.0.0.1:")
+            monkeypatch.setenv("RAY_ADDRESS", address.read_text())
+            yield
+        finally:
+            stop(head)
+
+
+def test_tensor_parallel_workers_obey_patchkit_disable(cluster, tmp_path, monkeypatch):
+    # The alias has landed in a worker before Ray hands it the variable.
+    disabled = {"envs.use-v1", "models.sampling-metadata"}
+    monkeypatch.setenv("PATCHKIT_DISABLE", ",".join(disabled))
+    model, prompts = models.tiny("llama", tmp_path / "model"), models.random_prompts(5, 40)
+    options = dict(tensor_parallel_size=2, distributed_executor_backend="ray")
+    with engines.running_tiny(model, **options) as llm:
+        assert engines.greedy(llm, prompts, 12) == models.Reference(model).greedy(prompts, 12)
+        by_worker = llm.collective_rpc("probe_patches")
+    assert len(by_worker) == 2
+    for statuses in by_worker:
+        assert {id for id, status in statuses.items() if status == "disabled"} == disabled
+        assert statuses["cpu.cuda-stream-class"] == "applied"

@@ -1,0 +1,89 @@
+"""Our patch set as data: what it plans where, and what importing it costs."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+
+from support.processes import python
+from vllm_fl_patches import PATCHES
+
+ROOT = Path(__file__).parents[2]
+
+
+def plan(release, **environment):
+    listed = python("-m", "patchkit", "list", "--json", "--host-version", release, **environment)
+    assert listed.returncode == 0, listed.stderr
+    return {patch["id"]: patch for patch in json.loads(listed.stdout)["patches"]}
+
+
+def planned(release, **environment):
+    return {
+        id for id, patch in plan(release, **environment).items() if patch["status"] == "planned"
+    }
+
+
+def imports(package):
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield node.module
+
+
+def test_imports_run_one_way():
+    ours = ("vllm", "torch", "flag_gems", "patches")
+    assert [name for name in imports("patchkit") if name.startswith(ours)] == []
+    assert {name for name in imports("patches") if name.startswith(ours)} == {"vllm_fl.guards"}
+    assert [name for name in imports("vllm_fl") if name.startswith("vllm_fl_patches")] == []
+
+
+def test_importing_us_loads_neither_vllm_nor_torch():
+    script = "import sys, vllm_fl, vllm_fl_patches; print({'vllm', 'torch'} & set(sys.modules))"
+    assert python("-c", script).stdout == "set()\n"
+
+
+def test_nothing_of_ours_reads_the_v1_flag():
+    assert [
+        p.name for p in (ROOT / "vllm_fl").rglob("*.py") if "VLLM_USE_V1" in p.read_text()
+    ] == []
+
+
+def test_every_patch_is_guarded_and_says_when_it_can_go():
+    assert [patch.id for patch in PATCHES if not (patch.guard and patch.remove_when)] == []
+
+
+@pytest.mark.parametrize(
+    ("release", "alias"),
+    [
+        ("0.11.0", set()),
+        ("0.11.1", {"attention.enum-new-path"}),
+        ("0.13.0", {"attention.enum-new-path"}),
+        ("0.14.0", {"attention.enum-old-path"}),
+    ],
+)
+def test_the_missing_enum_path_is_aliased_wherever_the_enum_exists(release, alias):
+    ids = planned(release, VLLM_FL_PLATFORM="cpu")
+    assert {id for id in ids if id.startswith("attention.enum")} == alias
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        (dict(VLLM_FL_PLATFORM=" OFF "), "VLLM_FL_PLATFORM is off"),
+        (dict(VLLM_PLUGINS="ascend"), "VLLM_PLUGINS does not list fl"),
+    ],
+)
+def test_nothing_is_planned_where_we_stand_aside(environment, reason):
+    patches = plan("0.35.0", **environment)
+    assert {patch["status"] for patch in patches.values()} == {"skipped"}
+    assert reason in patches["envs.use-v1"]["reason"]
+
+
+def test_cuda_keeps_torch_and_the_runner_as_they_are():
+    on_cpu, on_cuda = (planned("0.20.2", VLLM_FL_PLATFORM=device) for device in ("cpu", "cuda"))
+    assert {"cpu.cuda-stream-class", "runner.slot-mapping", "envs.use-v1"} <= on_cpu
+    assert "envs.use-v1" in on_cuda
+    assert [id for id in on_cuda if id.startswith(("cpu.", "runner."))] == []

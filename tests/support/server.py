@@ -1,0 +1,62 @@
+"""A real ``vllm serve`` on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(model, *options, log, **environment):
+    """Yields a client. The server's output goes to the file ``log``, and it runs in that folder."""
+    port = free_port()
+    command = [Path(sys.executable).with_name("vllm"), "serve", model, *options]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            env=os.environ | environment,
+            cwd=log.parent,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False
+        ) as http:
+            while not _is_healthy(http):
+                assert process.poll() is None, log.read_text()[-8000:]
+                time.sleep(0.5)
+            yield http
+    finally:
+        stop(process)
+
+
+def stop(process):
+    """End a process that leads its own session, and whatever it started."""
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(30)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _is_healthy(http):
+    try:
+        return http.get("/health").is_success
+    except httpx.TransportError:
+        return False

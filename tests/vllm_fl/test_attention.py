@@ -1,0 +1,63 @@
+"""Paged attention against the textbook formula, on mixed batches over a dirty cache."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from vllm.config import VllmConfig, set_current_vllm_config
+
+from vllm_fl.attention.backend import TorchAttention
+from vllm_fl.attention.plan import Step
+
+pytestmark = pytest.mark.vllm
+
+HEADS, KV_HEADS, SIZE, BLOCK, BLOCKS_EACH = 4, 2, 8, 16, 48
+SLOPES = [0.5, 0.25, 0.1, 0.01]
+REQUESTS = st.tuples(st.integers(0, 200), st.sampled_from([1, 1, 1, 2, 17, 530]))
+
+
+def textbook(query, key, value, window, cap, slopes):
+    key, value = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
+    scores = scores if cap is None else cap * (scores / cap).tanh()
+    distance = torch.arange(len(key))[-len(query) :, None] - torch.arange(len(key))
+    if slopes:
+        scores -= torch.tensor(slopes)[:, None, None] * distance
+    scores[:, (distance < 0) | (distance >= (window or len(key)))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), value)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    requests=st.lists(REQUESTS, min_size=1, max_size=6),
+    window=st.sampled_from([None, 1, 20]),
+    cap=st.sampled_from([None, None, 1.5]),
+    slopes=st.sampled_from([None, None, SLOPES]),
+    slot_major=st.booleans(),
+)
+def test_every_batch_equals_the_formula(requests, window, cap, slopes, slot_major):
+    torch.manual_seed(0)
+    blocks = len(requests) * BLOCKS_EACH
+    cache = torch.full((blocks + 1, KV_HEADS, BLOCK, 2 * SIZE), torch.nan)
+    if slot_major:
+        cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
+    table = (torch.randperm(blocks) + 1).view(len(requests), -1).int()
+    starts, rows, expected = [0], [], []
+    for row, (known, new) in zip(table, requests, strict=True):
+        query, key, value = (
+            torch.randn(new, HEADS, SIZE),
+            *torch.randn(2, known + new, KV_HEADS, SIZE),
+        )
+        places = torch.arange(known + new)
+        block, offset = row[places // BLOCK].long(), places % BLOCK
+        cache[block[:known], :, offset[:known]] = torch.cat((key, value), dim=-1)[:known]
+        rows.append((query, key[known:], value[known:], (block * BLOCK + offset)[known:]))
+        starts.append(starts[-1] + new)
+        expected.append(textbook(query, key, value, window, cap, slopes))
+    query, key, value, slots = map(torch.cat, zip(*rows, strict=True))
+
+    with set_current_vllm_config(VllmConfig()):
+        attention = TorchAttention(HEADS, SIZE, 0.3, KV_HEADS, slopes, window, "auto", cap)
+    step = Step(starts, [sum(request) for request in requests], table, BLOCK, slots)
+    found = attention.forward(None, query, key, value, cache, step, torch.empty_like(query))
+    torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,115 @@
+"""What the platform decides and refuses while vLLM builds its configuration."""
+
+import pytest
+from vllm import envs
+from vllm.engine.arg_utils import EngineArgs
+
+import vllm_fl
+from support import engines, models
+from vllm_fl.devices import cpu, host
+
+pytestmark = pytest.mark.vllm
+
+
+def configure(folder, shape="llama", **options):
+    model = models.tiny(shape, folder)
+    engines.preload(model)
+    return EngineArgs(model=model, skip_tokenizer_init=True, **options).create_engine_config()
+
+
+def test_defaults_need_no_flags(tmp_path):
+    config = configure(tmp_path)
+    assert config.parallel_config.worker_cls == "vllm_fl.worker.FLWorker"
+    assert config.compilation_config.mode == 0
+    assert (
+        str(config.model_config.dtype)
+        == f"torch.{'bfloat16' if host.has_fast_bfloat16() else 'float32'}"
+    )
+
+
+def test_compilation_is_kept_when_asked_for(tmp_path):
+    compilation = configure(tmp_path, compilation_config={"mode": 3}).compilation_config
+    assert (compilation.mode, compilation.backend) == (3, "inductor")
+
+
+def test_a_model_with_mla_runs_on_plain_attention_and_says_so(tmp_path, capfd):
+    vllm_fl._log.info_once.cache_clear()
+    assert not configure(tmp_path, "deepseek").model_config.use_mla
+    assert capfd.readouterr().err.count("cpu has no MLA backend") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        (dict(enable_lora=True), "LoRA"),
+        (dict(pipeline_parallel_size=2), "pipeline parallelism"),
+        (dict(kv_cache_dtype="fp8"), "a quantized KV cache"),
+        (dict(cpu_offload_gb=1), "weight offloading"),
+        (dict(runner="pooling"), "pooling models"),
+        (
+            dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)),
+            "speculative decoding",
+        ),
+    ],
+)
+def test_a_feature_that_cannot_run_is_refused_by_name(tmp_path, options, name):
+    with pytest.raises(ValueError, match=f"vllm-fl cannot run this on cpu yet: {name}"):
+        configure(tmp_path, **options)
+
+
+def test_a_release_that_is_too_old_is_refused_with_the_range(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_VERSION", "0.11.0")
+    with pytest.raises(ValueError, match=r"supports vLLM 0\.13 to 0\.35, and this is vLLM 0\.11"):
+        configure(tmp_path)
+
+
+def test_the_plan_is_part_of_the_compile_cache_key(monkeypatch):
+    def key():
+        vllm_fl.apply_global_patches()
+        return envs.compile_factors()["VLLM_FL_COMPILE_KEY"]
+
+    before = key()
+    with monkeypatch.context() as patched:
+        patched.setenv("PATCHKIT_DISABLE", "models.logits-processor")
+        assert key() != before
+    assert key() == before
+
+
+@pytest.mark.parametrize(
+    ("context", "requests", "free", "tokens"),
+    [
+        (1000, 256, 10**9, 32_768),  # comfortable
+        (1000, 3, 10**9, 4000),  # no more than the requests can fill
+        (100_000, 256, 10**9, 200_000),  # two long contexts
+        (1000, 256, 20_000, 10_000),  # half of what is free
+        (15_000, 256, 20_000, 15_000),  # more, because one context needs it
+        (50_000, 256, 20_000, 18_000),  # but never beyond the utilization
+    ],
+)
+def test_the_default_kv_cache_size(context, requests, free, tokens):
+    assert cpu.default_kv_cache_bytes(1, context, requests, free, 0.9) == tokens
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "memory.max": "1000\n",
+            "memory.current": "700\n",
+            "memory.stat": "anon 5\ninactive_file 100\n",
+            "cpu.max": "50000 100000\n",
+        },
+        {
+            "memory/memory.limit_in_bytes": "1000\n",
+            "memory/memory.usage_in_bytes": "700\n",
+            "memory/memory.stat": "total_inactive_file 100\n",
+            "cpu/cpu.cfs_quota_us": "50000\n",
+            "cpu/cpu.cfs_period_us": "100000\n",
+        },
+    ],
+)
+def test_container_limits_count(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (host.memory(tmp_path), host.cores(tmp_path)) == ((400, 1000), 1)

@@ -1,0 +1,129 @@
+"""Adapters for FlagGems' fused Triton kernels."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_fl.ops.backends.reference import score
+from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
+
+
+@cache
+def _import() -> Any:
+    try:
+        return importlib.import_module("flag_gems")
+    except Exception as error:  # with no device it raises RuntimeError, not ImportError
+        if isinstance(error, ModuleNotFoundError) and error.name == "flag_gems":
+            return UnavailableError("FlagGems is not installed")
+        return UnavailableError(f"FlagGems cannot be imported ({type(error).__name__}: {error})")
+
+
+def gems() -> Any:
+    if isinstance(module := _import(), UnavailableError):
+        raise module
+    return module
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+    return gems().rms_norm_forward(x, weight.shape, weight, eps)[0]
+
+
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Any:
+    return gems().fused_add_rms_norm(x, residual, weight.shape, weight, eps)
+
+
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+    return rms_norm(x, 1 + weight.float(), eps)
+
+
+def silu_and_mul(x: Tensor) -> Any:
+    return gems().silu_and_mul(*x.chunk(2, dim=-1))
+
+
+def gelu_and_mul(x: Tensor, approximate: str) -> Any:
+    return gems().gelu_and_mul(*x.chunk(2, dim=-1), approximate)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
+) -> Any:
+    cos, sin = cos_sin.chunk(2, dim=-1)
+    return gems().apply_rotary_pos_emb(query, key, cos, sin, positions, not neox)
+
+
+def topk_routing(
+    logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    if bias is not None or scoring != "softmax":
+        bias = logits.new_zeros(logits.shape[1]) if bias is None else bias
+        return grouped_topk(logits, bias, top_k, scoring, renormalize, scale, 1, 1)
+    weights = logits.new_empty(logits.shape[0], top_k)
+    ids, source_rows = (torch.empty_like(weights, dtype=torch.int32) for _ in range(2))
+    gems().topk_softmax(weights, ids, source_rows, logits.contiguous(), renormalize)
+    return (weights if scale == 1 else weights * scale), ids
+
+
+def grouped_topk(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+) -> tuple[Tensor, Tensor]:
+    # Scored here: FlagGems' own sigmoid is four more launches, and loses the small scores.
+    scores = score(logits, scoring).contiguous()
+    weights, ids = gems().grouped_topk(scores, groups, top_groups, top_k, renormalize, scale, bias)
+    return weights, ids
+
+
+def fused_experts(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
+) -> Any:
+    return gems().outplace_fused_experts(x.contiguous(), w13, w2, weights, ids.clamp(min=0))
+
+
+def _whole_head(spec: Spec) -> str | None:
+    return None if spec["rotary_dim"] == spec["head_size"] else "rotates whole heads only"
+
+
+def _plain_limits(spec: Spec) -> str | None:
+    if spec["biased"] or spec["scoring"] != "softmax":
+        return _power_of_two(spec)
+    return None if spec["top_k"] <= 32 and spec["experts"] <= 1024 else "takes top 32 of 1,024"
+
+
+def _grouped_limits(spec: Spec) -> str | None:
+    if not spec["biased"]:
+        return "ranks groups only as biased routers do"
+    return "takes 32 groups at most" if spec["groups"] > 32 else _power_of_two(spec)
+
+
+def _power_of_two(spec: Spec) -> str | None:
+    return None if spec["top_k"] in (1, 2, 4, 8, 16, 32) else "needs a top_k that is a power of 2"
+
+
+def _silu_only(spec: Spec) -> str | None:
+    return None if spec["activation"] == "silu" else "has SiLU experts only"
+
+
+def load() -> list[Kernel]:
+    gems()
+    return [
+        Kernel("rms_norm", rms_norm),
+        Kernel("fused_add_rms_norm", fused_add_rms_norm, in_place=True),
+        Kernel("gemma_rms_norm", gemma_rms_norm),
+        Kernel("silu_and_mul", silu_and_mul),
+        Kernel("gelu_and_mul", gelu_and_mul),
+        Kernel("rotary_embedding", rotary_embedding, limits=_whole_head),
+        Kernel("topk_routing", topk_routing, (torch.float32,), _plain_limits),
+        Kernel("grouped_topk", grouped_topk, (torch.float32,), _grouped_limits),
+        Kernel("fused_experts", fused_experts, limits=_silu_only),
+    ]

@@ -1,0 +1,160 @@
+"""The operators in plain torch. They define what every other kernel must compute."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_fl.ops.kernel import Kernel
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if x.is_cuda:  # only there is torch's operator one kernel
+        return F.rms_norm(x, weight.shape, weight, eps)
+    return _normalize(x.float(), eps).to(x.dtype) * weight
+
+
+def fused_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return (_normalize(x.float(), eps) * (1 + weight.float())).to(x.dtype)
+
+
+def _normalize(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps)
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def gelu_and_mul(x: Tensor, approximate: str) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return F.gelu(gate, approximate=approximate) * up
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first ``cos_sin.shape[1]`` features of ``[tokens, heads, head_size]``."""
+    cos, sin = cos_sin.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    return _rotate(query, cos, sin, neox), _rotate(key, cos, sin, neox)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, neox: bool) -> Tensor:
+    half = cos.shape[-1]
+    if neox:
+        a, b = x[..., :half], x[..., half : 2 * half]
+        rotated = torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+    else:
+        a, b = x[..., 0 : 2 * half : 2], x[..., 1 : 2 * half : 2]
+        rotated = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1).flatten(-2)
+    return rotated if 2 * half == x.shape[-1] else torch.cat((rotated, x[..., 2 * half :]), dim=-1)
+
+
+def topk_routing(
+    logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Float32 weights and int32 ids. The bias sways the choice, and never the weights."""
+    scores = score(logits, scoring)
+    return _pick(scores, scores if bias is None else scores + bias, top_k, renormalize, scale)
+
+
+def grouped_topk(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+) -> tuple[Tensor, Tensor]:
+    """Top-k within the best groups: by their best expert, or with a bias by their best two."""
+    scores = score(logits, scoring)
+    merit = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
+    group_merit = merit.amax(dim=-1) if bias is None else merit.topk(2).values.sum(dim=-1)
+    losers = torch.ones_like(group_merit, dtype=torch.bool)
+    losers.scatter_(1, group_merit.topk(top_groups).indices, False)
+    merit = merit.masked_fill(losers[..., None], -torch.inf).flatten(1)
+    return _pick(scores, merit, top_k, renormalize, scale)
+
+
+def score(logits: Tensor, scoring: str) -> Tensor:
+    return logits.sigmoid() if scoring == "sigmoid" else logits.softmax(dim=-1)
+
+
+def _pick(
+    scores: Tensor, merit: Tensor, top_k: int, renormalize: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    ids = merit.topk(top_k).indices
+    weights = scores.gather(1, ids)
+    if renormalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return (weights if scale == 1 else weights * scale), ids.int()
+
+
+def fused_experts(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
+) -> Tensor:
+    """Each token through its experts' gated MLPs, summed by weight."""
+    ids = ids.clamp(min=0)  # vLLM's routers give padding rows the expert -1
+    grouped = _has_grouped_mm(x, w2)
+    if not grouped and x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return _through_every_expert(x, w13, w2, weights, ids, activation)
+    experts, order = ids.flatten().sort()
+    rows = x[order // ids.shape[1]]
+    every_expert = torch.arange(w13.shape[0], dtype=experts.dtype, device=x.device)
+    ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
+    if grouped:
+        hidden = activate(torch._grouped_mm(rows, w13.mT, ends), activation)
+        rows = torch._grouped_mm(hidden, w2.mT, ends)
+    else:
+        for expert, part in enumerate(rows.tensor_split(ends[:-1].tolist())):
+            if len(part):
+                part.copy_(F.linear(activate(F.linear(part, w13[expert]), activation), w2[expert]))
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
+    return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return silu_and_mul(x)
+    return gelu_and_mul(x, "tanh" if activation == "gelu_tanh" else "none")
+
+
+def _has_grouped_mm(x: Tensor, w2: Tensor) -> bool:
+    aligned = w2.shape[1] % 8 == w2.shape[2] % 8 == 0
+    usable = x.is_cuda and x.dtype == torch.bfloat16 and aligned
+    return usable and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
+def _through_every_expert(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
+) -> Tensor:
+    """More arithmetic, but no shape depends on the routing, as a CUDA graph demands."""
+    shares = weights.new_zeros(x.shape[0], w13.shape[0]).scatter_add_(1, ids.long(), weights)
+    outputs = activate(x @ w13.mT, activation) @ w2.mT
+    return (outputs * shares.T[..., None]).sum(dim=0).to(x.dtype)
+
+
+def load() -> list[Kernel]:
+    functions = (
+        rms_norm,
+        fused_add_rms_norm,
+        gemma_rms_norm,
+        silu_and_mul,
+        gelu_and_mul,
+        rotary_embedding,
+        topk_routing,
+        grouped_topk,
+        fused_experts,
+    )
+    return [Kernel(function.__name__, function) for function in functions]

@@ -1,0 +1,65 @@
+"""The vocabulary of the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One use of an operator: everything that stays the same from call to call."""
+
+    op: str
+    dtype: torch.dtype
+    shape: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, op: str, dtype: torch.dtype, **shape: Any) -> Spec:
+        return cls(op, dtype, tuple(sorted(shape.items())))
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.shape)[name]
+
+    def __str__(self) -> str:
+        details = [str(self.dtype).removeprefix("torch."), *(f"{k}={v}" for k, v in self.shape)]
+        return f"{self.op}({', '.join(details)})"
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the model runs, which decides what a kernel's launch costs."""
+
+    compiled: bool = False
+    graphs: bool = False
+
+    def __str__(self) -> str:
+        return "+".join(name for name in ("compiled", "graphs") if getattr(self, name)) or "eager"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One back end's implementation of an operator, with the reference's signature."""
+
+    op: str
+    function: Callable[..., Any]
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+    limits: Callable[[Spec], str | None] = lambda spec: None
+    """Why it does not take a shape, or ``None``."""
+
+    in_place: bool = False
+    """Its results are the arguments that ``Operator.overwrites`` names."""
+
+    def refusal(self, spec: Spec) -> str | None:
+        if spec.dtype not in self.dtypes:
+            return f"does not take {str(spec.dtype).removeprefix('torch.')}"
+        return self.limits(spec)
+
+
+class UnavailableError(Exception):
+    """A back end cannot load on this machine."""

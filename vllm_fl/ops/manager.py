@@ -1,0 +1,173 @@
+"""Chooses a back end for each use of an operator, once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_fl._errors import SetupError
+from vllm_fl._log import info_once, warning_once
+from vllm_fl.ops import backends
+from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
+from vllm_fl.ops.operation import Operation
+from vllm_fl.ops.policy import Policy
+from vllm_fl.ops.store import VerdictStore
+from vllm_fl.ops.trial import Trial, Verdict
+
+if TYPE_CHECKING:
+    from vllm_fl.devices.base import Device
+
+Verdicts = dict[str, Verdict]
+
+
+@dataclass(frozen=True)
+class Choice:
+    spec: Spec
+    backend: str
+    reason: str
+    notes: dict[str, str]
+    """For each back end: its time, or why it was not used."""
+
+    operation: Operation
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "op": self.spec.op,
+            "spec": str(self.spec),
+            "backend": self.backend,
+            "reason": self.reason,
+            "backends": self.notes,
+        }
+
+
+class OpManager:
+    """``gather`` collects a value from every rank, so that all of them choose alike."""
+
+    def __init__(
+        self,
+        device: Device,
+        place: torch.device,
+        mode: Mode | None = None,
+        *,
+        policy: Policy | None = None,
+        gather: Callable[[Verdicts], list[Verdicts]] = lambda verdicts: [verdicts],
+        remeasure: bool = False,
+    ) -> None:
+        self.mode = mode or Mode()
+        self.policy = policy or Policy.read()
+        self._device = device
+        self._place = place
+        self._gather = gather
+        setting = f"{device.name(place.index or 0)} {self.policy.overrides_torch}"
+        self._store = VerdictStore(setting, refresh=remeasure)
+        self._choices: dict[Spec, Choice] = {}
+
+    def resolve(self, spec: Spec) -> Operation:
+        if spec not in self._choices:
+            self._choices[spec] = self._choose(spec)
+        return self._choices[spec].operation
+
+    @property
+    def choices(self) -> list[Choice]:
+        return list(self._choices.values())
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "device": self._device.name(self._place.index or 0),
+            "mode": str(self.mode),
+            "operators": [choice.as_json() for choice in self.choices],
+        }
+
+    def digest(self) -> str:
+        lines = sorted(f"{choice.spec} {choice.backend}" for choice in self.choices)
+        return hashlib.sha256(f"{lines} {self.policy.overrides_torch}".encode()).hexdigest()[:16]
+
+    def _choose(self, spec: Spec) -> Choice:
+        pinned = self.policy.order(spec.op)
+        order = pinned[0] if pinned else backends.NAMES
+        notes = {
+            name: f"not in {pinned[1]}" for name in backends.NAMES if pinned and name not in order
+        }
+        timed = pinned is None and self.policy.trial
+        passed: Verdicts = {}
+        for backend in order:
+            if passed and not timed:
+                notes[backend] = "not needed"
+                continue
+            alone = backend == "reference" and not passed
+            verdict = self._agreed_verdict(spec, backend, timed and not alone)
+            if verdict.problem is None:
+                passed[backend] = verdict
+            notes[backend] = verdict.problem or _describe(verdict)
+
+        if not passed:
+            causes = "; ".join(f"{name}: {notes[name]}" for name in order)
+            self._complain(f"no back end in VLLM_FL_PER_OP can run {spec} ({causes})")
+            backend, reason = "reference", "the last resort"
+        elif len(passed) > 1:
+            backend = min(passed, key=lambda name: passed[name].microseconds or 0)
+            reason = f"the fastest in {self.mode} mode"
+        else:
+            (backend,) = passed
+            reason = f"the first usable one in {pinned[1]}" if pinned else "the only usable one"
+            if not (pinned or timed):
+                reason = "the first that takes it; VLLM_FL_TRIAL is off"
+        operation = Operation(spec.op, backends.module_of(backend, self._device))
+        return Choice(spec, backend, reason, notes, operation)
+
+    def _agreed_verdict(self, spec: Spec, backend: str, timed: bool) -> Verdict:
+        """A kernel must pass on every rank, and is as slow as on the slowest."""
+        refusal = self._refusal(spec, backend)
+        ours = {"refusal": Verdict(refusal)}
+        if refusal is None and self.policy.trial and (timed or backend != "reference"):
+            module = backends.module_of(backend, self._device)
+            ours["trial"] = self._try(
+                Trial(spec, module, str(self._place), self.mode if timed else None)
+            )
+        everyones = self._gather(ours)
+        for verdicts in everyones:
+            if verdicts["refusal"].problem:
+                return verdicts["refusal"]
+        trials = [verdicts.get("trial", Verdict()) for verdicts in everyones]
+        for verdict in trials:
+            if verdict.problem:
+                self._complain(f"{backend} is dropped for {spec}: it {verdict.problem}")
+                return verdict
+        return max(trials, key=lambda verdict: verdict.microseconds or 0)
+
+    def _refusal(self, spec: Spec, backend: str) -> str | None:
+        if backend == "flagos":
+            if refusal := self.policy.flagos_refusal(spec.op):
+                return refusal
+            if not self._device.runs_triton():
+                refusal = f"its Triton kernels do not run on {self._device.type}"
+                if self.policy.overrides_torch:
+                    info_once(f"FlagGems was asked for, but {refusal}; running on without it")
+                return refusal
+        try:
+            kernel = backends.kernels(backends.module_of(backend, self._device)).get(spec.op)
+        except UnavailableError as error:
+            if backend == "flagos":
+                info_once(f"{error}; running on without it")
+            return str(error)
+        return "has no such kernel" if kernel is None else kernel.refusal(spec)
+
+    def _try(self, trial: Trial) -> Verdict:
+        verdict = self._store.get(trial)
+        if verdict is None:
+            verdict = self._device.run_trial(trial)
+            self._store.put(trial, verdict)
+        return verdict
+
+    def _complain(self, message: str) -> None:
+        if self.policy.strict:
+            raise SetupError(f"{message}, and VLLM_FL_STRICT is on.")
+        warning_once(message)
+
+
+def _describe(verdict: Verdict) -> str:
+    return "usable" if verdict.microseconds is None else f"{verdict.microseconds:.1f} us"

@@ -1,0 +1,100 @@
+"""Seeded arguments for each operator, laid out as models pass them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_fl.ops.kernel import Spec
+
+_POSITIONS = 1024
+_EXPERT_BYTES = 2**30
+
+
+class Samples:
+    """Has one method per operator, which gives the arguments for a number of tokens."""
+
+    def __init__(self, spec: Spec, device: torch.device) -> None:
+        self._spec = spec
+        self._device = device
+        # Our own generator leaves the model's seed alone. Only CUDA's is worth its speed.
+        self._source = device if device.type == "cuda" else torch.device("cpu")
+        self._generator = torch.Generator(self._source).manual_seed(0)
+
+    def __call__(self, tokens: int) -> tuple[Any, ...]:
+        return tuple(getattr(self, self._spec.op)(tokens))
+
+    def rms_norm(self, tokens: int) -> list[Any]:
+        size = self._spec["size"]
+        return [self._normal(tokens, size), self._normal(size), 1e-6]
+
+    gemma_rms_norm = rms_norm
+
+    def fused_add_rms_norm(self, tokens: int) -> list[Any]:
+        return [self._normal(tokens, self._spec["size"]), *self.rms_norm(tokens)]
+
+    def silu_and_mul(self, tokens: int) -> list[Any]:
+        return [self._normal(tokens, 2 * self._spec["size"])]
+
+    def gelu_and_mul(self, tokens: int) -> list[Any]:
+        return [*self.silu_and_mul(tokens), self._spec["approximate"]]
+
+    def rotary_embedding(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        # Slices of one projection, so neither is contiguous.
+        query, key, _ = self._normal(tokens, 48, spec["head_size"]).split([32, 8, 8], dim=1)
+        angles = self._uniform(_POSITIONS, spec["rotary_dim"] // 2) * 6
+        cos_sin = torch.cat((angles.cos(), angles.sin()), dim=1).to(self._device, spec.dtype)
+        positions = (self._uniform(tokens) * _POSITIONS).long().to(self._device)
+        return [positions, query, key, cos_sin, spec["neox"]]
+
+    def topk_routing(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        logits = self._normal(tokens, spec["experts"])
+        bias = self._normal(spec["experts"], deviation=0.05) if spec["biased"] else None
+        scale = 2.5 if spec["scaled"] else 1.0
+        return [logits, bias, spec["top_k"], spec["scoring"], spec["renormalize"], scale]
+
+    def grouped_topk(self, tokens: int) -> list[Any]:
+        return [*self.topk_routing(tokens), self._spec["groups"], self._spec["top_groups"]]
+
+    def fused_experts(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        size, inner, top_k = spec["size"], spec["inner"], spec["top_k"]
+        affordable = _EXPERT_BYTES // (3 * size * inner * spec.dtype.itemsize)
+        experts = min(spec["experts"], max(top_k, affordable))
+        w13 = self._normal(experts, 2 * inner, size, deviation=size**-0.5)
+        w2 = self._normal(experts, size, inner, deviation=inner**-0.5)
+        weights, ids = self._uniform(tokens, experts).topk(top_k)
+        routing = [weights.to(self._device), ids.to(self._device, torch.int32)]
+        return [self._normal(tokens, size), w13, w2, *routing, spec["activation"]]
+
+    def _normal(self, *shape: int, deviation: float = 1.0) -> Tensor:
+        values = torch.empty(shape, dtype=self._spec.dtype, device=self._source)
+        return values.normal_(0, deviation, generator=self._generator).to(self._device)
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(
+            shape, dtype=torch.float32, device=self._source, generator=self._generator
+        )
+
+
+def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
+    """Every operator, as a model of this hidden size would use it."""
+    plain = dict(experts=128, top_k=8, renormalize=True)
+    softmax = dict(scoring="softmax", biased=False, scaled=False)
+    sigmoid = dict(scoring="sigmoid", biased=True, scaled=True)
+    experts = dict(size=size, inner=size * 3 // 8, experts=32, top_k=4, activation="silu")
+    return [
+        Spec.of("rms_norm", dtype, size=size),
+        Spec.of("fused_add_rms_norm", dtype, size=size),
+        Spec.of("gemma_rms_norm", dtype, size=size),
+        Spec.of("silu_and_mul", dtype, size=4 * size),
+        Spec.of("gelu_and_mul", dtype, size=4 * size, approximate="tanh"),
+        Spec.of("rotary_embedding", dtype, head_size=128, rotary_dim=128, neox=True),
+        Spec.of("topk_routing", torch.float32, **plain, **softmax),
+        Spec.of("grouped_topk", torch.float32, groups=8, top_groups=4, **plain, **sigmoid),
+        Spec.of("fused_experts", dtype, **experts),
+    ]

@@ -1,0 +1,134 @@
+"""Tries a kernel against the reference, and times it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from vllm_fl.ops import backends
+from vllm_fl.ops.kernel import Mode, Spec
+from vllm_fl.ops.operators import OPERATORS
+from vllm_fl.ops.samples import Samples
+
+TIMED_TOKENS = (2, 32, 512)
+_TRIED_TOKENS = (1, 19)
+# Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_CALLS, _ROUNDS = 10, 7
+_REFERENCE = f"{backends.__name__}.reference"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Plain data, so that a device can hand it to another process."""
+
+    spec: Spec
+    module: str
+    """The back end's module."""
+
+    device: str
+    mode: Mode | None
+    """The mode to time the kernel in, or ``None`` for no timing."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    problem: str | None = None
+    microseconds: float | None = None
+    """Per call: the geometric mean over ``TIMED_TOKENS``."""
+
+    lasting: bool = True
+    """False for a problem that may be gone at the next start."""
+
+
+def run(trial: Trial) -> Verdict:
+    try:
+        with torch.inference_mode():
+            if trial.module != _REFERENCE and (problem := _disagreement(trial)):
+                return Verdict(problem)
+            if trial.mode is None:
+                return Verdict()
+            return Verdict(microseconds=statistics.geometric_mean(timings(trial)))
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
+        return Verdict(f"raised {type(error).__name__}: {first_line}", lasting=lasting)
+
+
+def _disagreement(trial: Trial) -> str | None:
+    spec = trial.spec
+    samples = Samples(spec, torch.device(trial.device))
+    for tokens in _TRIED_TOKENS:
+        args = samples(tokens)
+        # The reference goes first, since a kernel may overwrite its arguments.
+        expected = _comparable(spec, backends.kernels(_REFERENCE)[spec.op].function(*args))
+        found = _comparable(spec, backends.kernels(trial.module)[spec.op].function(*args))
+        for ours, theirs in zip(expected, found, strict=True):
+            if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+                return f"gave {theirs.dtype} {theirs.shape}, not {ours.dtype} {ours.shape}"
+            error = (ours.float() - theirs.float()).abs().max() / ours.float().abs().max()
+            if not error <= _TOLERANCE[spec.dtype]:
+                return f"disagrees with the reference by {float(error):.1%}"
+    return None
+
+
+def _comparable(spec: Spec, results: Any) -> list[torch.Tensor]:
+    found = [t.cpu() for t in (results if isinstance(results, tuple | list) else [results])]
+    if spec.op in ("topk_routing", "grouped_topk"):  # experts may come in any order
+        weights, ids = found
+        return [weights.new_zeros(len(ids), spec["experts"]).scatter_(1, ids.long(), weights)]
+    return found
+
+
+def timings(trial: Trial, eager: Callable[..., Any] | None = None) -> list[float]:
+    """Microseconds per call for each of ``TIMED_TOKENS``; ``eager`` is called for the kernel."""
+    assert trial.mode is not None
+    device = torch.device(trial.device)
+    function = backends.kernels(trial.module)[trial.spec.op].function
+    compiled = (
+        trial.mode.compiled and trial.module == _REFERENCE and OPERATORS[trial.spec.op].inlined
+    )
+    if compiled:
+        torch._dynamo.reset_code(function.__code__)  # each shape counts towards a limit
+        function = torch.compile(function, fullgraph=True)
+    elif eager is not None:
+        function = eager
+    samples, found = Samples(trial.spec, device), []
+    for tokens in TIMED_TOKENS:
+        args = samples(tokens)
+        for arg in args if compiled else ():
+            if isinstance(arg, torch.Tensor) and len(arg) == tokens:
+                torch._dynamo.maybe_mark_dynamic(arg, 0)
+        found.append(_time(function, args, device, trial.mode.graphs))
+    return found
+
+
+def _time(
+    function: Callable[..., Any], args: tuple[Any, ...], device: torch.device, in_graph: bool
+) -> float:
+    def calls() -> None:
+        for _ in range(_CALLS):
+            function(*args)
+
+    calls()
+    work, repeats = calls, 1
+    if in_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            calls()
+        work, repeats = graph.replay, 10  # enough to hide the launch of the graph itself
+    synchronize = torch.get_device_module(device).synchronize
+    best = float("inf")
+    for _ in range(_ROUNDS):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        synchronize()
+        best = min(best, time.perf_counter() - start)
+    return best / (_CALLS * repeats) * 1e6
