@@ -43,12 +43,8 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
             heads = Heads(spec["heads"], spec["head_size"] ** -0.5, window)
             found = query.new_empty(query.shape)
             pages.attend(step, query, heads, found)
-            expected = torch.cat(
-                [
-                    _attend(*tokens[index, : span.stop].float().split(sizes, dim=1), span, heads)
-                    for index, span in enumerate(spans)
-                ]
-            )
+            pairs = zip(tokens, spans, strict=True)
+            expected = torch.cat([_attend(row, sizes, span, heads) for row, span in pairs])
             error = (found.cpu().float() - expected).abs().max() / expected.abs().max()
             if not error <= _TOLERANCE[spec.dtype]:
                 return f"disagrees with the reference by {float(error):.1%}"
@@ -63,7 +59,8 @@ def _empty_pages(spec: Spec, device: torch.device, blocks: int) -> FractalPages 
     return PlainPages(torch.zeros(shape, dtype=spec.dtype, device=device).transpose(1, 2))
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, span: range, heads: Heads) -> Tensor:
+def _attend(tokens: Tensor, sizes: list[int], span: range, heads: Heads) -> Tensor:
+    query, key, value = tokens[: span.stop].float().split(sizes, dim=1)
     grouped = query[span.start :].unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("qkgd,tkd->kgqt", grouped, key) * heads.scale
     positions = torch.arange(span.stop, device="cpu")

@@ -22,7 +22,7 @@ _HIDDEN = -10_000.0  # as the vendor advises: infinity could leave a block's sof
 
 
 class Heads(NamedTuple):
-    count: int
+    number: int
     scale: float
     window: int | None
 
@@ -173,7 +173,7 @@ def _decode(
         key_cache=pages.keys,
         value_cache=pages.values,
         num_kv_heads=pages.kv_heads,
-        num_heads=heads.count,
+        num_heads=heads.number,
         scale_value=heads.scale,
         block_table=batch.table,
         context_lens=keys,
@@ -204,7 +204,7 @@ def _split_fuse(
         mask=mask,
         seq_len=queries,
         num_kv_heads=pages.kv_heads,
-        num_heads=heads.count,
+        num_heads=heads.number,
         scale_value=heads.scale,
         out=result,
     )
@@ -231,7 +231,7 @@ def _fused(
         actual_seq_lengths_kv=batch.keys,
         block_table=batch.table,
         block_size=pages.block_size,
-        num_heads=heads.count,
+        num_heads=heads.number,
         num_key_value_heads=pages.kv_heads,
         scale=heads.scale,
         input_layout="BSH",
@@ -239,7 +239,7 @@ def _fused(
         pre_tokens=heads.window - 1 if heads.window else 2**31 - 1,
         next_tokens=0,
     )
-    output[batch.tokens] = result.view(-1, heads.count, pages.head_size).index_select(0, real)
+    output[batch.tokens] = result.view(-1, heads.number, pages.head_size).index_select(0, real)
 
 
 @cache

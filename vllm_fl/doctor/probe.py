@@ -1,0 +1,70 @@
+"""Imports what an engine would. Each fact is written at once, since any import may abort."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_fl import _machine, _selection
+
+
+def _facts() -> Iterator[dict[str, Any]]:
+    yield {"stage": "import torch"}
+    torch = importlib.import_module("torch")
+    if _machine.package_folder("torch_npu"):
+        yield {"stage": "import torch_npu"}
+        npu = importlib.import_module("torch_npu").npu
+        yield {"npus": npu.device_count()}
+        if npu.device_count():
+            yield {"soc": npu.get_device_name(0)}
+        # torch_npu holds this error back until one of the library's operators is called.
+        atb = sys.modules.get("torch_npu.op_plugin.atb._atb_ops")
+        yield {"atb_missing": getattr(atb, "NNAL_EX", None) is not None}
+
+    yield {"stage": "resolve vLLM's platform"}
+    from vllm.platforms import current_platform
+
+    platform, selection = type(current_platform), _selection.current()
+    yield {"platform": f"{platform.__module__}.{platform.__name__}", "reason": selection.reason}
+    yield {"refused": selection.refused}
+    if (device := getattr(platform, "fl_device", None)) is not None:
+        yield {"stage": "list the operators"}
+        yield {"device": device.name()}
+        yield {"operators": _operators(device, torch.device(device.type))}
+    yield {"stage": None}
+
+
+def _operators(device: Any, place: Any) -> dict[str, str]:
+    """The first back end that takes each operator. No kernel runs."""
+    from dataclasses import replace
+
+    from vllm_fl.ops import OpManager
+    from vllm_fl.ops.policy import Policy
+    from vllm_fl.ops.samples import typical_specs
+
+    manager = OpManager(device, place, policy=replace(Policy.read(), trial=False))
+    for spec in typical_specs(device.dtypes()[0]):
+        manager.resolve(spec)
+    return {choice.spec.op: choice.backend for choice in manager.choices}
+
+
+def main(path: str) -> None:
+    with open(path, "w", buffering=1) as file:
+        try:
+            for fact in _facts():
+                print(json.dumps(fact), file=file)
+        except Exception as error:
+            print(json.dumps({"error": _with_causes(error)}), file=file)
+
+
+def _with_causes(error: BaseException) -> str:
+    text = " ".join(traceback.format_exception_only(error)[-1].split())
+    return f"{text} Caused by {_with_causes(error.__cause__)}" if error.__cause__ else text
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
