@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
 import time
 import uuid
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -13,12 +14,16 @@ import torch
 import torch.distributed as dist
 
 from vllm_fl.weight_transfer import control
+from vllm_fl.weight_transfer.buffers import Buffers
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, within
 
-_LARGE = 32 << 20
+_WINDOW = 16 << 20
+"""Bytes under way, above which no further broadcast starts."""
 
 
-class Broadcasts:
+class Broadcasts(ABC):
+    """Several may be under way, so that each one's handshake hides behind the last one's data."""
+
     name: ClassVar[str]
     packs_up_to: ClassVar[float]
     """The size in bytes above which copying a tensor costs more than a broadcast of its own."""
@@ -26,36 +31,59 @@ class Broadcasts:
     device: torch.device
 
     def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
-        self._timeout = timeout
-        self._options = dist.BroadcastOptions()
-        self._options.rootRank = 0
-        self._options.timeout = timedelta(seconds=timeout)
+        self._timeout = timedelta(seconds=timeout)
         self._group = self._create(store, rank, world_size)
+        self._under_way: deque[tuple[torch.Tensor, list[Any]]] = deque()
+        self._bytes = 0
+        self.buffers = Buffers(self.device)
+        # HCCL connects on first use.
+        self.start(torch.zeros(1, dtype=torch.uint8, device=self.device))
+        self.finish_all()
 
-    def empty(self, nbytes: int) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+    @property
+    def full(self) -> bool:
+        return self._bytes >= _WINDOW
 
-    def broadcast(self, buffer: torch.Tensor) -> None:
+    def start(self, buffer: torch.Tensor) -> None:
+        self._bytes += len(buffer)
+        self._guard(
+            lambda: self._under_way.append((buffer, self._start(buffer) if len(buffer) else []))
+        )
+
+    def finish_oldest(self) -> torch.Tensor:
+        self._guard(lambda: [self._wait(work) for work in self._under_way[0][1]])
+        buffer = self._under_way.popleft()[0]
+        self._bytes -= len(buffer)
+        return buffer
+
+    def finish_all(self) -> None:
+        while self._under_way:
+            self.finish_oldest()
+
+    def close(self) -> None:
+        self._under_way.clear()
+        self._group = None
+
+    def _guard(self, action: Callable[[], object]) -> None:
         try:
-            if buffer.numel():
-                self._broadcast(buffer)
+            action()
             return
         except RuntimeError as error:
             # Only the text is kept: a traceback would hold the group's connections open.
             cause = str(error).partition("\n")[0]
+        limit = within(self._timeout.total_seconds())
         raise Disconnected(
-            f"the other side has gone, or did not finish a broadcast {within(self._timeout)}: "
-            f"{cause}"
+            f"the other side has gone, or did not finish a transfer {limit}: {cause}"
         )
 
-    def close(self) -> None:
-        self._group = None
+    @abstractmethod
+    def _create(self, store: Any, rank: int, world_size: int) -> Any: ...
 
-    def _create(self, store: Any, rank: int, world_size: int) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _start(self, buffer: torch.Tensor) -> list[Any]: ...
 
-    def _broadcast(self, buffer: torch.Tensor) -> None:
-        self._group.broadcast([buffer], self._options).wait()
+    @abstractmethod
+    def _wait(self, work: Any) -> None: ...
 
 
 class Gloo(Broadcasts):
@@ -63,11 +91,17 @@ class Gloo(Broadcasts):
     packs_up_to = 1 << 18
     device = torch.device("cpu")
 
-    def empty(self, nbytes: int) -> torch.Tensor:
-        return host_buffer(nbytes)
-
     def _create(self, store: Any, rank: int, world_size: int) -> Any:
-        return dist.ProcessGroupGloo(store, rank, world_size, self._options.timeout)
+        return dist.ProcessGroupGloo(store, rank, world_size, self._timeout)
+
+    def _start(self, buffer: torch.Tensor) -> list[Any]:
+        # gloo's own broadcast needs a thread each, so that only two would be under way.
+        if self._group.rank():
+            return [self._group.recv([buffer], 0, 0)]
+        return [self._group.send([buffer], rank, 0) for rank in range(1, self._group.size())]
+
+    def _wait(self, work: Any) -> None:
+        work.wait(self._timeout)
 
 
 class HCCL(Broadcasts):
@@ -82,23 +116,26 @@ class HCCL(Broadcasts):
         self.device = torch.device("npu", torch.get_device_module("npu").current_device())
         if plugin.extended_api:
             options = c10d._DistributedBackendOptions()
-            options.store, options.timeout = store, self._options.timeout
+            options.store, options.timeout = store, self._timeout
             options.group_rank, options.group_size = rank, world_size
             options.group_id = store.get("name").decode()
             backend = plugin.creator_fn(options, None)
         else:
-            backend = plugin.creator_fn(store, rank, world_size, self._options.timeout)
+            backend = plugin.creator_fn(store, rank, world_size, self._timeout)
         if isinstance(backend, c10d.ProcessGroup):
             return backend
         group = c10d.ProcessGroup(store, rank, world_size)
         group._set_default_backend(group.BackendType.CUSTOM)
-        group._register_backend(self.device, group.BackendType.CUSTOM, backend)
+        for device in c10d.Backend.backend_capability["hccl"]:
+            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
         return group
 
-    def _broadcast(self, buffer: torch.Tensor) -> None:
+    def _start(self, buffer: torch.Tensor) -> list[Any]:
+        return [self._group.broadcast(buffer, 0)]
+
+    def _wait(self, work: Any) -> None:
         # wait() alone only orders streams, and the next synchronisation would have no limit.
-        work = self._group.broadcast([buffer], self._options)
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self._timeout.total_seconds()
         while not work.is_completed():
             if time.monotonic() > deadline:
                 raise RuntimeError("HCCL is still waiting")
@@ -107,16 +144,6 @@ class HCCL(Broadcasts):
 
 
 BACKENDS: dict[str, type[Broadcasts]] = {kind.name: kind for kind in (Gloo, HCCL)}
-
-
-def host_buffer(nbytes: int) -> torch.Tensor:
-    """malloc maps a large block anew each time, and small pages then take longer than the copy."""
-    if nbytes < _LARGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-    pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def host_store(address: str, timeout: float) -> tuple[Any, int]:

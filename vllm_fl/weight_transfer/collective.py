@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -47,7 +47,6 @@ class TrainerGroup:
             store, port = broadcasts.host_store(address, timeout)
             self._tell(store_port=port)
             self._wire = broadcasts.BACKENDS[backend](store, 0, world_size, timeout)
-            self._wire.broadcast(self._wire.empty(1))  # HCCL connects on first use
         except BaseException as error:
             self.destroy(describe(error))
             raise
@@ -64,18 +63,13 @@ class TrainerGroup:
         if self._wire is None:
             raise Disconnected("this group is closed; initialise the weight transfer again")
         try:
-            self._send(self._wire, weights, buffer_size)
+            with self._releasing_workers(self._wire):
+                self._send(self._wire, weights, buffer_size)
         except (Disconnected, KeyboardInterrupt) as error:
             reasons = [reason for link in self._links if (reason := link.last_words())]
             self.destroy(describe(error))
             if reasons and isinstance(error, Disconnected):
                 raise Disconnected(reasons[0]) from None
-            raise
-        except Exception as error:
-            if self._due:  # the workers are waiting for it
-                self._due.clear()
-                with suppress(Disconnected):
-                    self._tell(error=describe(error))
             raise
 
     def destroy(self, reason: str | None = None) -> None:
@@ -85,37 +79,51 @@ class TrainerGroup:
             self._wire.close()
         self._links, self._wire, self._store = [], None, None
 
+    @contextmanager
+    def _releasing_workers(self, wire: broadcasts.Broadcasts) -> Iterator[None]:
+        """A failure between two broadcasts ends the update, and leaves the group usable."""
+        try:
+            yield
+        except Exception as error:
+            if self._due and not isinstance(error, Disconnected):
+                self._due.clear()
+                self._tell(error=describe(error))
+                wire.finish_all()
+            raise
+
     def _send(self, wire: broadcasts.Broadcasts, weights: Iterable[Weight], size: int) -> None:
-        buffer, count, used = None, 0, 0
-
-        def flush() -> None:
-            nonlocal count, used
-            if buffer is not None and count:
-                self._tell(count=count)
-                wire.broadcast(buffer[:used])
-            count = used = 0
-
+        # An iterator may reuse a tensor's memory for the next one.
+        fleeting = not isinstance(weights, Sequence)
+        buffer = torch.empty(0)
+        room = count = used = 0
         for name, tensor in weights:
             spec = self._next(name, tensor)
-            alone = spec.nbytes > min(size, wire.packs_up_to) or not size
-            if alone or (buffer is not None and aligned(used) + spec.nbytes > len(buffer)):
-                flush()
-            if alone:
-                data = as_bytes(tensor).to(wire.device)
-                self._tell(count=1)
-                wire.broadcast(data)
-            else:
-                if buffer is None:
-                    small = (s for s in self._due if s.nbytes <= wire.packs_up_to)
-                    buffer = wire.empty(min(size, layout(small)[1]))
-                # Copied at once: the trainer may reuse the tensor's memory for the next one.
+            if not count:
+                room, end = _pack(self._due, size, wire.packs_up_to)
+                if room < 2:  # alone, it is copied only to let the iterator go on meanwhile
+                    room, end = int(fleeting and 0 < spec.nbytes <= size), spec.nbytes
+                buffer = wire.buffers.take(end if room else 0)
+            if room:
                 spec.view(buffer, aligned(used)).copy_(tensor.detach())
                 count, used = count + 1, aligned(used) + spec.nbytes
+                if count == room:
+                    self._start(wire, buffer, count)
+                    count = used = 0
+            else:
+                self._start(wire, as_bytes(tensor).to(wire.device), 1)
+                if fleeting:
+                    wire.finish_all()
             self._due.popleft()
-            if not self._due:
-                flush()
-                buffer = None
-        flush()
+        if count:
+            self._start(wire, buffer[:used], count)
+        wire.finish_all()
+        wire.buffers.rest()
+
+    def _start(self, wire: broadcasts.Broadcasts, buffer: torch.Tensor, count: int) -> None:
+        self._tell(count=count)
+        wire.start(buffer)
+        while wire.full:
+            wire.finish_oldest()
 
     def _next(self, name: str, tensor: torch.Tensor) -> Spec:
         if not self._due:
@@ -169,7 +177,6 @@ class WorkerGroup:
             self._link.send(rank=rank, world_size=size, backend=kind.name)
             port = self._expect(f"word that all of world_size {size} have joined")["store_port"]
             self._wire = kind(broadcasts.join_store(address, port, timeout), rank, size, timeout)
-            self._wire.broadcast(self._wire.empty(1))
 
     @property
     def connected(self) -> bool:
@@ -180,17 +187,10 @@ class WorkerGroup:
         with self._closing_on_failure():
             self._expect("the update")
             self._link.send(expects=[spec.row() for spec in specs])
-            done = 0
-            while done < len(specs):
-                message = self._link.receive(specs[done].name)
-                if "error" in message:
-                    break  # between two broadcasts, so the group stays usable
-                batch = specs[done : done + message["count"]]
-                load(self._fetch(self._wire, batch))
-                done += len(batch)
-            else:
-                return
-        raise WeightTransferError(f"the trainer gave up: {message['error']}")
+            reason = self._receive(self._wire, specs, load)
+            self._wire.buffers.rest()
+        if reason is not None:
+            raise WeightTransferError(f"the trainer gave up: {reason}")
 
     def refuse(self, reason: str) -> None:
         """Answer a trainer that has begun an update which this worker will not receive."""
@@ -205,13 +205,24 @@ class WorkerGroup:
             self._wire.close()
         self._wire = None
 
-    @staticmethod
-    def _fetch(wire: broadcasts.Broadcasts, batch: list[Spec]) -> list[Weight]:
-        # A new buffer each time: vLLM keeps a layer's tensors until it has them all.
-        offsets, end = layout(batch)
-        buffer = wire.empty(end)
-        wire.broadcast(buffer)
-        return [(spec.name, spec.view(buffer, at)) for spec, at in zip(batch, offsets, strict=True)]
+    def _receive(
+        self, wire: broadcasts.Broadcasts, specs: list[Spec], load: Callable[[list[Weight]], object]
+    ) -> str | None:
+        """Gives the trainer's reason if it stops early."""
+        started = 0
+        batches: deque[list[Spec]] = deque()
+        while batches or started < len(specs):
+            if batches and (wire.full or started == len(specs) or not self._link.has_message()):
+                load(_unpack(batches.popleft(), wire.finish_oldest()))
+                continue
+            message = self._link.receive(specs[started].name)
+            if "error" in message:
+                wire.finish_all()
+                return str(message["error"])
+            batches.append(specs[started : started + message["count"]])
+            started += len(batches[-1])
+            wire.start(wire.buffers.take(layout(batches[-1])[1]))
+        return None
 
     def _expect(self, wanted: str) -> dict[str, Any]:
         message = self._link.receive(wanted)
@@ -226,3 +237,18 @@ class WorkerGroup:
         except BaseException as error:
             self.close(describe(error))
             raise
+
+
+def _pack(due: Iterable[Spec], size: int, largest: float) -> tuple[int, int]:
+    """How many of the next tensors can share a buffer of at most ``size`` bytes, and its size."""
+    count = end = 0
+    for spec in due:
+        if spec.nbytes > largest or aligned(end) + spec.nbytes > size:
+            break
+        count, end = count + 1, aligned(end) + spec.nbytes
+    return count, end
+
+
+def _unpack(specs: list[Spec], buffer: torch.Tensor) -> list[Weight]:
+    offsets, _ = layout(specs)
+    return [(spec.name, spec.view(buffer, at)) for spec, at in zip(specs, offsets, strict=True)]

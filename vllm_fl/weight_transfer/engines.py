@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.platforms import current_platform
 
+from vllm_fl._log import info_once
+from vllm_fl.ascend import chips
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer import broadcasts, fields, ipc, trainer_calls
 from vllm_fl.weight_transfer.collective import WorkerGroup
@@ -50,7 +52,6 @@ class Engine(WeightTransferEngine):
 class _CollectiveEngine(Engine):
     init_info_cls = fields.CollectiveInitInfo
     update_info_cls = fields.CollectiveUpdateInfo
-    transport: ClassVar[type[broadcasts.Broadcasts]]
 
     trainer_init = staticmethod(trainer_calls.open_group)
     trainer_send_weights = staticmethod(trainer_calls.broadcast_weights)
@@ -63,7 +64,7 @@ class _CollectiveEngine(Engine):
         parallel = self.parallel_config
         index = parallel.data_parallel_index * parallel.world_size + parallel.rank
         workers = (parallel.data_parallel_index + 1) * parallel.world_size
-        self._group = WorkerGroup(self.transport, init_info, index, workers)
+        self._group = WorkerGroup(self._transport(), init_info, index, workers)
 
     def parse_update_info(self, update_dict: dict[str, Any]) -> fields.UpdateInfo:
         info: fields.UpdateInfo = super().parse_update_info(update_dict)
@@ -88,6 +89,9 @@ class _CollectiveEngine(Engine):
         if self._group is not None:
             self._group.close()
         self._group = self._previous = None
+
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        raise NotImplementedError
 
 
 class _IPCEngine(Engine):
@@ -119,12 +123,18 @@ class _IPCEngine(Engine):
 
 
 class GlooWeightTransferEngine(_CollectiveEngine):
-    transport = broadcasts.Gloo
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        return broadcasts.Gloo
 
 
 class HCCLWeightTransferEngine(_CollectiveEngine):
-    transport = broadcasts.HCCL
     needs_npu = True
+
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        if chips.current().every_collective:
+            return broadcasts.HCCL
+        info_once("this chip's HCCL has no broadcast, so new weights arrive over gloo")
+        return broadcasts.Gloo
 
 
 class SharedMemoryWeightTransferEngine(_IPCEngine):

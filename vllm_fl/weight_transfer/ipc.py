@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.weight_transfer.broadcasts import host_buffer
+from vllm_fl.weight_transfer.buffers import Buffers
 from vllm_fl.weight_transfer.errors import WeightTransferError
 from vllm_fl.weight_transfer.fields import IPCUpdateInfo, require_number
 from vllm_fl.weight_transfer.memory import Memory, attach, memory_of
@@ -70,6 +70,7 @@ class Reader:
     def __init__(self, memories: Sequence[Memory]) -> None:
         self._memories = memories
         self._stream: _Stream | None = None
+        self._copies: dict[torch.device, Buffers] = {}
 
     @property
     def inside_stream(self) -> bool:
@@ -85,6 +86,8 @@ class Reader:
 
     def reset(self) -> None:
         self._stream = None
+        for copies in self._copies.values():
+            copies.rest()
 
     def _shared(self, info: IPCUpdateInfo) -> list[Weight]:
         tensors = [attach(handle, self._memories) for handle in info.ipc_handles or ()]
@@ -104,7 +107,9 @@ class Reader:
     def _chunk(self, info: IPCUpdateInfo) -> Iterator[Weight]:
         if info.chunk_capacity is not None:
             require_number("chunk_capacity", info.chunk_capacity, ALIGNMENT)
-            self._stream = _Stream(self._buffer(info, 0), info.chunk_capacity)
+            buffer = self._buffer(info, 0)
+            copies = self._copies.setdefault(buffer.device, Buffers(buffer.device))
+            self._stream = _Stream(buffer, info.chunk_capacity, copies)
         if self._stream is None:
             raise WeightTransferError("a packed update must start with its chunk_capacity")
         yield from self._stream.read(info.specs)
@@ -121,10 +126,11 @@ class Reader:
 
 
 class _Stream:
-    def __init__(self, buffer: torch.Tensor, capacity: int) -> None:
+    def __init__(self, buffer: torch.Tensor, capacity: int, copies: Buffers) -> None:
         self.due: deque[Spec] = deque()
         self._buffer = buffer
         self._capacity = capacity
+        self._copies = copies
         self._tensor = buffer[:0]
         self._filled = 0
 
@@ -138,8 +144,7 @@ class _Stream:
             if count and offset + count > len(self._buffer):
                 raise WeightTransferError(f"{spec.name} lies beyond the shared buffer")
             if not self._filled:
-                on_host = self._buffer.device.type == "cpu"
-                self._tensor = (host_buffer if on_host else self._buffer.new_empty)(spec.nbytes)
+                self._tensor = self._copies.take(spec.nbytes)
             self._tensor[self._filled : self._filled + count] = self._buffer[offset:][:count]
             self._filled, offset = self._filled + count, aligned(offset + count)
             if self._filled == spec.nbytes:

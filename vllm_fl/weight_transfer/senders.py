@@ -17,7 +17,7 @@ from vllm_fl.weight_transfer.errors import WeightTransferError, describe, time_l
 from vllm_fl.weight_transfer.fields import require_number
 from vllm_fl.weight_transfer.specs import ALIGNMENT, Spec, Weight, columns, layout
 
-DEFAULT_BUFFER_SIZE = 64 << 20
+DEFAULT_BUFFER_SIZE = 16 << 20
 
 _Self = TypeVar("_Self", bound="Sender")
 
@@ -34,12 +34,10 @@ class Sender:
     def send(self, weights: Mapping[str, torch.Tensor] | Iterable[Weight]) -> None:
         """Update the engine with tensors under their checkpoint names. Repeat it if it fails."""
         pairs = list(weights.items() if isinstance(weights, Mapping) else weights)
-        self.stream([Spec.of(name, tensor) for name, tensor in pairs], pairs)
+        self._stream([Spec.of(name, tensor) for name, tensor in pairs], pairs)
 
     def stream(self, specs: Sequence[Spec], weights: Iterable[Weight]) -> None:
         """The same for tensors that come one at a time, in the order of ``specs``."""
-        if not specs:
-            raise WeightTransferError("there are no weights to send")
         self._stream(specs, _as_announced(specs, weights))
 
     def close(self) -> None:
@@ -106,7 +104,7 @@ class CollectiveSender(Sender):
 
     def _stream(self, specs: Sequence[Spec], weights: Iterable[Weight]) -> None:
         group = self._group or self._connect()
-        info = columns(specs) | {"manifest": [spec.row() for spec in specs]}
+        info = columns(specs) | _manifest(specs)
         self._call(self._client.start_weight_update)
         self._call(
             lambda: self._client.update_weights(info),
@@ -157,7 +155,7 @@ class IPCSender(Sender):
         self._client.init_weight_transfer_engine(self._init_info)
 
     def _stream(self, specs: Sequence[Spec], weights: Iterable[Weight]) -> None:
-        opening = [{"manifest": [spec.row() for spec in specs]}]
+        opening = [_manifest(specs)]
 
         def deliver(info: dict[str, Any]) -> None:
             self._client.update_weights(info | (opening.pop() if opening else {}))
@@ -165,6 +163,12 @@ class IPCSender(Sender):
         self._client.start_weight_update()
         ipc.send(weights, deliver, min(self._buffer_size, layout(specs)[1] + ALIGNMENT))
         self._client.finish_weight_update()
+
+
+def _manifest(specs: Sequence[Spec]) -> dict[str, Any]:
+    if not specs:
+        raise WeightTransferError("there are no weights to send")
+    return {"manifest": [spec.row() for spec in specs]}
 
 
 def _as_announced(specs: Sequence[Spec], weights: Iterable[Weight]) -> Iterator[Weight]:
