@@ -1,0 +1,336 @@
+"""A trainer in another process updates a live engine, which then computes what transformers does.
+
+The tests of one engine run in a row, each on the weights that the last one left.
+"""
+
+import base64
+import itertools
+import os
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import engines, models, processes, trainers
+from support.trainers import PROMPTS, STEPS, Refused
+from vllm_fl.weight_transfer import WeightTransferError
+from vllm_fl.weight_transfer.clients import client_for
+from vllm_fl.weight_transfer.specs import Spec, columns
+
+pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.17")]
+
+ROOT = Path(__file__).parents[2]
+SEEDS = itertools.count(1)
+SHORT = 2
+"""The time limit, in seconds, where a test waits for it to pass."""
+
+ON_20, ON_35 = pytest.mark.full("0.20.2"), pytest.mark.full("0.35.0")
+# Qwen2 has biases, and a loader that passes over unknown names. Gemma ties its embeddings.
+ENGINES = {
+    ("llm", "nccl", 2, "qwen2"): [],
+    ("llm", "ipc", 1, "gemma3"): [],
+    ("spawned", "nccl", 1, "llama"): [pytest.mark.full("0.20.2", "0.35.0")],
+    ("http", "ipc", 2, "llama"): [ON_20],
+    ("llm", "gloo", 1, "llama"): [ON_35, pytest.mark.releases(">=0.22")],
+    ("llm", "nccl", 1, "gemma3"): [pytest.mark.full],
+    ("llm", "ipc", 2, "qwen2"): [pytest.mark.full],
+    ("http", "nccl", 2, "gemma3"): [pytest.mark.full],
+    ("http", "ipc", 1, "llama"): [pytest.mark.full],
+}
+
+
+def pytest_generate_tests(metafunc):
+    """Each test runs on every engine whose route and backend its ``only`` allows."""
+    wanted = getattr(metafunc.function, "only", [])
+    cases = [
+        pytest.param(key, marks=marks, id="{}-{}-tp{}-{}".format(*key))
+        for key, marks in ENGINES.items()
+        if all(set(words.split("|")) & set(key) for words in wanted)
+    ]
+    metafunc.parametrize("live", cases, indirect=True, scope="module")
+
+
+def only(*words):
+    def mark(test):
+        test.only = words
+        return test
+
+    return mark
+
+
+@pytest.fixture(scope="module")
+def live(request, tmp_path_factory):
+    route, backend, workers, shape = request.param
+    model = models.tiny(shape, tmp_path_factory.mktemp(shape))
+    if route != "llm":
+        trainers.add_tokenizer(model)
+    with trainers.live(model, route, backend, workers) as live:
+        yield live
+
+
+def new_weights(live):
+    reference = trainers.trained(live.model, next(SEEDS))
+    return reference.model.state_dict(), reference.greedy(PROMPTS, STEPS)
+
+
+def specs_of(weights):
+    return [Spec.of(*weight) for weight in weights.items()]
+
+
+def assert_update_lands(live, **options):
+    weights, expected = new_weights(live)
+    outcome = trainers.run(lambda engine: live.sender(engine, **options).send(weights), live.target)
+    assert outcome.error is None
+    assert live.tokens() == expected
+
+
+def assert_serves_nothing(live, cause):
+    with pytest.raises(Refused) as refusal:
+        live.tokens()
+    # Older servers replace the reason with a general one.
+    assert re.search(f"half updated.*{cause}|^500 .*Internal server error", str(refusal.value))
+
+
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
+def test_tokens_equal_transformers_on_the_new_weights(live, packed):
+    weights, expected = new_weights(live)
+    assert live.tokens() == live.tokens() != expected  # the second answer comes from the cache
+    if not isinstance(live.target, str):
+        assert engines.metric(live.target, "vllm:prefix_cache_hits") > 0
+
+    def train(engine):
+        with live.sender(engine, packed=packed) as sender:
+            sender.send({name: tensor.flip(0) for name, tensor in weights.items()})
+            sender.send(weights)
+
+    assert trainers.run(train, live.target).error is None
+    assert live.tokens() == expected
+    assert not trainers.shared_buffers()
+
+
+@only("nccl")
+@pytest.mark.releases("<0.27")
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
+def test_a_trainer_written_for_nccl_runs_unchanged(live, packed):
+    weights, expected = new_weights(live)
+    init = dict(
+        master_address="127.0.0.1", master_port=trainers.free_port(), world_size=live.workers + 1
+    )
+    packing = dict(packed=packed, packed_buffer_size_bytes=30_000, packed_num_buffers=2)
+
+    def train(engine):
+        from vllm.distributed.weight_transfer import nccl_engine as nccl
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        client = client_for(engine, None)
+        with trainers.meanwhile(client.init_weight_transfer_engine, init | {"rank_offset": 1}):
+            group = nccl.NCCLWeightTransferEngine.trainer_init(init)
+        client.start_weight_update()
+        with trainers.meanwhile(client.update_weights, columns(specs_of(weights)) | packing):
+            if packed:
+                args = nccl.NCCLTrainerSendWeightsArgs(group=group, **packing)
+                nccl.NCCLWeightTransferEngine.trainer_send_weights(iter(weights.items()), args)
+            else:
+                for tensor in weights.values():
+                    group.broadcast(tensor, src=0, stream=None)
+        client.finish_weight_update()
+
+    assert trainers.run(train, live.target).error is None
+    assert live.tokens() == expected
+
+
+@only("http", "ipc")
+@pytest.mark.releases("<0.21")
+def test_a_trainer_written_for_cuda_ipc_runs_unchanged(live):
+    weights, expected = new_weights(live)
+
+    def train(url):
+        from vllm.distributed.weight_transfer import ipc_engine as ipc
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        args = ipc.IPCTrainerSendWeightsArgs(mode="http", url=url)
+        ipc.IPCWeightTransferEngine.trainer_send_weights(iter(weights.items()), args)
+
+    assert trainers.run(train, live.target).error is None
+    assert live.tokens() == expected
+
+
+@only("llm|spawned")
+@pytest.mark.releases(">=0.28")
+def test_vllms_trainer_factory_reaches_the_engine(live):
+    reference = trainers.trained(live.model, next(SEEDS))
+
+    def train(engine):
+        from vllm.distributed import weight_transfer as transfer
+        from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
+        from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        info = NCCLTrainerInitInfo("127.0.0.1", trainers.free_port(), live.workers + 1, rank=0)
+        connect = transfer.HTTPVLLMWeightSyncClient if isinstance(engine, str) else None
+        trainer = transfer.WeightTransferTrainerFactory.trainer_init(
+            IPCTrainerInitInfo(packed=True, rank=0) if live.backend == "ipc" else info,
+            client=connect(engine) if connect else client_for(engine, None),
+            source=transfer.ModuleSource(reference.model),
+        )
+        trainer.send_weights()
+        trainer.shutdown()
+
+    assert trainers.run(train, live.target).error is None
+    assert live.tokens() == reference.greedy(PROMPTS, STEPS)
+
+
+@only("llm")
+def test_a_running_request_goes_on_with_the_new_weights(live):
+    from vllm import SamplingParams
+
+    reference = trainers.trained(live.model, next(SEEDS))
+    core, prompt = live.target.llm_engine, PROMPTS[1]
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True, detokenize=False)
+    tokens = []
+
+    def train(engine):
+        sender = live.sender(engine)
+        engine.enqueue_request()
+        sender.send(reference.model.state_dict())
+
+    class Busy:
+        def __getattr__(self, name):
+            return getattr(live.target, name)
+
+        def enqueue_request(self):
+            core.add_request("running", {"prompt_token_ids": prompt}, params)
+            core.step()
+
+    assert trainers.run(train, Busy()).error is None
+    while core.has_unfinished_requests():
+        for output in core.step():
+            tokens = list(output.outputs[0].token_ids)
+    assert len(tokens) == 100
+    assert reference.greedy([prompt + tokens[:-STEPS]], STEPS) == [tokens[-STEPS:]]
+
+
+NORM, LAYER = "model.norm.weight", "model.layers.1"
+BAD_WEIGHTS = [
+    ({"model.layers.1.mlp.typo.weight": torch.ones(3)}, "does not take .*typo.weight"),
+    ({"model.layers.7.mlp.down_proj.weight": torch.ones(64, 128)}, "does not take .*layers.7"),
+    ({f"{LAYER}.mlp.down_proj.bias": torch.ones(64)}, "down_proj.bias"),
+    ({NORM: torch.ones(65)}, rf"does not take {NORM} as float32 \[65\]"),
+    ({NORM: torch.ones(64, dtype=torch.int32)}, f"{NORM} as int32 .*dtype is torch.float32"),
+    ({f"{LAYER}.mlp.down_proj.weight": torch.ones(128, 64)}, "does not take .*down_proj"),
+    ({f"{LAYER}.mlp.up_proj.weight": torch.ones(120, 64)}, "does not take .*up_proj"),
+    ({f"{LAYER}.mlp.up_proj.weight": torch.ones(136, 64)}, "up_proj.weight is too large"),
+    ({f"{LAYER}.self_attn.k_proj.weight": None}, "does not fill .*qkv_proj"),
+]
+
+
+def test_bad_weights_are_refused_before_any_changes(live):
+    before, (weights, _) = live.tokens(), new_weights(live)
+
+    def train(engine):
+        sender, errors = live.sender(engine), []
+        for change, _ in BAD_WEIGHTS:
+            with pytest.raises(WeightTransferError) as error:
+                sender.send({n: t for n, t in (weights | change).items() if t is not None})
+            errors.append(str(error.value))
+        return errors
+
+    outcome = trainers.run(train, live.target)
+    assert outcome.error is None
+    for error, (_, expected) in zip(outcome.value, BAD_WEIGHTS, strict=True):
+        assert re.search(expected, error)
+    assert live.tokens() == before
+    assert_update_lands(live)
+
+
+@only("ipc")
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dtype_names": ["float33"]}, "'float33', which torch lacks"),
+        ({"shapes": []}, "1 names, but 0 shapes"),
+        ({"colour": "red"}, "colour"),
+        ({"ipc_handles": [{"far/cpu": {}}]}, "is for far/cpu"),
+    ],
+    ids=["dtype", "lengths", "field", "host"],
+)
+def test_a_malformed_request_changes_nothing(live, change, message):
+    before = live.tokens()
+    info = {"names": [NORM], "dtype_names": ["float32"], "shapes": [[64]], "ipc_handles": [{}]}
+    live.client.start_weight_update()
+    with pytest.raises(WeightTransferError, match=f"{message}.*no weight has changed"):
+        live.client.update_weights(info | change)
+    assert live.tokens() == before
+
+
+@only("ipc")
+def test_nothing_is_unpickled_without_vllms_opt_in(live, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    live.client.start_weight_update()
+    with pytest.raises(WeightTransferError, match="VLLM_ALLOW_INSECURE_SERIALIZATION"):
+        text = base64.b64encode(pickle.dumps(Payload())).decode()
+        live.client.update_weights({"ipc_handles_pickled": text})
+    assert not (tmp_path / "unpickled").exists()
+
+
+def break_off(live, action, **options):
+    weights, _ = new_weights(live)
+
+    def train(engine):
+        sender = live.sender(engine, timeout=SHORT)
+        sender.stream(specs_of(weights), trainers.halfway(weights, action))
+
+    return trainers.run(train, live.target, **options)
+
+
+def test_a_dead_trainer_leaves_nothing_served_until_a_repeat(live):
+    assert break_off(live, trainers.die).error == "killed"
+    cause = f"did not continue within {SHORT} s" if live.backend == "ipc" else "trainer has gone"
+    assert_serves_nothing(live, cause)
+    assert_update_lands(live)
+    assert not trainers.shared_buffers()
+
+
+@only("llm", "nccl|gloo")
+def test_a_stalled_trainer_is_given_up_on(live):
+    (error,) = break_off(live, trainers.freeze, until_engine_fails=True).engine_errors
+    assert re.search(f"did not send model.layers.* within {SHORT} s.*half updated", error)
+    assert_serves_nothing(live, "did not send")
+    assert_update_lands(live)
+
+
+@only("llm")
+@pytest.mark.releases("<0.34")
+def test_updating_a_part_does_not_excuse_the_rest(live):
+    assert "ZeroDivisionError" in break_off(live, lambda: 1 / 0).error
+    part = {NORM: torch.ones(64)}
+    assert trainers.run(lambda engine: live.sender(engine).send(part), live.target).error is None
+    assert_serves_nothing(live, "must be sent again")
+    assert_update_lands(live)
+
+
+@only("llm", "nccl|gloo")
+@pytest.mark.parametrize("excess", [-1, 1])
+def test_a_wrong_world_size_is_named(live, excess):
+    size = live.workers + 1 + excess
+    outcome = trainers.run(lambda e: live.sender(e, world_size=size, timeout=SHORT), live.target)
+    assert "world_size" in outcome.error
+    assert all("world_size" in error for error in outcome.engine_errors)
+    assert_update_lands(live)
+
+
+@only("spawned")
+def test_the_example_in_the_docs(live):
+    example = ROOT / "examples" / "weight_transfer.py"
+    assert example.read_text() in (ROOT / "docs" / "weight-transfer.md").read_text()
+    process = processes.python(str(example), live.model, live.target)
+    assert process.returncode == 0, process.stderr[-4000:]
+    assert "the server agrees with the trainer" in process.stdout
