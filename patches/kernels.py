@@ -13,6 +13,7 @@ PATCHES = [
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
+        aliases=False,  # vLLM always calls it through its module
         why="Plain top-k routing, through our operators.",
         remove_when=_REMOVE_WHEN,
     ),
@@ -23,6 +24,7 @@ PATCHES = [
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
+        aliases=False,
         why="Top-k routing by sigmoid scores, through our operators.",
         remove_when=_REMOVE_WHEN,
     ),

@@ -4,16 +4,18 @@ from patchkit import Patch, Ref, Wrap
 from vllm_fl.guards import without_vllm_kernels
 
 _MOE = "vllm.model_executor.layers.fused_moe"
+_ROUTER = f"{_MOE}.router.grouped_topk_router:GroupedTopKRouter._compute_routing"
 _REMOVE_WHEN = "vLLM lets a platform choose the router."
 
 PATCHES = [
     Patch(
         id="moe.grouped-topk-router",
-        target=f"{_MOE}.router.grouped_topk_router:GroupedTopKRouter._compute_routing",
+        target=_ROUTER,
         change=Wrap(Ref("vllm_fl.moe.router:compute_routing")),
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
+        uses=[_ROUTER],  # we follow its rules, so a change to them must show as drift
         why="Routes grouped experts in float32, with the device's fastest kernel.",
         remove_when=_REMOVE_WHEN,
     ),

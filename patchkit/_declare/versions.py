@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -11,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 _TAGLESS_RELEASES = {(0, 1), (0, 0, 1)}
 
 
+@cache
 def release_of(text: str | None) -> Version | None:
     """The release that a version belongs to, or ``None`` where it does not tell.
 
@@ -26,6 +28,7 @@ def release_of(text: str | None) -> Version | None:
     return Version(".".join(map(str, version.release)))
 
 
+@cache
 def in_range(versions: str, version: str | None) -> bool | None:
     """Whether a version lies in a PEP 440 range; ``None`` if that hangs on an unknown version."""
     if not versions:

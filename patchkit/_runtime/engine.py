@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from packaging.version import Version
+
 from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Phase
 from patchkit._errors import RequiredPatchError, describe_error
 from patchkit._log import get_logger
@@ -44,6 +46,11 @@ class Engine:
         self._facts: dict[str, Any] = {}
         self._settings: Settings | None = None
         self._setting: Setting | None = None
+
+    @property
+    def host_version(self) -> Version | None:
+        """The release number that ranges are compared with, or ``None`` where it is unknown."""
+        return self._host().release
 
     @property
     def role(self) -> str:

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from vllm_fl import _machine
 from vllm_fl._errors import SetupError
+from vllm_fl._log import warning_once
 
 OLDEST = (0, 13)
 NEWEST = (0, 35)
@@ -17,10 +18,8 @@ SUPPORTED = f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
 def require_supported(version: Version | None) -> None:
     if version is not None and version.release[:2] < OLDEST:
         raise SetupError(f"vllm-fl supports vLLM {SUPPORTED}, and this is vLLM {version}.")
-
-
-def is_newer_than_known(version: Version | None) -> bool:
-    return version is not None and version.release[:2] > NEWEST
+    if version is not None and version.release[:2] > NEWEST:
+        warning_once(f"vllm-fl supports vLLM {SUPPORTED}; vLLM {version} is newer, and may not run")
 
 
 def has_first_runner() -> bool:

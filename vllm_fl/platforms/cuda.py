@@ -75,7 +75,7 @@ class CUDAPlatform(PortablePlatform):
 
     @classmethod
     def is_current_stream_capturing(cls) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return bool(torch.cuda.is_current_stream_capturing())
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
