@@ -153,8 +153,10 @@ def measure_engines(model: str, weights: list[Weight]) -> None:
             worker_extension_cls=f"{Path(__file__).stem}.Pid",
         )
         (pid,) = llm.collective_rpc("benchmark_pid")
+        # Once, because a worker keeps its buffers. The smaller size comes first.
+        worker, trainer = watch_memory(pid), watch_memory()
         for size in (DEFAULT_BUFFER_SIZE, 64 * MIB):
-            worker, trainer, times = watch_memory(pid), watch_memory(), []
+            times = []
             with kind(llm, buffer_size=size) as sender:
                 for _ in range(3):
                     start = time.perf_counter()

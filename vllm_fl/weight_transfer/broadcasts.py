@@ -17,7 +17,7 @@ from vllm_fl.weight_transfer import control
 from vllm_fl.weight_transfer.buffers import Buffers
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, within
 
-_WINDOW = 16 << 20
+_WINDOW = 32 << 20
 """Bytes under way, above which no further broadcast starts."""
 
 

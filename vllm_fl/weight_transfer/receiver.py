@@ -139,24 +139,22 @@ class Receiver:
         update = self._update
         return self._rehearsal.gap(update.written) if update.in_checkpoint_format else None
 
-    @torch.no_grad()
     def _load_weights(self, weights: list[Weight]) -> None:
         # The reload starts only now, so an update that never arrives leaves the model as it was.
         update = self._update
         update.changed = True
         if not update.in_checkpoint_format:
             for name, tensor in weights:
-                self._model.get_parameter(name).copy_(tensor)
+                self._model.get_parameter(name).data.copy_(tensor)
             return
-        with torch.device(self._worker.device):
+        with torch.no_grad(), torch.device(self._worker.device):
             if not update.reloading:
                 update.reloading = True
                 compat.start_reload(self._model)
             self._model.load_weights(weights)
 
-    @torch.no_grad()
     def _finish_reload(self) -> None:
         if self._update.reloading:
-            with torch.device(self._worker.device):
+            with torch.no_grad(), torch.device(self._worker.device):
                 compat.finish_reload(self._model, self._worker.model_config, self._worker.device)
             self._update.reloading = False

@@ -37,7 +37,7 @@ class Spec(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * int(self.dtype.itemsize)
 
     @property
     def dtype_name(self) -> str:
