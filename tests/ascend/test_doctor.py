@@ -54,6 +54,7 @@ def test_torch_npu_without_cann_and_for_another_torch(tmp_path):
     assert "torch_npu 2.7.1 is not made for torch" in advice["version-mismatch"]
 
 
+@pytest.mark.full("0.13.0")
 def test_a_cuda_torch_beside_torch_npu_that_aborts(tmp_path):
     source = "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()"
     report, advice = doctor(**install(tmp_path, "torch_npu", version("torch"), source, BACKEND))
@@ -62,6 +63,7 @@ def test_a_cuda_torch_beside_torch_npu_that_aborts(tmp_path):
     assert "install the CPU build of torch" in advice["cuda-torch"]
 
 
+@pytest.mark.full("0.13.0")
 def test_binaries_for_another_chip(tmp_path):
     (tmp_path / "opp/built-in/op_impl/ai_core/tbe/kernel/ascend910b").mkdir(parents=True)
     (tmp_path / "aarch64-linux").mkdir()
@@ -76,6 +78,7 @@ def test_binaries_for_another_chip(tmp_path):
     assert "built for ascend910b1" in advice["other-chip"]
 
 
+@pytest.mark.full("0.13.0")
 def test_two_platform_plugins(tmp_path):
     source = "def register(): return 'vllm.platforms.interface.UnspecifiedPlatform'"
     entry = "[vllm.platform_plugins]\nrival = rival:register\n"

@@ -91,6 +91,7 @@ def test_tokens_follow_transformers(tmp_path, chip, shape, ranks, dtype, operato
     assert found["prefix_hits"] >= 128
     assert found["sampled"][0] == found["sampled"][1]
     assert not {"failed", "displaced"} & set(found["patches"].values()), outcome.output
+    assert "but the original" not in outcome.output
     for index, rank in enumerate(found["ranks"]):
         assert (rank["device"], rank["pinned"]) == (f"npu:{index}", True)
         called = {name for name in rank["calls"] if "npu_" in name}

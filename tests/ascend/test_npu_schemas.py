@@ -9,7 +9,7 @@ import torch
 import vllm_fl
 from support import npu, npu_wheels
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.full("0.13.0")]  # no release changes the answer
 
 WHEELS = ("2.9.0", "2.11.0", "2.14.0")
 SIMULATOR = npu.SIMULATOR / "torch_npu"

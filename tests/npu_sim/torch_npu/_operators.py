@@ -94,7 +94,7 @@ def npu_format_cast(input, acl_format):
     return _formatted(input.clone(memory_format=torch.contiguous_format), acl_format)
 
 
-@operator(*EVERY_CHIP)
+@operator(*EVERY_CHIP, None)
 def get_npu_format(input):
     return _memory.format_of(input)
 
