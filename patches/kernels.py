@@ -3,6 +3,7 @@
 from patchkit import Patch, Ref, Replace
 from vllm_fl.guards import on_cuda_without_kernels, without_vllm_kernels
 
+_FIX_PASS = "fix_functionalization:FixFunctionalizationPass.__call__"
 _REMOVE_WHEN = "vLLM falls back to torch where the kernel is missing."
 
 PATCHES = [
@@ -27,6 +28,19 @@ PATCHES = [
         aliases=False,
         why="Top-k routing by sigmoid scores, through our operators.",
         remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="kernels.fix-functionalization",
+        target=(
+            f"vllm.compilation.passes.utility.{_FIX_PASS}",
+            f"vllm.compilation.{_FIX_PASS}",
+        ),
+        change=Replace(Ref("vllm_fl.shims.runner:leave_graph")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="This compiler pass speeds up vLLM's own kernels, and raises where they are missing.",
+        remove_when="The pass looks only for kernels that exist.",
     ),
     Patch(
         id="kernels.repetition-penalties",

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
+from types import FunctionType
 
 from patchkit._checks import objects, rules
 from patchkit._checks.findings import Finding
@@ -72,7 +73,7 @@ def check_drift(
     for places in reviewed_symbols(patch, target):
         known = {mark for place in places for mark in recorded.get(str(place), {}).values()}
         for place in places if known else ():
-            mark = source.fingerprint(place)
+            mark = source.fingerprint(_definition_of(place))
             if mark is not None:
                 changed += [] if mark in known else [str(place)]
                 break
@@ -82,6 +83,16 @@ def check_drift(
         f"the body of {' and '.join(changed)} in {host or patch_set.host} is not one that was "
         "reviewed; `patchkit check` shows what changed"
     )
+
+
+def _definition_of(place: Target) -> Target:
+    """Where an imported function comes from, which spares parsing all of its importer."""
+    value = getattr(sys.modules.get(place.module), "__dict__", {}).get(".".join(place.path))
+    if type(value) is FunctionType and not place.is_entry and value.__qualname__.isidentifier():
+        home = sys.modules.get(value.__module__)
+        if getattr(home, "__dict__", {}).get(value.__qualname__) is value:
+            return Target.parse(f"{value.__module__}:{value.__qualname__}")
+    return place
 
 
 class _RunningHost:

@@ -84,7 +84,7 @@ def _signature(value: Any) -> inspect.Signature | None:
 
 
 def _raw(owner: object, name: str) -> object:
-    if isinstance(owner, FunctionType | ModuleType):
+    if issubclass(type(owner), FunctionType | ModuleType):  # isinstance would believe a proxy
         return object.__getattribute__(owner, "__dict__").get(name, _ABSENT)
     return inspect.getattr_static(owner, name, _ABSENT)
 

@@ -54,6 +54,11 @@ def test_attention_is_ours_inside_vllms_operator(llm):
     assert list(layers.values()) == [expected] * 30
 
 
+def test_norms_and_gates_go_through_the_dispatcher(llm):
+    (choices,) = llm.collective_rpc("probe_operators")
+    assert {"rms_norm", "silu_and_mul"} <= {choice["op"] for choice in choices}
+
+
 def test_no_patch_failed(llm):
     (statuses,) = llm.collective_rpc("probe_patches")
     assert "applied" in statuses.values()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import engines, models
+from vllm_fl.devices.cpu import CPU
 
 pytestmark = pytest.mark.engine
 
@@ -94,9 +95,14 @@ def test_a_parent_that_used_threads_can_fork_an_engine_that_does(tmp_path, monke
         torch.set_num_threads(1)
 
 
-@pytest.mark.full
-def test_vllms_compiled_mode_gives_the_same_tokens(tmp_path):
-    model = models.tiny("llama", tmp_path)
+@pytest.mark.full("0.13.0")
+def test_vllms_compiled_mode_gives_the_same_tokens(tmp_path, monkeypatch):
+    # With an in-place kernel among them, which the compiler must keep opaque.
+    monkeypatch.setattr(CPU, "vendor_kernels", "support.toy_kernels")
+    monkeypatch.setenv("VLLM_FL_PER_OP", "rms_norm=vendor")
+    model = models.tiny("qwen3-moe", tmp_path)
     with engines.running_tiny(model, compilation_config={"mode": 3}, max_num_seqs=8) as llm:
         assert engines.greedy(llm, PROMPTS, 8) == models.Reference(model).greedy(PROMPTS, 8)
+        (choices,) = llm.collective_rpc("probe_operators")
+    assert "fused_add_rms_norm" in {c["op"] for c in choices if c["backend"] == "vendor"}
     assert any(Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache").iterdir())

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.rotary_embedding import (
     YaRNScalingRotaryEmbedding,
 )
 
+from vllm_fl.compat.layers import sharded_norms
 from vllm_fl.ops.current import resolve
 
 
@@ -142,3 +143,13 @@ def register() -> None:
     rotaries = (PlainRotary, Llama3Rotary, LinearRotary, YaRNRotary, DeepseekRotary)
     for layer in (RMSNorm, GemmaRMSNorm, SiluAndMul, GeluAndMul, *rotaries):
         CustomOp.register_oot(layer, name=layer.__bases__[-1].__name__)
+
+
+@cache
+def register_for_transformers_backend() -> None:
+    """vLLM substitutes a layer by its exact name, and that backend has subclasses of its own."""
+    for base, theirs in sharded_norms().items():
+        ours = {"RMSNorm": RMSNorm, "GemmaRMSNorm": GemmaRMSNorm}[base]
+        layer = type(theirs.__name__, (theirs, ours), {})
+        globals()[layer.__name__] = layer  # compiled artifacts are pickled with their classes
+        CustomOp.register_oot(layer, name=theirs.__name__)

@@ -33,6 +33,8 @@ class WorkerOperators:
         native = device.has_vllm_kernels()
         if not native or asked or not self.manager.mode.compiled:
             layers.register()
+            if vllm_config.model_config.using_transformers_backend():
+                layers.register_for_transformers_backend()
         if not native or "fused_experts" in asked:
             method.register()
 

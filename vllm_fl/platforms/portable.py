@@ -42,6 +42,9 @@ class PortablePlatform(FLPlatform):
         vllm_config.parallel_config.disable_custom_all_reduce = True
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
+        if vllm_config.compilation_config.compile_sizes is None:
+            # vLLM fills this in only along with graph sizes, and no compiled shape runs without it.
+            vllm_config.compilation_config.compile_sizes = []
         if (model := vllm_config.model_config) is None:
             return
         unsupported.check_config(vllm_config, cls.device_name)

@@ -31,6 +31,10 @@ def apply_platform_defaults(original: Callable[[Any], None], config: Any) -> Non
     original(config)
 
 
+def leave_graph(self: Any, graph: Any) -> None:
+    pass
+
+
 def weak_ref_tensor(tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
         return tensor

@@ -4,9 +4,11 @@ import ast
 import inspect
 
 import pytest
+import torch
 from vllm import _custom_ops
 
 from vllm_fl.ops.backends import cuda
+from vllm_fl.shims.runner import weak_ref_tensor
 
 pytestmark = pytest.mark.vllm
 
@@ -20,3 +22,11 @@ def test_every_call_binds():
     assert len(calls) == 5
     for call in calls:
         inspect.signature(getattr(_custom_ops, call.func.attr)).bind(*call.args)
+
+
+def test_a_weak_view_shares_memory_without_owning_it():
+    owner = torch.arange(12.0).view(3, 4)
+    view = weak_ref_tensor(owner[1:, ::2])
+    owner += 1
+    assert view.tolist() == [[5, 7], [9, 11]]
+    assert view.untyped_storage()._cdata != owner.untyped_storage()._cdata
