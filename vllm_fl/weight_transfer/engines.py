@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.platforms import current_platform
 
 from vllm_fl._log import info_once
 from vllm_fl.ascend import chips
 from vllm_fl.compat import weight_transfer as compat
+from vllm_fl.compat.weight_engine import WeightTransferEngine
 from vllm_fl.weight_transfer import broadcasts, fields, ipc, trainer_calls
 from vllm_fl.weight_transfer.collective import WorkerGroup
 from vllm_fl.weight_transfer.errors import WeightTransferError
