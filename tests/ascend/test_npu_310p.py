@@ -49,6 +49,7 @@ def assert_each_choice_is_logged_once(log):
     assert [log.count(f"Ascend 310P: {choice}") for choice in CHOICES] == [1] * len(CHOICES), log
 
 
+@pytest.mark.full("0.20.2")
 def test_it_starts(tmp_path):
     model = checkpoint(tmp_path)
     outcome = npu.run(generate, "310P", model, VLLM_FL_PREFER="vendor", VLLM_FL_STRICT="1")

@@ -58,7 +58,7 @@ def case(chip, shape, ranks, dtype, operators, *releases):
     name = f"{chip}-{shape}-{dtype}-tp{ranks}"
     marks = pytest.mark.full(*releases)
     if shape == "qwen2" and not npu_models.QWEN2_IS_VLLMS:
-        operators = operators & {"npu_swiglu", "_npu_paged_attention", FUSED, SPLIT}
+        operators = operators - {"npu_add_rms_norm", "_npu_rotary_embedding"}
     return pytest.param(chip, shape, ranks, dtype, operators, id=name, marks=marks)
 
 
