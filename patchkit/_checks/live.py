@@ -87,8 +87,9 @@ def check_drift(
 
 def _definition_of(place: Target) -> Target:
     """Where an imported function comes from, which spares parsing all of its importer."""
-    value = getattr(sys.modules.get(place.module), "__dict__", {}).get(".".join(place.path))
-    if isinstance(value, FunctionType) and not place.is_entry and value.__qualname__.isidentifier():
+    namespace: dict[str, object] = getattr(sys.modules.get(place.module), "__dict__", {})
+    value = namespace.get(".".join(place.path))
+    if type(value) is FunctionType and not place.is_entry and value.__qualname__.isidentifier():
         home = sys.modules.get(value.__module__)
         if getattr(home, "__dict__", {}).get(value.__qualname__) is value:
             return Target.parse(f"{value.__module__}:{value.__qualname__}")

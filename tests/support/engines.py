@@ -1,5 +1,6 @@
 """Real vLLM engines, forked from the test process so that vLLM is imported only once."""
 
+import gc
 import importlib
 from contextlib import contextmanager
 
@@ -26,11 +27,13 @@ def preload(model):
 def running(model, **options):
     preload(model)
     defaults = dict(dtype="float32", worker_extension_cls=PROBE, disable_log_stats=False)
+    gc.freeze()  # vLLM collects a dozen times as it starts, for a second each
     llm = LLM(model, **(defaults | options))
     try:
         yield llm
     finally:
         llm.llm_engine.engine_core.shutdown()
+        gc.unfreeze()
 
 
 def running_tiny(model, **options):

@@ -1,0 +1,29 @@
+"""vLLM's worker and runner call CUDA by name. Other devices point those names at their own."""
+
+from patchkit import Patch, Ref, Replace
+from vllm_fl.guards import on_ascend, on_cpu
+
+CLEAN_UP = "vLLM's clean-up calls this, also in processes that have no worker."
+
+# For each prefix of ids: its guard, and its counterpart of torch.cuda.
+_DEVICES = {"cpu": (on_cpu, "vllm_fl.devices.cpu_module"), "npu": (on_ascend, "torch_npu.npu")}
+
+
+def redirect(
+    device: str, target: str, why: str, *, to: str = "", versions: str = "", phase: str = "worker"
+) -> Patch:
+    """``to`` is another name in the device's module, or a whole reference."""
+    guard, counterpart = _DEVICES[device]
+    module, name = target.split(":")
+    suffix = "-class" if name.istitle() else ""  # torch.cuda has both Stream and stream
+    return Patch(
+        id=f"{device}.{module.rpartition('.')[2]}-{name.lower().replace('_', '-')}{suffix}",
+        target=target,
+        change=Replace(Ref(to if ":" in to else f"{counterpart}:{to or name}")),
+        versions=versions,
+        phase=phase,
+        guard=guard,
+        aliases=False,  # torch's own copies must stay what they are
+        why=why,
+        remove_when="vLLM's runner reaches the device through the platform.",
+    )
