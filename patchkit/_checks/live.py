@@ -87,13 +87,16 @@ def check_drift(
 
 def _definition_of(place: Target) -> Target:
     """Where an imported function comes from, which spares parsing all of its importer."""
-    namespace: dict[str, object] = getattr(sys.modules.get(place.module), "__dict__", {})
-    value = namespace.get(".".join(place.path))
-    if type(value) is FunctionType and not place.is_entry and value.__qualname__.isidentifier():
-        home = sys.modules.get(value.__module__)
-        if getattr(home, "__dict__", {}).get(value.__qualname__) is value:
-            return Target.parse(f"{value.__module__}:{value.__qualname__}")
+    value = _global(place.module, ".".join(place.path))
+    if type(value) is FunctionType and not place.is_entry:
+        module, name = value.__module__, value.__qualname__
+        if _global(module, name) is value:
+            return Target.parse(f"{module}:{name}")
     return place
+
+
+def _global(module: str, name: str) -> object:
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 class _RunningHost:
