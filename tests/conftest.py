@@ -20,6 +20,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
+    # Ray reads this as it is imported, takes it to mean one machine, and then stays on loopback.
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     # Threads that spin while they wait make two test runs on one small machine many times slower.
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",

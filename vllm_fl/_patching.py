@@ -15,14 +15,21 @@ _SET_NAME = "fl"
 
 _engine: Engine | None = None
 _engine_environment: list[str | None] = []
+_serves_a_worker = False
 
 
 def engine() -> Engine:
+    return _engine or _up_to_date_engine()
+
+
+def _up_to_date_engine() -> Engine:
+    """A Ray worker imports vLLM, and so lands the aliases, before it gets the driver's variables.
+
+    What landed under other variables is therefore taken back, unless a worker runs on it.
+    """
     global _engine, _engine_environment
     environment = [os.environ.get(name) for name in (*ENVIRONMENT_VARIABLES, "VLLM_VERSION")]
-    if _engine is None or environment != _engine_environment:
-        # A Ray worker imports vLLM, and so lands the aliases, before it is handed the driver's
-        # variables. What landed under the old ones is taken back.
+    if _engine is None or (environment != _engine_environment and not _serves_a_worker):
         if _engine is not None:
             _engine.revert()
         _engine, _engine_environment = Engine(_patch_set()), environment
@@ -38,7 +45,7 @@ def _patch_set() -> PatchSet:
 
 
 def host_version() -> Version | None:
-    return engine().host_version
+    return _up_to_date_engine().host_version
 
 
 def platform_is_ours() -> bool:
@@ -52,7 +59,9 @@ def apply_aliases() -> None:
 
 
 def apply(phase: str, role: str | None = None) -> None:
-    current = engine()
+    global _serves_a_worker
+    current = _up_to_date_engine()
+    _serves_a_worker |= phase == "worker"
     if role is not None:
         current.role = role
     current.apply(phase)

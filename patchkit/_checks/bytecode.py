@@ -7,6 +7,7 @@ and source compiles to it without being run.
 from __future__ import annotations
 
 import dis
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
@@ -33,6 +34,9 @@ class SelfUse(NamedTuple):
     sets_unnamed: bool
     """Whether attributes are set under names that are computed at run time."""
 
+    calls: frozenset[str] = frozenset()
+    """Attributes that are called as methods."""
+
 
 def nested(code: CodeType) -> Iterator[CodeType]:
     """The code object and all those defined inside it."""
@@ -51,13 +55,15 @@ def self_use(code: CodeType, position: int = 0) -> SelfUse:
     steps = [step for part in _seeing(code, me) for step in _steps(part)]
     names = {name for part in nested(code) for name in part.co_names}
     texts = {text for part in nested(code) for text in _strings(part.co_consts)}
-    reads, sets, sets_unnamed = [], set(), False
+    reads, sets, calls, sets_unnamed = [], set(), set(), False
     for index, step in enumerate(steps):
         if not (step.operation.startswith(_LOADS) and step.argument == me):
             continue
         operation, name = steps[index + 1]
         if operation in _READS:
             reads.append(str(name))
+            if operation == "LOAD_METHOD":
+                calls.add(str(name))
         elif operation == "STORE_ATTR":
             sets.add(str(name))
         sets_unnamed |= _sets_unnamed(steps[max(index - 1, 0)], steps[index + 1 : index + 4])
@@ -68,7 +74,7 @@ def self_use(code: CodeType, position: int = 0) -> SelfUse:
         reads = []
     spared = sets | texts if names & _PROBES else sets
     needs = tuple(name for name in dict.fromkeys(reads) if name not in spared)
-    return SelfUse(needs, frozenset(sets), sets_unnamed)
+    return SelfUse(needs, frozenset(sets), sets_unnamed, frozenset(calls))
 
 
 def methods_provide(methods: Iterable[CodeType], attribute: str) -> bool | None:
@@ -118,6 +124,10 @@ def _steps(code: CodeType) -> Iterator[Step]:
             yield Step(
                 "STORE_FAST" if operation.endswith("STORE_FAST") else "LOAD_FAST", argument[1]
             )
+        elif (
+            operation == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+        ):
+            yield Step("LOAD_METHOD", argument)
         elif operation not in ("EXTENDED_ARG", "PUSH_NULL"):
             yield Step(operation, argument)
 

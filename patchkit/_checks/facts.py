@@ -30,6 +30,12 @@ class ClassFacts(Protocol):
     @property
     def name(self) -> str: ...
 
+    def lacks_private_method(self, name: str) -> bool:
+        """Whether a ``__getattr__`` can be ruled out as its source.
+
+        Other code may store any value in such an object, but hardly a private method.
+        """
+
     def provides(self, attribute: str) -> bool | None:
         """Whether the class or its instances have the attribute."""
 

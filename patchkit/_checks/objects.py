@@ -16,7 +16,7 @@ from types import (
 )
 from typing import Any
 
-from patchkit._checks.bytecode import methods_provide, self_use
+from patchkit._checks.bytecode import mentions, methods_provide, self_use
 from patchkit._checks.facts import Form, Routine
 from patchkit._checks.hints import nearest
 from patchkit._declare import Target
@@ -109,6 +109,18 @@ class LiveClass:
             return declared or bool(methods_provide(_methods(heirs), attribute))
         return found
 
+    def lacks_private_method(self, name: str) -> bool:
+        lineage = self._cls.__mro__
+        keepers = [cls for cls in lineage if _intercepts(cls)]
+        if not keepers or not all(map(_only_looks_up, keepers)):
+            return False
+        others = [cls for cls in (*lineage, *_subclasses(self._cls)) if cls not in keepers]
+        methods = list(_methods(others))
+        if any(name in _declared(cls) for cls in others):
+            return False
+        unmentioned = not any(mentions(code, name) for code in (*methods, *_methods(keepers)))
+        return unmentioned and methods_provide(methods, name) is False
+
     def attributes(self) -> set[str]:
         lineage = self._cls.__mro__
         declared = {name for cls in lineage for name in _declared(cls)}
@@ -125,6 +137,15 @@ def _intercepts(cls: type) -> bool:
     if cls in (ModuleType, SimpleNamespace) or "__getattr__" in vars(cls):
         return True
     return isinstance(vars(cls).get("__getattribute__"), FunctionType)
+
+
+def _only_looks_up(cls: type) -> bool:
+    """Whether its ``__getattr__`` invents nothing: it searches the instance's tables, or raises."""
+    fallback = vars(cls).get("__getattr__")
+    if not isinstance(fallback, FunctionType) or "__getattribute__" in vars(cls):
+        return False
+    names = set(fallback.__code__.co_names)
+    return names - {"type", "__name__"} == {"__dict__", "AttributeError"}
 
 
 def _subclasses(cls: type) -> Iterator[type]:

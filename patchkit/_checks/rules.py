@@ -102,10 +102,13 @@ def check_attributes(
     position = int(landing.is_hook)
     # By name alone, since the patch that adds it may reach the class or a base by another path.
     members = {t.name for t in map(Target.parse, added) if len(t.path) > 1 and not t.is_entry}
-    for name in self_use(code, position).needs:
+    use = self_use(code, position)
+    for name in use.needs:
         if name == landing.target.name or name in members:
             continue
         provided = owner.provides(name)
+        if provided is None and name in use.calls and name.startswith("_"):
+            provided = False if owner.lacks_private_method(name) else None
         if provided or any(stores(neighbour, name) for neighbour in neighbours()):
             continue
         reads = f"{landing.subject} reads {code.co_varnames[position]}.{name}"

@@ -123,6 +123,9 @@ class SourceClass:
         self._cls = cls
         self._lineage = resolver.lineage(cls)
 
+    def lacks_private_method(self, name: str) -> bool:
+        return False  # such a base is, as a rule, outside the source at hand
+
     def provides(self, attribute: str) -> bool | None:
         member = self._member(attribute)
         if member or hasattr(type, attribute) or attribute in self._declared(self._lineage):

@@ -13,16 +13,12 @@ from support.server import stop
 
 pytestmark = [pytest.mark.engine, pytest.mark.full("0.20.2")]
 
-# Ray takes the first to mean a single machine, and then binds to loopback.
-LOOPBACK = dict(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-
 
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     address = tmp_path / "address"
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
-        for name, value in (LOOPBACK | {"RAY_TMPDIR": short}).items():
-            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RAY_TMPDIR", short)
         assert "PATCHKIT_DISABLE" not in os.environ
         command = [sys.executable, "-m", "support.ray_head", address]
         head = subprocess.Popen(command, start_new_session=True)

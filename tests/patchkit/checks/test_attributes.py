@@ -1,6 +1,6 @@
 import pytest
 
-from patchkit import Add, Wrap
+from patchkit import Add, Replace, Wrap
 from support.toy_host import patch
 
 ROUTER = """
@@ -103,3 +103,41 @@ def test_a_hook_reads_from_its_second_parameter(refusal):
 
 def test_an_added_method_is_checked_too(refusal):
     assert "self.gone" in refusal(ROUTER, reading("self.gone"), "Router.extra", Add)
+
+
+KEEPER = """
+    class Keeper:
+        def keep(self, name, value):
+            self.__dict__.setdefault("kept", {})[name] = value
+        def __getattr__(self, name):
+            if "kept" in self.__dict__ and name in self.__dict__["kept"]:
+                return self.__dict__["kept"][name]
+            raise AttributeError(f"{type(self).__name__} has no {name}")
+
+    class Layer(Keeper):
+        def __init__(self):
+            self.keep("_registered", print)
+        def route(self, x): ...
+
+    class Proxy(Layer):
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+        def route(self, x): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("owner", "expression", "status"),
+    [
+        ("Layer", "self._valid_grouping(x)", "failed"),
+        ("Layer", "self._registered(x)", "applied"),
+        ("Layer", "self._stored_by_others", "applied"),
+        ("Layer", "self.child_added_by_others(x)", "applied"),
+        ("Proxy", "self._valid_grouping(x)", "applied"),
+    ],
+)
+def test_a_getattr_that_only_looks_up_hides_no_private_method(toy, owner, expression, status):
+    toy.load("toy.mod", KEEPER)
+    plug = toy.load("plug.new", f"def route(self, x): return {expression}")
+    engine = toy.engine(patch("p", f"toy.mod:{owner}.route", Replace(plug.route)))
+    assert engine.apply()["p"].status == status
