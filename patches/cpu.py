@@ -1,6 +1,9 @@
-"""vLLM's GPU worker and runner call CUDA by name. On the CPU those calls get stand-ins."""
+"""The CPU: stand-ins for what vLLM's GPU worker and runner ask of CUDA, and faster products."""
 
 from functools import partial
+
+from patchkit import Patch, Ref, Replace
+from vllm_fl.guards import on_cpu
 
 from .redirects import CLEAN_UP, redirect
 
@@ -27,4 +30,14 @@ PATCHES = [
     _redirect("torch.accelerator:memory_stats", _MEMORY),
     _redirect("torch.accelerator:memory_reserved", _MEMORY),
     _redirect("torch.accelerator:reset_peak_memory_stats", _MEMORY),
+    Patch(
+        id="cpu.matrix-product",
+        target="vllm.model_executor.layers.utils:default_unquantized_gemm",
+        change=Replace(Ref("vllm_fl.cpu.linear:gemm")),
+        versions=">=0.13",
+        phase="worker",
+        guard=on_cpu,
+        why="Multiplies float32 faster than torch's default does.",
+        remove_when="vLLM lets a platform supply its matrix product.",
+    ),
 ]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from vllm_fl.attention.backend import TorchAttention
+from vllm_fl.attention.cpu import CPUAttention
 from vllm_fl.attention.plan import Step
 
 pytestmark = pytest.mark.vllm
@@ -27,6 +28,7 @@ def textbook(query, key, value, window, cap, slopes):
     return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), value)
 
 
+@pytest.mark.parametrize("kind", [TorchAttention, CPUAttention])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     requests=st.lists(REQUESTS, min_size=1, max_size=6),
@@ -34,13 +36,17 @@ def textbook(query, key, value, window, cap, slopes):
     cap=st.sampled_from([None, None, 1.5]),
     slopes=st.sampled_from([None, None, SLOPES]),
     slot_major=st.booleans(),
+    spread=st.sampled_from([1, 2]),
 )
-def test_every_batch_equals_the_formula(requests, window, cap, slopes, slot_major):
+def test_every_batch_equals_the_formula(kind, requests, window, cap, slopes, slot_major, spread):
     torch.manual_seed(0)
     blocks = len(requests) * BLOCKS_EACH
-    cache = torch.full((blocks + 1, KV_HEADS, BLOCK, 2 * SIZE), torch.nan)
+    cache = torch.full(((blocks + 1) * spread, KV_HEADS, BLOCK, 2 * SIZE), torch.nan)
     if slot_major:
         cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
+    cache = cache[spread - 1 :: spread]  # as when other layers' blocks lie in between
+    with set_current_vllm_config(VllmConfig()):
+        attention = kind(HEADS, SIZE, 0.3, KV_HEADS, slopes, window, "auto", cap)
     table = (torch.randperm(blocks) + 1).view(len(requests), -1).int()
     starts, rows, expected = [0], [], []
     for row, (known, new) in zip(table, requests, strict=True):
@@ -49,15 +55,34 @@ def test_every_batch_equals_the_formula(requests, window, cap, slopes, slot_majo
             *torch.randn(2, known + new, KV_HEADS, SIZE),
         )
         places = torch.arange(known + new)
-        block, offset = row[places // BLOCK].long(), places % BLOCK
-        cache[block[:known], :, offset[:known]] = torch.cat((key, value), dim=-1)[:known]
-        rows.append((query, key[known:], value[known:], (block * BLOCK + offset)[known:]))
+        slots = row[places // BLOCK].long() * BLOCK + places % BLOCK
+        if known:
+            past = torch.randn(known, HEADS, SIZE)
+            step = Step([0, known], [known], row[None], BLOCK, slots[:known])
+            attention.forward(None, past, key[:known], value[:known], cache, step, past.clone())
+        rows.append((query, key[known:], value[known:], slots[known:]))
         starts.append(starts[-1] + new)
         expected.append(textbook(query, key, value, window, cap, slopes))
     query, key, value, slots = map(torch.cat, zip(*rows, strict=True))
 
-    with set_current_vllm_config(VllmConfig()):
-        attention = TorchAttention(HEADS, SIZE, 0.3, KV_HEADS, slopes, window, "auto", cap)
     step = Step(starts, [sum(request) for request in requests], table, BLOCK, slots)
     found = attention.forward(None, query, key, value, cache, step, torch.empty_like(query))
     torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
+
+
+def test_a_decode_on_the_cpu_allocates_far_less_than_its_keys():
+    heads, size, blocks = 2, 128, 100
+    cache = torch.randn(blocks + 1, heads, 64, 2 * size)
+    table = (torch.randperm(blocks) + 1)[None].int()
+    step = Step([0, 1], [blocks * 64], table, 64, table[0, -1:].long() * 64 + 63)
+    query, key, value, output = torch.randn(4, 1, heads, size)
+
+    def largest_allocation(kind):
+        with set_current_vllm_config(VllmConfig()):
+            attention = kind(heads, size, 0.3, heads)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            attention.forward(None, query, key, value, cache, step, output)
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    assert largest_allocation(TorchAttention) > cache.nbytes / 2
+    assert largest_allocation(CPUAttention) < cache.nbytes / 20

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from vllm.platforms import current_platform
 
-from vllm_fl.attention.cache import SlotCache
+from vllm_fl.attention.cache import Cache, SlotCache
 from vllm_fl.attention.plan import Call, Step
 from vllm_fl.compat import attention as compat
 from vllm_fl.platforms import unsupported
@@ -101,7 +101,7 @@ class TorchAttention(compat.AttentionImpl):
         self.soft_cap = logits_soft_cap or None
         self.slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self.owns_cache = kv_sharing_target_layer_name is None
-        self._cache: SlotCache | None = None
+        self._cache: Cache | None = None
 
     @compat.with_vllm_defaults
     def forward(
@@ -121,17 +121,23 @@ class TorchAttention(compat.AttentionImpl):
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
         if self._cache is None or self._cache.tensor is not kv_cache:
-            self._cache = SlotCache(kv_cache)
+            self._cache = self._open(kv_cache)
         count = attn_metadata.slots.shape[0]
-        if self.owns_cache:
-            self._cache.write(attn_metadata.slots, key[:count], value[:count])
         if count < output.shape[0]:
-            output[count:] = 0
-        for call in attn_metadata.calls(self.window):
+            key, value, output[count:] = key[:count], value[:count], 0
+        if self.owns_cache:
+            self._cache.write(attn_metadata, key, value)
+        calls = attn_metadata.calls(self.window)
+        if len(calls) == 1 and calls[0].slots.shape[0] * calls[0].queries == output.shape[0]:
+            return output.copy_(self._attend(query, self._cache, calls[0]))
+        for call in calls:
             output[call.tokens] = self._attend(query[call.tokens], self._cache, call)
         return output
 
-    def _attend(self, query: torch.Tensor, cache: SlotCache, call: Call) -> torch.Tensor:
+    def _open(self, tensor: torch.Tensor) -> Cache:
+        return SlotCache(tensor)
+
+    def _attend(self, query: torch.Tensor, cache: Cache, call: Call) -> torch.Tensor:
         key, value = cache.read(call.slots)
         requests, _, queries, _ = call.distance.shape
         if self.soft_cap is None and self.slopes is None and queries == 1:
@@ -155,12 +161,16 @@ class TorchAttention(compat.AttentionImpl):
     ) -> torch.Tensor:
         grouped = query.unflatten(1, (self.num_kv_heads, -1)).float()
         scores = (grouped @ key[:, :, None].mT.float()).flatten(1, 2) * self.scale
-        if self.soft_cap is not None:
-            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
-        if self.slopes is not None:
-            self.slopes = self.slopes.to(scores.device)
-            scores -= self.slopes[:, None, None] * call.distance
+        scores = self._adjust(scores, call.distance)
         if call.visible is not None:
             scores.masked_fill_(~call.visible, -torch.inf)
         weights = scores.softmax(dim=-1).to(value.dtype).unflatten(1, (self.num_kv_heads, -1))
         return (weights @ value[:, :, None]).flatten(1, 2)
+
+    def _adjust(self, scores: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
+        if self.soft_cap is not None:
+            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
+        if self.slopes is not None:
+            self.slopes = self.slopes.to(scores.device)
+            scores -= self.slopes[:, None, None] * distance
+        return scores

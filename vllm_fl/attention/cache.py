@@ -2,7 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 import torch
+
+from vllm_fl.attention.plan import Step
+
+
+class Cache(Protocol):
+    tensor: torch.Tensor
+
+    def write(self, step: Step, key: torch.Tensor, value: torch.Tensor) -> None: ...
+
+    def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
 
 
 class SlotCache:
@@ -19,15 +32,14 @@ class SlotCache:
         is_flat = self._pages.stride(0) == self._block_size * self._pages.stride(1)
         self._rows = self._pages.flatten(0, 1) if is_flat else None
 
-    def write(self, slots: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
+    def write(self, step: Step, key: torch.Tensor, value: torch.Tensor) -> None:
         rows = torch.cat((key, value), dim=-1)
         if self._rows is not None:
-            self._rows.index_copy_(0, slots, rows)
+            self._rows.index_copy_(0, step.slots, rows)
         else:
-            self._pages[slots // self._block_size, slots % self._block_size] = rows
+            self._pages[step.places] = rows
 
     def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
         if self._rows is not None:
             rows = self._rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         else:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -48,6 +50,10 @@ class Call:
     visible: torch.Tensor | None
     """Shaped like ``distance``; ``None`` where every query sees every key."""
 
+    queries: int
+    derived: dict[Any, Any] = field(default_factory=dict)
+    """What the first layer worked out, for the others."""
+
 
 @dataclass
 class Step:
@@ -61,6 +67,11 @@ class Step:
     """Where each token's key goes. Padding goes to slot 0, in the block that no request owns."""
 
     _calls: dict[int | None, list[Call]] = field(default_factory=dict)
+
+    @cached_property
+    def places(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The slots, as blocks and offsets."""
+        return self.slots // self.block_size, self.slots % self.block_size
 
     def calls(self, window: int | None) -> list[Call]:
         # Layers with and without a window share a step when the hybrid cache manager is off.
@@ -104,7 +115,7 @@ class Step:
         first = batch[0].first_token
         in_a_row = all(p.first_token == first + i for i, p in enumerate(batch))
         tokens = slice(first, first + len(batch) * queries) if in_a_row else first_token.flatten()
-        return Call(tokens, slots, distance, visible)
+        return Call(tokens, slots, distance, visible, queries)
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:

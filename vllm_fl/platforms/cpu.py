@@ -20,6 +20,7 @@ class CPUPlatform(PortablePlatform):
     dist_backend = fl_device.collectives
     # vLLM places a Ray worker only by a resource that Ray numbers, which its CPUs are not.
     ray_device_key = "GPU"
+    attention_backend = "vllm_fl.attention.cpu.CPUAttentionBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

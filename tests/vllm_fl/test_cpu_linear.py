@@ -1,0 +1,75 @@
+"""Whichever product the CPU takes, it is torch's."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import vllm_fl.cpu
+from vllm_fl.cpu import linear
+
+pytestmark = pytest.mark.vllm
+
+
+def assert_multiplies(x, weight, bias=None, multiply=linear.gemm):
+    found = multiply(None, x, weight, bias)
+    torch.testing.assert_close(found, F.linear(x, weight, bias), atol=1e-3, rtol=1e-4)
+
+
+def operators_in(*args):
+    with torch.profiler.profile() as profile:
+        linear.gemm(None, *args)
+    return {event.name for event in profile.events()} & {"aten::mm", "mkldnn::_linear_pointwise"}
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(
+    tokens=st.sampled_from([(), (0,), (1,), (2,), (3,), (32,), (33,), (1, 5), (2, 40)]),
+    shape=st.sampled_from([(4, 16_389), (260, 257), (262, 256), (65_536, 1), (8, 8)]),
+    strided=st.sampled_from(["", "", "x", "weight"]),
+    biased=st.booleans(),
+    threads=st.integers(1, 3),
+)
+def test_every_product_equals_torchs(tokens, shape, strided, biased, threads):
+    torch.manual_seed(0)
+    x = torch.randn(*tokens, 2 * shape[1])[..., ::2]
+    weight = torch.randn(shape[::-1]).T if strided == "weight" else torch.randn(shape)
+    torch.set_num_threads(threads)
+    try:
+        bias = torch.randn(shape[0]) if biased else None
+        assert_multiplies(x if strided == "x" else x.contiguous(), weight, bias)
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_a_few_tokens_take_our_kernel_and_many_do_not():
+    weight = torch.randn(256, 256)
+    assert not operators_in(torch.randn(16, 256), weight)
+    assert operators_in(torch.randn(100, 256), weight)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 255), torch.ones(2, 256).double()])
+def test_operands_that_do_not_fit_raise(x):
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|same dtype"):
+        linear.gemm(None, x, torch.ones(256, 256))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_changed_weight_is_followed(compiled):
+    weight = torch.nn.Parameter(torch.randn(256, 256), requires_grad=False)
+    multiply = torch.compile(linear.gemm, backend="aot_eager", fullgraph=True, disable=not compiled)
+    for tokens in (3, 3, 50, 50):
+        assert_multiplies(torch.randn(tokens, 256), weight, None, multiply)
+        weight.data[7].add_(1)
+
+
+def test_without_numba_it_says_so_and_runs_on(monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.delitem(sys.modules, "vllm_fl.cpu.narrow", raising=False)
+    monkeypatch.delattr(vllm_fl.cpu, "narrow", raising=False)
+    monkeypatch.setattr(linear, "_narrow", linear._narrow.__wrapped__)
+    assert_multiplies(torch.randn(1, 256), torch.randn(256, 256))
+    assert "slower without our numba kernel" in capfd.readouterr().err
