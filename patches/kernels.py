@@ -43,6 +43,17 @@ PATCHES = [
         remove_when="The pass looks only for kernels that exist.",
     ),
     Patch(
+        id="kernels.warm-up",
+        target="vllm.v1.worker.gpu_worker:kernel_warmup",
+        change=Replace(Ref("vllm_fl.shims.runner:skip_warm_up")),
+        versions=">=0.24",
+        phase="worker",
+        guard=without_vllm_kernels,
+        aliases=False,
+        why="To warm up the kernels of some models, vLLM imports them for every model, and raises.",
+        remove_when="vLLM imports only the warm-ups that the model needs.",
+    ),
+    Patch(
         id="kernels.repetition-penalties",
         target="vllm._custom_ops:apply_repetition_penalties_cuda",
         change=Replace(Ref("vllm._custom_ops:apply_repetition_penalties_torch")),

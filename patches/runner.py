@@ -59,6 +59,17 @@ PATCHES = [
         remove_when="vLLM asks the platform whether Triton runs.",
     ),
     Patch(
+        id="runner.triton-check",
+        target="vllm.v1.worker.gpu_worker:HAS_TRITON",
+        change=Replace(True),
+        versions=">=0.34,<0.35",
+        phase="worker",
+        guard=off_cuda,
+        aliases=False,
+        why="The worker refuses to start without Triton, although its kernels have torch twins.",
+        remove_when="vLLM 0.34 is no longer supported; later workers let a subclass decide.",
+    ),
+    Patch(
         id="runner.pointer-tables",
         target="vllm.v1.worker.gpu.block_table:BlockTables._make_ptr_tensor",
         change=Replace(Ref("vllm_fl.twins.block_tables:hold_tensors")),

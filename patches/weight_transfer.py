@@ -101,6 +101,16 @@ PATCHES = [
         ">=0.17,<0.27",
         _TRAINER_CALL,
     ),
+    Patch(
+        id="weights.router-bias",
+        target="vllm.model_executor.model_loader.reload.utils:get_layer_params_buffers",
+        change=Wrap(Ref("vllm_fl.shims.reload:without_router_bias")),
+        versions=">=0.16,<0.20",
+        guard=off_cuda,
+        required=True,
+        why="A weight update would overwrite the router bias of DeepSeek-V3 with garbage.",
+        remove_when="vLLM 0.19 is no longer supported.",
+    ),
     _in_core(
         "coordinator",
         "collective_rpc",

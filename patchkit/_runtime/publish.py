@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from patchkit import _status_files as files
@@ -45,6 +46,7 @@ class Publisher:
 
     def start(self) -> None:
         self._is_on = hasattr(os, "getuid") and env_flag("PATCHKIT_STATUS", True)
+        _retract_when_child_ends(os.getpid())
 
     def update(self, news: list[Outcome]) -> None:
         self._outcomes.update((outcome.id, outcome) for outcome in news)
@@ -65,7 +67,11 @@ class Publisher:
         self._write_whole()
         # multiprocessing names the process only after the interpreter's own fork hooks have run.
         if util := sys.modules.get("multiprocessing.util"):
-            util.register_after_fork(self, Publisher._write_whole)
+            util.register_after_fork(self, Publisher._in_named_child)
+
+    def _in_named_child(self) -> None:
+        self._write_whole()
+        _retract_when_child_ends(os.getpid())
 
     def _write_whole(self) -> None:
         if not (self._is_on and self._outcomes):
@@ -123,6 +129,13 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     for publisher in list(_publishers):
         publisher.retract()
+
+
+@cache
+def _retract_when_child_ends(pid: int) -> None:
+    """A child that multiprocessing forked runs these finalizers, but nothing from ``atexit``."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _at_exit, exitpriority=-100)
 
 
 if hasattr(os, "register_at_fork"):

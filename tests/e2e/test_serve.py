@@ -2,12 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 from support import models
 from support.processes import python
-from support.server import serving
+from support.server import family, serving, survivors
 from vllm_fl_patches import PATCHES
 
 pytestmark = pytest.mark.engine
@@ -73,3 +74,16 @@ def test_global_patches_are_in_effect_in_every_process(http, folder):
         assert {"envs.use-v1", "envs.compile-cache-key", "cpu.accelerator-empty-cache"} <= ids
         assert any(id.startswith("attention.enum") for id in ids)
         assert any(PATCHES[id].phase == "worker" for id in ids) == (role == "worker 0")
+
+
+def test_sigterm_leaves_no_process_report_or_shared_memory(http, folder):
+    processes = family(http.process)
+    mapped = {part.path for process in processes for part in process.memory_maps()}
+    shared = [Path(path) for path in mapped if path.startswith("/dev/shm/")]
+    assert any(path.exists() for path in shared)
+    assert len(list(folder.rglob("*.jsonl"))) == 3
+
+    http.process.terminate()
+    assert not survivors(processes)
+    assert not [path for path in shared if path.exists()]
+    assert not list(folder.rglob("*.jsonl"))

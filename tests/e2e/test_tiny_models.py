@@ -106,3 +106,17 @@ def test_vllms_compiled_mode_gives_the_same_tokens(tmp_path, monkeypatch):
         (choices,) = llm.collective_rpc("probe_operators")
     assert "fused_add_rms_norm" in {c["op"] for c in choices if c["backend"] == "vendor"}
     assert any(Path(os.environ["VLLM_CACHE_ROOT"], "torch_compile_cache").iterdir())
+
+
+@pytest.mark.releases(">=0.35")
+def test_an_unknown_release_runs_or_names_the_range(tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("VLLM_VERSION", "0.99.0")
+    model = models.tiny("llama", tmp_path)
+    with engines.running_tiny(model) as llm:
+        assert engines.greedy(llm, PROMPTS, 4) == models.Reference(model).greedy(PROMPTS, 4)
+
+    monkeypatch.setenv("PATCHKIT_DISABLE", "cpu.*stream*")  # as if their targets had moved
+    with pytest.raises(RuntimeError, match="initialization failed"), engines.running_tiny(model):
+        pass
+    sentence = "vllm-fl supports vLLM 0.13 to 0.35, and could not start on vLLM 0.99.0 ("
+    assert sentence in capfd.readouterr().err

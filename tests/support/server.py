@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 
 def free_port():
@@ -20,7 +21,7 @@ def free_port():
 
 @contextmanager
 def serving(model, *options, log, **environment):
-    """Yields a client. The server's output goes to the file ``log``, and it runs in that folder."""
+    """Yields a client, with the ``process``. That writes to ``log``, and runs in its folder."""
     port = free_port()
     command = [Path(sys.executable).with_name("vllm"), "serve", model, *options]
     with log.open("w") as output:
@@ -40,6 +41,7 @@ def serving(model, *options, log, **environment):
             while not _is_healthy(http):
                 assert process.poll() is None, log.read_text()[-8000:]
                 time.sleep(0.5)
+            http.process = process
             yield http
     finally:
         stop(process)
@@ -53,6 +55,24 @@ def stop(process):
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def family(process):
+    parent = psutil.Process(process.pid)
+    return [parent, *parent.children(recursive=True)]
+
+
+def survivors(processes, seconds=30):
+    """Those that do not end by themselves. An orphan stays a zombie where no init reaps it."""
+
+    def runs(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(runs, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return left
 
 
 def _is_healthy(http):

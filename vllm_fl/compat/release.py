@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 from packaging.version import Version
 
-from vllm_fl import _machine
+from vllm_fl import _machine, _patching
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
 
@@ -20,6 +22,17 @@ def require_supported(version: Version | None) -> None:
         raise SetupError(f"vllm-fl supports vLLM {SUPPORTED}, and this is vLLM {version}.")
     if version is not None and version.release[:2] > NEWEST:
         warning_once(f"vllm-fl supports vLLM {SUPPORTED}; vLLM {version} is newer, and may not run")
+
+
+def start_unknown(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise SetupError(
+            f"vllm-fl supports vLLM {SUPPORTED}, and could not start on vLLM "
+            f"{_patching.host_version()} ({cause})."
+        ) from error
 
 
 def has_first_runner() -> bool:

@@ -35,6 +35,10 @@ def leave_graph(self: Any, graph: Any) -> None:
     pass
 
 
+def skip_warm_up(worker: Any, **options: Any) -> None:
+    pass
+
+
 def weak_ref_tensor(tensor: Any) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.numel() == 0:
         return tensor

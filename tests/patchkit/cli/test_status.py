@@ -69,7 +69,7 @@ def status(capsys):
     return code, {p["role"]: [entry["status"] for entry in p["patches"]] for p in processes}
 
 
-def test_each_live_process_is_shown_and_dead_ones_are_dropped(serve, capsys):
+def test_each_live_process_is_shown_and_cleans_up(serve, capsys):
     with serve(""):
         assert status(capsys) == (
             0,
@@ -80,6 +80,14 @@ def test_each_live_process_is_shown_and_dead_ones_are_dropped(serve, capsys):
                 "worker 1": ["applied"] * 3,
             },
         )
+    assert not list(_status_files.folder().iterdir())  # forked children clean up too
+    assert status(capsys) == (0, {})
+
+
+def test_a_killed_process_is_dropped(toy, serve, capsys):
+    script = SERVER.partition("context =")[0] + "os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", script], env=toy.environment()).returncode == -9
+    assert list(_status_files.folder().iterdir())
     assert status(capsys) == (0, {})
     assert not list(_status_files.folder().iterdir())
 

@@ -1,0 +1,25 @@
+"""Failures for which vLLM alone would not name the cause."""
+
+from patchkit import Patch, Ref, Wrap
+from vllm_fl.guards import active
+
+PATCHES = [
+    Patch(
+        id="errors.unknown-release",
+        target="vllm.v1.engine.core:EngineCore.__init__",
+        change=Wrap(Ref("vllm_fl.compat.release:start_unknown")),
+        versions=">=0.36",
+        guard=active,
+        why="Where a release that we do not know fails to start, the error names those that we do.",
+        remove_when="Never; its range starts after the newest supported release.",
+    ),
+    Patch(
+        id="errors.killed-core",
+        target="vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",
+        change=Wrap(Ref("vllm_fl.shims.liveness:monitor")),
+        versions=">=0.20",
+        guard=active,
+        why="Names the signal that killed the engine core; vLLM points to a trace that is absent.",
+        remove_when="vLLM logs how the process ended.",
+    ),
+]

@@ -1,0 +1,108 @@
+"""What `scripts/sweep` asks of every vLLM release. It turns these tests' results into a table."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+from vllm import LLM, SamplingParams, __version__
+
+from support import engines, models, processes, trainers
+from support.trainers import PROMPTS, STEPS
+from vllm_fl import _machine
+
+pytestmark = [pytest.mark.engine, pytest.mark.full]
+
+SUPPORTED = pytest.mark.releases(">=0.13")
+
+
+def has(module):
+    return (_machine.package_folder("vllm") / "distributed/weight_transfer" / module).exists()
+
+
+def tiny(shape, folder, seed=0):
+    return models.tiny(shape, folder, seed, hidden_size=128)  # wide enough for the CPU's kernel
+
+
+def running(shape, backend, folder):
+    """One engine serves both a test of tokens and, where vLLM can, one of weight transfer."""
+    model = tiny(shape, folder)
+    options = dict(max_num_batched_tokens=64, max_num_seqs=8, max_model_len=256)
+    if has(f"{backend}_engine.py"):
+        options["weight_transfer_config"] = {"backend": backend}
+    with engines.running_tiny(model, **options) as llm:
+        yield trainers.Live(model, backend, 1, llm)
+
+
+@pytest.fixture(scope="class")
+def dense(tmp_path_factory):
+    yield from running("qwen2", "nccl", tmp_path_factory.mktemp("dense"))
+
+
+@pytest.fixture(scope="class")
+def moe(tmp_path_factory):
+    yield from running("deepseek", "ipc", tmp_path_factory.mktemp("moe"))
+
+
+def assert_tokens_equal_transformers(live):
+    assert live.tokens() == live.tokens() == models.Reference(live.model).greedy(PROMPTS, STEPS)
+    (patches,) = live.target.collective_rpc("probe_patches")
+    assert not [id for id, status in patches.items() if status in ("failed", "displaced")]
+
+
+def assert_update_lands(live, shape, folder):
+    new = tiny(shape, folder, seed=1)
+    weights, expected = load_file(folder / "model.safetensors"), models.Reference(new)
+    assert live.tokens() != expected.greedy(PROMPTS, STEPS)
+    outcome = trainers.run(lambda engine: live.sender(engine).send(weights), live.target)
+    assert outcome.error is None, outcome.error
+    assert live.tokens() == expected.greedy(PROMPTS, STEPS)
+
+
+@SUPPORTED
+class TestDense:
+    def test_dense(self, dense):
+        assert_tokens_equal_transformers(dense)
+
+    def test_sampling(self, dense):
+        options = dict(top_k=20, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logprobs=1, seed=1)
+        params = SamplingParams(
+            max_tokens=STEPS, ignore_eos=True, detokenize=False, logit_bias={5: 1.0}, **options
+        )
+        reference = models.Reference(dense.model)
+        requests = engines.generate(dense.target, PROMPTS, params)
+        for prompt, request in zip(PROMPTS, requests, strict=True):
+            tokens, found = list(request.outputs[0].token_ids), request.outputs[0].logprobs
+            expected = reference.logits(prompt + tokens)[len(prompt) - 1 : -1].log_softmax(dim=1)
+            assert [step[token].logprob for step, token in zip(found, tokens, strict=True)] == (
+                pytest.approx(expected[range(STEPS), tokens].tolist(), abs=1e-3)
+            )
+
+    @pytest.mark.releases(">=0.16")
+    def test_nccl(self, dense, tmp_path):
+        assert_update_lands(dense, "qwen2", tmp_path)
+
+
+@SUPPORTED
+class TestMoE:
+    def test_moe(self, moe):
+        assert_tokens_equal_transformers(moe)
+        (choices,) = moe.target.collective_rpc("probe_operators")
+        assert "grouped_topk" in {choice["op"] for choice in choices}
+
+    @pytest.mark.releases(">=0.17")
+    def test_ipc(self, moe, tmp_path):
+        assert_update_lands(moe, "deepseek", tmp_path)
+
+
+def test_listing():
+    process = processes.python("-m", "patchkit", "list", "--json")
+    assert process.returncode == 0, process.stderr
+    statuses = {patch["id"]: patch["status"] for patch in json.loads(process.stdout)["patches"]}
+    assert statuses["envs.compile-cache-key"] == "planned"
+
+
+@pytest.mark.releases("<0.13")
+def test_refusal(tmp_path):
+    sentence = f"^vllm-fl supports vLLM 0.13 to 0.35, and this is vLLM {__version__}.$"
+    with pytest.raises(ValueError, match=sentence):
+        LLM(models.tiny("llama", tmp_path), skip_tokenizer_init=True)
