@@ -19,11 +19,20 @@ from patchkit._declare import Patch
 from patchkit._env import env_list
 from patchkit._errors import UsageError
 from patchkit._plan import Verdict
+from patchkit._plan.settings import Selection
+from patchkit._suggest import did_you_mean
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="count a longer run as a failure"
+    )
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="PATTERNS",
+        help="ids or globs to leave on, such as those that the host cannot start without",
     )
     parser.add_argument("--show-output", action="store_true", help="show CMD's output on stderr")
     parser.add_argument("command", nargs="+", metavar="CMD", help="the command, after --")
@@ -36,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     # Guards and ranges are left to CMD, which may have another environment than this command.
     patches = [row.patch for row in rows if row.status is not Verdict.DISABLED]
     needs = _needs(patches)
-    required = with_needs((patch.id for patch in patches if patch.required), needs)
+    keep = _kept(args.keep, [row.patch.id for row in rows])
+    required = with_needs((p.id for p in patches if p.required or keep.match(p.id)), needs)
     suspects = list(dict.fromkeys(patch.id for patch in patches if patch.id not in required))
     needs = {id: [other for other in needs[id] if other in suspects] for id in suspects}
     trials = _Trials(args.command, suspects, args.timeout, args.show_output)
@@ -61,6 +71,13 @@ def run(args: argparse.Namespace) -> int:
     return EXIT_OK if outcome == "passes" else EXIT_FINDINGS
 
 
+def _kept(values: list[str], ids: list[str]) -> Selection:
+    keep = Selection("--keep", env_list("--keep", {"--keep": ",".join(values)}))
+    for pattern in keep.unmatched(ids):
+        raise UsageError(f"--keep: {pattern!r} matches no patch{did_you_mean(pattern, ids)}")
+    return keep
+
+
 def _needs(patches: list[Patch]) -> dict[str, list[str]]:
     groups = defaultdict(list)
     for patch in patches:
@@ -70,11 +87,11 @@ def _needs(patches: list[Patch]) -> dict[str, list[str]]:
 
 
 def _always_fails(required: frozenset[str]) -> str:
-    if not required:
-        return "The command fails with no patches on, so none of them is the cause."
+    rest = f" but the required ones and those kept: {', '.join(sorted(required))}"
     return (
-        "The command fails with no patches on but the required ones, which bisect leaves on: "
-        + ", ".join(sorted(required))
+        f"The command fails with no patches on{rest if required else ''}.\n"
+        "So none of the others is the cause, unless it cannot run without some: "
+        "then leave those on with --keep."
     )
 
 

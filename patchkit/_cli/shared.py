@@ -45,8 +45,8 @@ def load_sets(args: argparse.Namespace) -> list[PatchSet]:
 
 
 def _load_set(path: str) -> PatchSet:
-    if ":" not in path:
-        raise UsageError(f"a set is named as MODULE:NAME, not {path!r}")
+    if ":" not in path or (".py:" in path and os.path.isfile(path.rpartition(":")[0])):
+        raise UsageError(f"a set is named as MODULE:NAME, like my.patches:PATCHES, not {path!r}")
     try:
         with redirect_stdout(sys.stderr):
             found = Ref(path).resolve()

@@ -67,6 +67,17 @@ def test_required_patches_and_their_prerequisites_stay_on(capsys):
     assert "fails with no patches on but the required ones" in text
 
 
+def test_patches_that_the_command_cannot_run_without_can_be_kept(capsys):
+    shell, option, script = failing_with("a")
+    command = shell, option, f'case ",$PATCHKIT_DISABLE," in *,f,*) exit 4;; esac; {script}'
+    _, found, text = bisect(capsys, *command)
+    assert not found and "--keep" in text
+    assert bisect(capsys, *command, options=["--keep", "F*, d"])[1] == ["a"]
+
+    assert main(["bisect", *SET, "--keep", "vitl", "--", "true"]) == 2
+    assert "'vitl' matches no patch (did you mean 'vital'?)" in capsys.readouterr().err
+
+
 def test_what_the_user_disabled_stays_off_and_a_passing_command_is_told(capsys, monkeypatch):
     monkeypatch.setenv("PATCHKIT_DISABLE", "a")
     code, found, text = bisect(capsys, *failing_with("a"))

@@ -80,6 +80,9 @@ def test_explain_tells_everything_including_the_pickling_limit(capsys):
     [
         (["explain", "plian", *SET], "did you mean 'plain'"),
         (["list", "--set", "declared"], "MODULE:NAME"),
+        (["list", "--set", f"{__file__}:PATCHES"], "like my.patches:PATCHES"),
+        (["check", "--against", "0.20.2"], "did you mean vllm==0.20.2?"),
+        ([], "show what would happen here"),
         (["list", "--set", "absent:PATCHES"], "No module named 'absent'"),
         (["list", "--set", "declared:make"], "not a PatchSet"),
         (["list", *SET, "--host-version", "banana"], "--host-version takes a version"),
