@@ -64,6 +64,17 @@ PATCHES = [
         remove_when=_REMOVE_WHEN,
     ),
     Patch(
+        id="kernels.top-p-once",
+        target="vllm.v1.sample.ops.topk_topp_triton:_SPLIT_MAX_BATCH",
+        change=Replace(0),
+        versions=">=0.30",
+        phase="worker",
+        guard=on_cuda_without_kernels,
+        aliases=False,
+        why="On a plugin's GPU, two kernels would each apply top-p to some rows of a small batch.",
+        remove_when="Both kernels ask the tensor, or both the platform, whether it is CUDA.",
+    ),
+    Patch(
         id="kernels.weak-ref-tensor",
         target="vllm.utils.torch_utils:weak_ref_tensor",
         change=Replace(Ref("vllm_fl.shims.runner:weak_ref_tensor")),

@@ -32,6 +32,12 @@ def test_compilation_is_kept_when_asked_for(tmp_path):
     assert (compilation.mode, compilation.backend) == (3, "inductor")
 
 
+def test_no_compiler_pass_asks_for_vllms_kernels(tmp_path):
+    asked = {"mode": 3, "custom_ops": ["all"]}
+    passes = configure(tmp_path, compilation_config=asked).compilation_config.pass_config
+    assert (passes.fuse_norm_quant, passes.fuse_act_quant) == (False, False)
+
+
 def test_a_model_with_mla_runs_on_plain_attention_and_says_so(tmp_path, capfd):
     vllm_fl._log.info_once.cache_clear()
     assert not configure(tmp_path, "deepseek").model_config.use_mla

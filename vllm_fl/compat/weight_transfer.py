@@ -54,7 +54,7 @@ def finish_reload(model: torch.nn.Module, model_config: Any, device: torch.devic
 
 
 def required_parameters(model: torch.nn.Module) -> set[str]:
-    """From 0.34 vLLM reloads in place, and then wants all that the checkpoint had."""
+    """From 0.35 vLLM reloads in place, and then wants all that the checkpoint had."""
     return set(vars(model).get("_required_params") or ())
 
 

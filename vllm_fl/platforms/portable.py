@@ -45,6 +45,10 @@ class PortablePlatform(FLPlatform):
         if vllm_config.compilation_config.compile_sizes is None:
             # vLLM fills this in only along with graph sizes, and no compiled shape runs without it.
             vllm_config.compilation_config.compile_sizes = []
+        passes = vllm_config.compilation_config.pass_config
+        for name in _KERNEL_FUSIONS:
+            if hasattr(passes, name):
+                setattr(passes, name, False)
         if (model := vllm_config.model_config) is None:
             return
         unsupported.check_config(vllm_config, cls.device_name)
@@ -110,3 +114,5 @@ class PortablePlatform(FLPlatform):
 
 
 _DEFAULT_LEVEL = 2
+# Some compile options turn these passes on, but vLLM imports them only beside its own kernels.
+_KERNEL_FUSIONS = ("fuse_norm_quant", "fuse_act_quant", "fuse_rope_kvcache_cat_mla")
