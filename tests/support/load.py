@@ -35,12 +35,16 @@ def run(url, questions, seconds):
     outcomes, end = Counter(), time.monotonic() + seconds
 
     async def client(draw):
-        async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as http:
-            while time.monotonic() < end:
+        # Without certificates, which plain HTTP has no use for, and which take long to load.
+        options = dict(base_url=url, timeout=300, trust_env=False, verify=False)
+        async with httpx.AsyncClient(**options) as http:
+            while True:
                 prompt, answer = draw.choice(questions)
                 expected = answer[: draw.randint(1, LONGEST)]
                 patience = draw.randrange(len(expected)) if draw.random() < 0.25 else None
                 outcomes[await _ask(http, prompt, expected, patience)] += 1
+                if time.monotonic() > end:
+                    return
 
     async def everyone():
         await asyncio.gather(*(client(random.Random(seed)) for seed in range(CLIENTS)))

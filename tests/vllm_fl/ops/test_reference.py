@@ -47,8 +47,9 @@ def test_rotary(rotary_dim, neox):
     positions, (query, key) = torch.randint(64, (5,)), torch.randn(5, 96).split([64, 32], dim=1)
     assert_as_vllm(layers.PlainRotary(**shape), positions, query, key)
     assert_as_vllm(layers.YaRNRotary(scaling_factor=2.0, **shape), positions, query, key)
-    by_head = (query.unflatten(1, (-1, 16)), key.unflatten(1, (-1, 16)))
-    assert_as_vllm(layers.DeepseekRotary(scaling_factor=2.0, **shape), positions, *by_head)
+    # In older releases vLLM's own needs a batch dimension.
+    batched = (positions[None], query.view(1, 5, -1, 16), key.view(1, 5, -1, 16))
+    assert_as_vllm(layers.DeepseekRotary(scaling_factor=2.0, **shape), *batched)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
