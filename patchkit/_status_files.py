@@ -19,6 +19,7 @@ from typing import Any
 from patchkit._env import env_text
 
 SUFFIX = ".jsonl"
+_EXITING = 0x4  # among the flags of a process: it is dead, and still freeing its memory
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def birth(pid: int) -> str | None:
         state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (OSError, ValueError):
         return "unknown"
-    return None if state in "ZX" else fields[18]
+    return None if state in "ZX" or int(fields[5]) & _EXITING else fields[18]
 
 
 def file_name(engine_number: int) -> str:

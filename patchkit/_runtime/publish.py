@@ -127,8 +127,12 @@ def _after_fork() -> None:
 
 @atexit.register
 def _at_exit() -> None:
+    folders = {publisher._file.parent for publisher in _publishers if publisher._file}
     for publisher in list(_publishers):
         publisher.retract()
+    for folder in folders:  # a host may end by killing its children
+        with suppress(OSError):
+            list(files.live_files(folder))
 
 
 @cache

@@ -92,6 +92,14 @@ def test_a_killed_process_is_dropped(toy, serve, capsys):
     assert not list(_status_files.folder().iterdir())
 
 
+def test_a_parent_removes_the_reports_of_the_children_that_it_killed(toy, serve):
+    kill = "for child in multiprocessing.active_children(): child.kill(); child.join()"
+    toy.write("server", SERVER.replace("stop.set()", kill))
+    with serve(""):
+        assert len(list(_status_files.folder().iterdir())) == 4
+    assert not list(_status_files.folder().iterdir())
+
+
 def test_a_disagreement_between_peers_is_flagged(serve, capsys):
     with serve("work"):
         assert main(["status"]) == 1
