@@ -87,7 +87,7 @@ def main():
                 rate, expected = timed(with_transformers, model, requests, batch)
                 theirs.append(rate)
             same += map(list.__eq__, found, expected)
-            print(f"{name}: {ours[-1]:.1f} and {theirs[-1]:.1f}", file=sys.stderr)
+            print(f"{name}, so far: {max(ours):.1f} and {max(theirs):.1f}", file=sys.stderr)
         cells = f"{max(ours):.1f} | {max(theirs):.1f} | {max(ours) / max(theirs):.2f}"
         print(f"| {name} | {cells} | {sum(same)} of {len(same)} |", flush=True)
 

@@ -10,7 +10,8 @@ from vllm_fl.ops.kernel import Kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if x.is_cuda:  # only there is torch's operator one kernel
+    # On CUDA torch's operator is one kernel. On the CPU it takes the steps below, without Python.
+    if x.is_cuda or (x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return F.rms_norm(x, weight.shape, weight, eps)
     return _normalize(x.float(), eps).to(x.dtype) * weight
 
