@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vllm_fl.cpu
+from support.processes import python
 from vllm_fl.cpu import linear
 
 pytestmark = pytest.mark.vllm
@@ -73,3 +74,23 @@ def test_without_numba_it_says_so_and_runs_on(monkeypatch, capfd):
     monkeypatch.setattr(linear, "_narrow", linear._narrow.__wrapped__)
     assert_multiplies(torch.randn(1, 256), torch.randn(256, 256))
     assert "slower without our numba kernel" in capfd.readouterr().err
+
+
+INTERRUPTED = """
+import signal, torch
+from vllm_fl.cpu import linear
+
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+for tokens in (1, 16, 33, 100, 256) * 10:
+    for rows, size in ((960, 576), (3072, 576), (576, 1536)):
+        y = linear.gemm(None, torch.ones(tokens, size), torch.ones(rows, size))
+        assert (y == size).all()
+signal.setitimer(signal.ITIMER_REAL, 0)
+"""
+
+
+def test_signals_do_no_harm():
+    # In a fresh process: pytest's fault handler gives signals a stack of their own, which hides it.
+    process = python("-c", INTERRUPTED)
+    assert process.returncode == 0, process.stderr

@@ -20,8 +20,13 @@ from vllm_fl._log import info_once
 _SMALL_WEIGHT = 2**16
 # Beyond these, arithmetic counts for more than memory, or the tokens no longer stay in the cache.
 _NARROW_TOKENS, _NARROW_VALUES = 32, 2**17
-# Elsewhere it is unmeasured. On AMD's processors torch's default, MKL, barely gains from threads.
-_USE_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# On AMD's processors torch's default, MKL, barely gains from threads. Other processors are
+# unmeasured, and the oneDNN of torch 2.11 corrupts the heap when a signal interrupts this product.
+_USE_ONEDNN = (
+    platform.machine() == "x86_64"
+    and torch.backends.mkldnn.is_available()
+    and torch.__version__ >= (2, 14)
+)
 
 
 def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
