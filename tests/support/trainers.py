@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from urllib.request import Request, urlopen
 import torch
 
 from support import engines, models
+from support.server import free_port
 from vllm_fl.weight_transfer.clients import client_for
 
 # Long enough to fill blocks of the prefix cache.
@@ -34,11 +34,6 @@ def trained(model, seed):
     for parameter in reference.model.parameters():
         parameter.data += torch.randn(parameter.shape, generator=generator) * parameter.data.std()
     return reference
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def shared_buffers():

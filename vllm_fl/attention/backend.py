@@ -124,7 +124,8 @@ class TorchAttention(compat.AttentionImpl):
             self._cache = self._open(kv_cache)
         count = attn_metadata.slots.shape[0]
         if count < output.shape[0]:
-            key, value, output[count:] = key[:count], value[:count], 0
+            key, value = key[:count], value[:count]
+            output[count:] = 0
         if self.owns_cache:
             self._cache.write(attn_metadata, key, value)
         calls = attn_metadata.calls(self.window)
