@@ -17,6 +17,11 @@ SLOPES = [0.5, 0.25, 0.1, 0.01]
 REQUESTS = st.tuples(st.integers(0, 200), st.sampled_from([1, 1, 1, 2, 17, 530]))
 
 
+def build(kind, *args):
+    with set_current_vllm_config(VllmConfig()):
+        return kind(*args)
+
+
 def textbook(query, key, value, window, cap, slopes):
     key, value = (x.repeat_interleave(HEADS // KV_HEADS, dim=1) for x in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * 0.3
@@ -45,8 +50,7 @@ def test_every_batch_equals_the_formula(kind, requests, window, cap, slopes, slo
     if slot_major:
         cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
     cache = cache[spread - 1 :: spread]  # as when other layers' blocks lie in between
-    with set_current_vllm_config(VllmConfig()):
-        attention = kind(HEADS, SIZE, 0.3, KV_HEADS, slopes, window, "auto", cap)
+    attention = build(kind, HEADS, SIZE, 0.3, KV_HEADS, slopes, window, "auto", cap)
     table = (torch.randperm(blocks) + 1).view(len(requests), -1).int()
     starts, rows, expected = [0], [], []
     for row, (known, new) in zip(table, requests, strict=True):
@@ -78,11 +82,50 @@ def test_a_decode_on_the_cpu_allocates_far_less_than_its_keys():
     query, key, value, output = torch.randn(4, 1, heads, size)
 
     def largest_allocation(kind):
-        with set_current_vllm_config(VllmConfig()):
-            attention = kind(heads, size, 0.3, heads)
+        attention = build(kind, heads, size, 0.3, heads)
         with torch.profiler.profile(profile_memory=True) as profile:
             attention.forward(None, query, key, value, cache, step, output)
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert largest_allocation(TorchAttention) > cache.nbytes / 2
     assert largest_allocation(CPUAttention) < cache.nbytes / 20
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(
+    lengths=st.lists(st.integers(1, 100), min_size=1, max_size=5),
+    heads=st.sampled_from([(1, 1), (9, 3), (4, 1)]),
+    size=st.sampled_from([SIZE, 20, 128]),
+    loudness=st.sampled_from([1, 30]),
+    threads=st.sampled_from([1, 2, 3, 7]),
+)
+def test_any_number_of_threads_decode_every_head(lengths, heads, size, loudness, threads):
+    torch.manual_seed(0)
+    (heads, kv_heads), count = heads, len(lengths)
+    cache = torch.randn(7 * count, kv_heads, BLOCK, 2 * size)
+    table = torch.randperm(len(cache)).view(count, -1).int()
+    step = Step(list(range(count + 1)), lengths, table, BLOCK, torch.zeros(count))
+    query = (torch.randn(count, heads + 2, size) * loudness)[:, :heads]  # as split from q, k and v
+
+    def decode(kind):
+        attention = build(kind, heads, size, 0.3, kv_heads, *[None] * 4, "decoder", "other layer")
+        output = torch.full(query.shape, torch.nan)
+        return attention.forward(None, query, None, None, cache, step, output)
+
+    torch.set_num_threads(threads)
+    try:
+        torch.testing.assert_close(
+            decode(CPUAttention), decode(TorchAttention), atol=1e-3, rtol=1e-4
+        )
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("block", [-1, 2])
+def test_a_block_outside_the_cache_raises(block):
+    cache = torch.zeros(2, KV_HEADS, BLOCK, 2 * SIZE)
+    step = Step([0, 1], [BLOCK + 1], torch.tensor([[block, 1]]), BLOCK, torch.tensor([BLOCK]))
+    query, key = torch.ones(1, HEADS, SIZE), torch.ones(1, KV_HEADS, SIZE)
+    attention = build(CPUAttention, HEADS, SIZE, 0.3, KV_HEADS)
+    with pytest.raises(IndexError, match="but the KV cache has 2"):
+        attention.forward(None, query, key, key, cache, step, query.clone())

@@ -1,14 +1,11 @@
 """Whichever product the CPU takes, it is torch's."""
 
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import vllm_fl.cpu
 from support.processes import python
 from vllm_fl.cpu import linear
 
@@ -26,10 +23,12 @@ def operators_in(*args):
     return {event.name for event in profile.events()} & {"aten::mm", "mkldnn::_linear_pointwise"}
 
 
-@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
-    tokens=st.sampled_from([(), (0,), (1,), (2,), (3,), (32,), (33,), (1, 5), (2, 40)]),
-    shape=st.sampled_from([(4, 16_389), (260, 257), (262, 256), (65_536, 1), (8, 8)]),
+    tokens=st.sampled_from(
+        [(), (0,), (1,), (2,), (7,), (8,), (9,), (16,), (41,), (1, 5), (2, 140)]
+    ),
+    shape=st.sampled_from([(4, 16_389), (7, 16_389), (260, 257), (262, 256), (65_536, 1), (8, 8)]),
     strided=st.sampled_from(["", "", "x", "weight"]),
     biased=st.booleans(),
     threads=st.integers(1, 3),
@@ -46,10 +45,17 @@ def test_every_product_equals_torchs(tokens, shape, strided, biased, threads):
         torch.set_num_threads(1)
 
 
-def test_a_few_tokens_take_our_kernel_and_many_do_not():
-    weight = torch.randn(256, 256)
-    assert not operators_in(torch.randn(16, 256), weight)
-    assert operators_in(torch.randn(100, 256), weight)
+@pytest.mark.parametrize("tokens", [1, 8, 64, 100])
+def test_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(tokens):
+    is_ours = not operators_in(torch.randn(tokens, 256), torch.randn(256, 256))
+    assert is_ours == (tokens <= 64 or torch.backends.cpu.get_cpu_capability() == "AVX2")
+
+
+@pytest.mark.parametrize("tokens", [2, 17])
+def test_a_nan_stays_in_its_token_and_its_row(tokens):
+    x, weight = torch.randn(tokens, 256), torch.randn(260, 256)
+    x[-1, 3] = weight[255, 5] = torch.nan
+    assert torch.equal(linear.gemm(None, x, weight).isnan(), F.linear(x, weight).isnan())
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 255), torch.ones(2, 256).double()])
@@ -67,19 +73,11 @@ def test_a_changed_weight_is_followed(compiled):
         weight.data[7].add_(1)
 
 
-def test_without_numba_it_says_so_and_runs_on(monkeypatch, capfd):
-    monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.delitem(sys.modules, "vllm_fl.cpu.narrow", raising=False)
-    monkeypatch.delattr(vllm_fl.cpu, "narrow", raising=False)
-    monkeypatch.setattr(linear, "_narrow", linear._narrow.__wrapped__)
-    assert_multiplies(torch.randn(1, 256), torch.randn(256, 256))
-    assert "slower without our numba kernel" in capfd.readouterr().err
-
-
 INTERRUPTED = """
 import signal, torch
 from vllm_fl.cpu import linear
 
+linear._WIDE_TOKENS = 64  # as without AVX2, so that every product has its turn
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
 for tokens in (1, 16, 33, 100, 256) * 10:

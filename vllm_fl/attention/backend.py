@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from vllm.platforms import current_platform
 
-from vllm_fl.attention.cache import Cache, SlotCache
+from vllm_fl.attention.cache import SlotCache
 from vllm_fl.attention.plan import Call, Step
 from vllm_fl.compat import attention as compat
 from vllm_fl.platforms import unsupported
@@ -101,7 +101,7 @@ class TorchAttention(compat.AttentionImpl):
         self.soft_cap = logits_soft_cap or None
         self.slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self.owns_cache = kv_sharing_target_layer_name is None
-        self._cache: Cache | None = None
+        self._cache: SlotCache | None = None
 
     @compat.with_vllm_defaults
     def forward(
@@ -121,24 +121,27 @@ class TorchAttention(compat.AttentionImpl):
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
         if self._cache is None or self._cache.tensor is not kv_cache:
-            self._cache = self._open(kv_cache)
+            self._cache = SlotCache(kv_cache)
         count = attn_metadata.slots.shape[0]
         if count < output.shape[0]:
             key, value = key[:count], value[:count]
             output[count:] = 0
         if self.owns_cache:
             self._cache.write(attn_metadata, key, value)
-        calls = attn_metadata.calls(self.window)
-        if len(calls) == 1 and calls[0].slots.shape[0] * calls[0].queries == output.shape[0]:
-            return output.copy_(self._attend(query, self._cache, calls[0]))
-        for call in calls:
-            output[call.tokens] = self._attend(query[call.tokens], self._cache, call)
+        self._attend_to_step(query, self._cache, attn_metadata, output)
         return output
 
-    def _open(self, tensor: torch.Tensor) -> Cache:
-        return SlotCache(tensor)
+    def _attend_to_step(
+        self, query: torch.Tensor, cache: SlotCache, step: Step, output: torch.Tensor
+    ) -> None:
+        calls = step.calls(self.window)
+        if len(calls) == 1 and calls[0].slots.shape[0] * calls[0].queries == output.shape[0]:
+            output.copy_(self._attend(query, cache, calls[0]))
+            return
+        for call in calls:
+            output[call.tokens] = self._attend(query[call.tokens], cache, call)
 
-    def _attend(self, query: torch.Tensor, cache: Cache, call: Call) -> torch.Tensor:
+    def _attend(self, query: torch.Tensor, cache: SlotCache, call: Call) -> torch.Tensor:
         key, value = cache.read(call.slots)
         requests, _, queries, _ = call.distance.shape
         if self.soft_cap is None and self.slopes is None and queries == 1:

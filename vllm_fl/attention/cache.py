@@ -2,20 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import torch
 
-from vllm_fl.attention.plan import Step
-
-
-class Cache(Protocol):
-    tensor: torch.Tensor
-
-    def write(self, step: Step, key: torch.Tensor, value: torch.Tensor) -> None: ...
-
-    def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
+from vllm_fl.attention.plan import Decodes, Step
 
 
 class SlotCache:
@@ -40,9 +29,25 @@ class SlotCache:
             self._pages[step.places] = rows
 
     def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
         if self._rows is not None:
             rows = self._rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         else:
             rows = self._pages[slots // self._block_size, slots % self._block_size]
         key, value = rows.transpose(1, 2).chunk(2, dim=-1)
         return key, value
+
+    def places(self, decodes: Decodes) -> torch.Tensor:
+        """How many values into the tensor each key lies. A kernel may read there unchecked."""
+        geometry = (self.tensor.shape, self.tensor.stride())
+        if geometry not in decodes.places:
+            blocks, offsets = decodes.slots // self._block_size, decodes.slots % self._block_size
+            lowest, highest = map(int, blocks.aminmax())
+            if lowest < 0 or highest >= len(self.tensor):
+                raise IndexError(
+                    f"the block table names blocks {lowest} to {highest}, "
+                    f"but the KV cache has {len(self.tensor)}"
+                )
+            block_stride, _, slot_stride, _ = self.tensor.stride()
+            decodes.places[geometry] = blocks * block_stride + offsets * slot_stride
+        return decodes.places[geometry]

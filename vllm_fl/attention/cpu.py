@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import torch
+from functools import cached_property
 
+import torch
+from torch import Tensor
+
+from vllm_fl import cpu
 from vllm_fl.attention.backend import TorchAttention, TorchAttentionBackend
-from vllm_fl.attention.cache import Cache
-from vllm_fl.attention.columns import ColumnCache
-from vllm_fl.attention.plan import Call
+from vllm_fl.attention.cache import SlotCache
+from vllm_fl.attention.plan import Step
 
 
 class CPUAttentionBackend(TorchAttentionBackend):
@@ -17,15 +20,25 @@ class CPUAttentionBackend(TorchAttentionBackend):
 
 
 class CPUAttention(TorchAttention):
-    def _open(self, tensor: torch.Tensor) -> Cache:
-        # In half precision the sums would round the scores, which torch's attention does not.
-        if tensor.dtype == torch.float32 and ColumnCache.fits(tensor):
-            return ColumnCache(tensor)
-        return super()._open(tensor)
+    def _attend_to_step(self, query: Tensor, cache: SlotCache, step: Step, output: Tensor) -> None:
+        tensors = (query, cache.tensor, output)
+        if not (self._kernel_takes(*tensors) and (attend := cpu.load("paged", self.head_size))):
+            return super()._attend_to_step(query, cache, step, output)
+        if decodes := step.decodes(self.window):
+            attend(*tensors, decodes.requests, cache.places(decodes), self._scoring)
+        for call in step.prefills(self.window):
+            output[call.tokens] = self._attend(query[call.tokens], cache, call)
 
-    def _attend(self, query: torch.Tensor, cache: Cache, call: Call) -> torch.Tensor:
-        if call.queries > 1 or not isinstance(cache, ColumnCache):
-            return super()._attend(query, cache, call)
-        lookup = cache.lookup(call, self.num_heads)
-        scores = self._adjust(cache.scores(lookup, query, self.scale), lookup.distance)
-        return cache.mix(lookup, scores.masked_fill_(lookup.hidden, -torch.inf).softmax(dim=-1))
+    def _kernel_takes(self, query: Tensor, pages: Tensor, output: Tensor) -> bool:
+        return (
+            query.shape[1:] == output.shape[1:] == (self.num_heads, self.head_size)
+            and pages.shape[1::2] == (self.num_kv_heads, 2 * self.head_size)
+            and query.dtype is pages.dtype is output.dtype is torch.float32
+            and query.stride(2) == pages.stride(3) == output.stride(2) == 1
+        )
+
+    @cached_property
+    def _scoring(self) -> Tensor:
+        slopes = [0] * self.num_heads if self.slopes is None else self.slopes.tolist()
+        values = [self.scale, self.soft_cap or 0, *slopes]
+        return torch.tensor(values, dtype=torch.float32, device="cpu")

@@ -51,8 +51,20 @@ class Call:
     """Shaped like ``distance``; ``None`` where every query sees every key."""
 
     queries: int
-    derived: dict[Any, Any] = field(default_factory=dict)
-    """What the first layer worked out, for the others."""
+
+
+@dataclass(frozen=True)
+class Decodes:
+    """Every request that has one query, without padding."""
+
+    requests: torch.Tensor
+    """``[requests, 2]``: the row of the batch that holds its query, and its number of keys."""
+
+    slots: torch.Tensor
+    """The keys of one request after the other."""
+
+    places: dict[Any, torch.Tensor] = field(default_factory=dict)
+    """By a cache's geometry: what the first layer worked out, for the others."""
 
 
 @dataclass
@@ -66,7 +78,10 @@ class Step:
     slots: torch.Tensor
     """Where each token's key goes. Padding goes to slot 0, in the block that no request owns."""
 
+    # Layers with and without a window share a step when the hybrid cache manager is off.
     _calls: dict[int | None, list[Call]] = field(default_factory=dict)
+    _prefills: dict[int | None, list[Call]] = field(default_factory=dict)
+    _decodes: dict[int | None, Decodes | None] = field(default_factory=dict)
 
     @cached_property
     def places(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -74,11 +89,35 @@ class Step:
         return self.slots // self.block_size, self.slots % self.block_size
 
     def calls(self, window: int | None) -> list[Call]:
-        # Layers with and without a window share a step when the hybrid cache manager is off.
+        """The prefills, and then the decodes in padded batches."""
         if window not in self._calls:
-            batches = _batches(list(self._pieces(window)))
-            self._calls[window] = [self._call(batch, window) for batch in batches]
+            batches = _batches([piece for piece in self._pieces(window) if piece.queries == 1])
+            self._calls[window] = self.prefills(window) + [self._call(b, window) for b in batches]
         return self._calls[window]
+
+    def prefills(self, window: int | None) -> list[Call]:
+        if window not in self._prefills:
+            pieces = [piece for piece in self._pieces(window) if piece.queries > 1]
+            self._prefills[window] = [self._call([piece], window) for piece in pieces]
+        return self._prefills[window]
+
+    def decodes(self, window: int | None) -> Decodes | None:
+        """For a block table on the host."""
+        if window not in self._decodes:
+            pieces = [piece for piece in self._pieces(window) if piece.queries == 1]
+            self._decodes[window] = self._unpadded(pieces) if pieces else None
+        return self._decodes[window]
+
+    def _unpadded(self, pieces: list[_Piece]) -> Decodes:
+        columns = torch.tensor([(p.first_token, p.keys, p.request, p.end) for p in pieces])
+        _, keys, request, end = columns.unbind(1)
+        owner = torch.repeat_interleave(keys)
+        positions = torch.arange(len(owner)) + (end - keys.cumsum(0))[owner]
+        return Decodes(columns[:, :2].contiguous(), self._slots(request[owner], positions))
+
+    def _slots(self, request: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        blocks = self.block_table[request, positions // self.block_size]
+        return blocks.long() * self.block_size + positions % self.block_size
 
     def _pieces(self, window: int | None) -> Iterator[_Piece]:
         for request, length in enumerate(self.lengths):
@@ -100,9 +139,7 @@ class Step:
 
         key_positions = first_key + torch.arange(keys, device=device)
         # Padding repeats the last key: a stale slot might hold a NaN, which no mask hides.
-        stored = torch.minimum(key_positions, end - 1)
-        blocks = self.block_table[request, stored // self.block_size]
-        slots = blocks.long() * self.block_size + stored % self.block_size
+        slots = self._slots(request, torch.minimum(key_positions, end - 1))
 
         query_positions = end - queries + torch.arange(queries, device=device)
         distance = (query_positions[:, :, None].int() - key_positions[:, None, :].int())[:, None]
@@ -119,10 +156,9 @@ class Step:
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
-    """Each prefill chunk alone, and decodes of similar length together."""
-    yield from ([piece] for piece in pieces if piece.queries > 1)
+    """Decodes of similar length together."""
     batch: list[_Piece] = []
-    for piece in sorted((p for p in pieces if p.queries == 1), key=lambda p: -p.keys):
+    for piece in sorted(pieces, key=lambda p: -p.keys):
         if batch and not _fits(piece, batch):
             yield sorted(batch, key=lambda p: p.first_token)
             batch = []

@@ -6,20 +6,22 @@ cannot leave one stale.
 
 from __future__ import annotations
 
+import math
 import platform
-from functools import cache
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl._log import info_once
+from vllm_fl import cpu
 
 _SMALL_WEIGHT = 2**16
-# Beyond these, arithmetic counts for more than memory, or the tokens no longer stay in the cache.
-_NARROW_TOKENS, _NARROW_VALUES = 32, 2**17
+# Up to here a product waits for memory; beyond, for arithmetic.
+_NARROW_TOKENS = 7
+# The wide kernel is shaped for AVX2. Elsewhere it runs only while the reading of weights counts.
+_WIDE_TOKENS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 64
 # On AMD's processors torch's default, MKL, barely gains from threads. Other processors are
 # unmeasured, and the oneDNN of torch 2.11 corrupts the heap when a signal interrupts this product.
 _USE_ONEDNN = (
@@ -41,13 +43,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not _is_plain(x, weight):
             return F.linear(x, weight, bias)
         rows, size = weight.shape
-        is_narrow = x.numel() <= min(_NARROW_TOKENS * size, _NARROW_VALUES)
-        if is_narrow and (narrow := _narrow()) and rows % narrow.ROWS == 0:
-            y = narrow.product(x.contiguous(), weight, rows, size)
+        if kernel := _kernel(x.numel() // size, rows):
+            y = kernel(x.contiguous(), weight, rows, size)
             return y if bias is None else y.add_(bias)
         if _USE_ONEDNN:
             return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return F.linear(x, weight, bias)
+
+
+def _kernel(tokens: int, rows: int) -> Callable[..., Tensor] | None:
+    if tokens <= _NARROW_TOKENS and rows % 4 == 0:
+        return cpu.load("narrow")
+    return cpu.load("wide") if tokens <= _WIDE_TOKENS and rows >= 6 else None
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:
@@ -60,16 +67,6 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
         and weight.shape[1:] == x.shape[-1:]
         and x.numel()
     )
-
-
-@cache
-def _narrow() -> ModuleType | None:
-    try:
-        from vllm_fl.cpu import narrow
-    except Exception as error:  # no numba, one that does not fit numpy, or a torch without OpenMP
-        info_once(f"small batches run slower without our numba kernel: {error}")
-        return None
-    return narrow
 
 
 _LIBRARY = torch.library.Library("vllm_fl", "FRAGMENT")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.devices import cpu_module, host
+from vllm_fl.devices import cpu_module, heap, host
 from vllm_fl.devices.base import Device
 
 THREADS_KEY = "fl_cpu_threads"
@@ -39,6 +39,7 @@ class CPU(Device):
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
         self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
+        heap.keep_freed_memory()
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
         cache = vllm_config.cache_config

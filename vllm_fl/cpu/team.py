@@ -1,0 +1,90 @@
+"""Compiles a kernel with numba, and runs it on each of torch's threads.
+
+numba's own threads would be a second pool, and the two would spin against each other.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding
+from numba.extending import intrinsic
+
+# Sums may be reordered, and so vectorized.
+_OPTIONS = dict(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+_SIGNATURE = "void(CPointer(int64))"
+
+inlined = numba.njit(forceinline=True, **_OPTIONS)
+
+_OPENMP = ctypes.CDLL(torch._C.__file__)
+_parallel = _OPENMP.GOMP_parallel
+_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+_parallel.restype = None
+
+
+def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., None]:
+    """``function`` gets the caller's integers, addresses among them, as one array.
+
+    ``constants`` are the values that it closes over.
+    """
+    # numba names its files after the function, and processes that build variants of one at the
+    # same time could swap them. Nor does it notice a change to the helpers here.
+    variant = f"{constants} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
+    function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
+    try:
+        compiled = numba.cfunc(_SIGNATURE, cache=True, **_OPTIONS)(function)
+    except Exception:  # no folder to keep it in, or a damaged file there
+        compiled = numba.cfunc(_SIGNATURE, **_OPTIONS)(function)
+
+    def run(*arguments: int) -> None:
+        array = (ctypes.c_int64 * len(arguments))(*arguments)
+        _parallel(compiled.address, array, torch.get_num_threads(), 0)
+
+    return run
+
+
+def _linked(name: str) -> Any:
+    """By name: numba cannot keep code on disk that holds an address."""
+    binding.add_symbol(f"fl_{name}", ctypes.cast(_OPENMP[name], ctypes.c_void_p).value)
+    return numba.types.ExternalFunction(f"fl_{name}", numba.int32())
+
+
+_thread, _threads = _linked("omp_get_thread_num"), _linked("omp_get_num_threads")
+
+
+@inlined
+def share(count: int) -> Any:
+    """The calling thread's part of ``range(count)``."""
+    return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
+
+
+def _values_of(kind: Any) -> Any:
+    pointer = numba.types.CPointer(kind)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(builder.inttoptr(args[0], context.get_value_type(pointer)), args[1:])
+
+    @intrinsic
+    def values(_: Any, address: Any, skipped: Any) -> Any:
+        """The values from ``skipped`` places after an address."""
+        return pointer(address, skipped), emit
+
+    return values
+
+
+floats, integers = _values_of(numba.float32), _values_of(numba.int64)
+
+
+@inlined
+def four_dots(rows: Any, x: Any, size: int) -> Any:
+    p, q, r, s = rows
+    a = b = c = d = numba.float32(0)
+    for i in range(size):
+        a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
+    return a, b, c, d
