@@ -10,6 +10,8 @@ import random
 import statistics
 import time
 
+from _loopback import LOOPBACK
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 32
 
@@ -38,9 +40,7 @@ def measure(engine, context):
 
 
 if __name__ == "__main__":
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOOPBACK, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="WARNING")
     from vllm import LLM
 
     engine = LLM(MODEL, dtype="float32").llm_engine

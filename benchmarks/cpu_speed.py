@@ -13,6 +13,8 @@ import random
 import sys
 import time
 
+from _loopback import LOOPBACK
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -58,8 +60,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--loads", nargs="+", default=["1", "16", "mixed"])
     args = parser.parse_args()
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="WARNING")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOOPBACK, VLLM_LOGGING_LEVEL="WARNING")
     import torch
     import transformers
     import vllm

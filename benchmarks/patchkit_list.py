@@ -10,12 +10,14 @@ import sys
 import time
 from importlib.metadata import version
 
+from _loopback import LOOPBACK
+
 ROUNDS = 3
 COMMANDS = {
     "patchkit list": [sys.executable, "-m", "patchkit", "list"],
     "from vllm import LLM": [sys.executable, "-c", "from vllm import LLM"],
 }
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_FL_PLATFORM": "off"}
+QUIET = LOOPBACK | {"VLLM_FL_PLATFORM": "off"}
 
 
 def clocks():

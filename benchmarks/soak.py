@@ -15,6 +15,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from _loopback import LOOPBACK
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import load, models
 from support.server import family, serving
@@ -24,8 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=int, default=600)
     seconds = parser.parse_args().seconds
-    os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOOPBACK)
     questions = load.questions(models.Reference(models.SMOLLM), 24)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -12,6 +12,8 @@ import sys
 import time
 from collections import Counter
 
+from _loopback import LOOPBACK
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = {"patchkit", "vllm_fl_patches", "wrapt", "structlog"}
 NEUTRAL = {*sys.stdlib_module_names, "packaging", ""}
@@ -30,8 +32,7 @@ def sample(signum, frame):
 
 
 if __name__ == "__main__":
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1")
-    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(LOOPBACK, VLLM_ENABLE_V1_MULTIPROCESSING="0", OMP_NUM_THREADS="1")
     signal.signal(signal.SIGPROF, sample)
     signal.setitimer(signal.ITIMER_PROF, 0.001, 0.001)
     import vllm

@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from _loopback import LOOPBACK
+
 from vllm_fl import _machine
 
 BATCHES, PROMPT, OUTPUT, ROUNDS = (1, 64), 128, 128, 3
@@ -67,8 +69,7 @@ if _machine.vllm_has_kernels():
 
 def engine(pipe, model, mode, environment):
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stdout is for the table
-    os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1")
-    os.environ.update(DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(LOOPBACK | environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     import torch
     from vllm import LLM, SamplingParams
 

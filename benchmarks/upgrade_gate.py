@@ -15,13 +15,15 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+from _loopback import LOOPBACK
+
 from patchkit._static.sources import find_releases
 from patchkit._static.trees import module_name
 
 PATCHES, ROUNDS = 50, 3
 FOLDERS = ("vllm/v1", "vllm/model_executor/layers", "vllm/distributed", "vllm/config")
 TEN_RELEASES = [f"vllm==0.{minor}.0" for minor in range(14, 24)]
-QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_FL_PLATFORM": "off"}
+QUIET = LOOPBACK | {"VLLM_FL_PLATFORM": "off"}
 
 # What the engine pays at start-up to learn that 50 installed bodies are the reviewed ones.
 DRIFT = """

@@ -21,9 +21,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
-)
+from _loopback import LOOPBACK
+
+os.environ.update(LOOPBACK)
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 
 import torch
