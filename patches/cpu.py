@@ -37,6 +37,7 @@ PATCHES = [
         versions=">=0.13",
         phase="worker",
         guard=on_cpu,
+        aliases=False,  # no release imports it by name, and the search visits every module
         why="Multiplies float32 faster than torch's default does.",
         remove_when="vLLM lets a platform supply its matrix product.",
     ),

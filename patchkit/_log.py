@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +15,7 @@ _already_said: set[str] = set()
 
 
 class Logger:
-    """A structlog logger that costs nothing until it has something to say.
+    """A logger that costs nothing until it has something to say.
 
     ``PATCHKIT_LOG_LEVEL`` and ``PATCHKIT_LOG_FORMAT`` are read at each call.
     """
@@ -79,31 +80,33 @@ class _Stderr:
 
 
 def _emit(name: str, level: str, event: str, fields: dict[str, object]) -> None:
-    try:
-        _emit_with_structlog(name, level, event, fields)
-    except (AttributeError, ImportError):
-        # We are in the import hook of a module that structlog itself is importing.
-        _Stderr().write(f"{level.upper()} [{name} pid={os.getpid()}] {event}")
+    as_json = _setting("PATCHKIT_LOG_FORMAT", _FORMATS, "console") == "json"
+    context = {"logger": name, "pid": os.getpid()}
+    # Importing structlog, and with it rich, costs every process more than most patches do.
+    if as_json or "exc_info" in fields:
+        # It fails in the import hook of a module that structlog itself is importing.
+        with suppress(AttributeError, ImportError):
+            getattr(_structlog(context, as_json), level)(event, **fields)
+            return
+    _Stderr().write(_render_line(None, level, {**context, **fields, "event": event}))
 
 
-def _emit_with_structlog(name: str, level: str, event: str, fields: dict[str, object]) -> None:
+def _structlog(context: dict[str, Any], as_json: bool) -> Any:
     import structlog
 
-    as_json = _setting("PATCHKIT_LOG_FORMAT", _FORMATS, "console") == "json"
-    processors: list[Any] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso" if as_json else "%m-%d %H:%M:%S", utc=as_json),
-        structlog.processors.format_exc_info,
-        structlog.processors.JSONRenderer() if as_json else _render_line,
-    ]
+    steps = structlog.processors
+    rendering: list[Any] = (
+        [steps.add_log_level, steps.TimeStamper(fmt="iso", utc=True), steps.JSONRenderer()]
+        if as_json
+        else [_render_line]
+    )
     # Built by hand, because get_logger and wrap_logger fall back on the global configuration.
-    logger = structlog.BoundLogger(_Stderr(), processors, {"logger": name, "pid": os.getpid()})
-    getattr(logger, level)(event, **fields)
+    return structlog.BoundLogger(_Stderr(), [steps.format_exc_info, *rendering], context)
 
 
-def _render_line(_logger: object, _method: str, entry: dict[str, Any]) -> str:
+def _render_line(_logger: object, level: str, entry: dict[str, Any]) -> str:
     head = "{} {} [{} pid={}] {}".format(
-        entry.pop("level").upper(), *map(entry.pop, ("timestamp", "logger", "pid", "event"))
+        level.upper(), time.strftime("%m-%d %H:%M:%S"), *map(entry.pop, ("logger", "pid", "event"))
     )
     traceback = entry.pop("exception", None)
     line = " ".join([head, *(f"{key}={value}" for key, value in entry.items())])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from patchkit._static.decorators import source_may_add, standard_may_add
 from patchkit._static.modules import Module
@@ -177,7 +177,7 @@ class Resolver:
     def _class_member(self, cls: Defined, name: str) -> Lookup:
         assert isinstance(cls.node, ast.ClassDef)
         doubt, exact = "", True
-        for base in self.lineage(cls):
+        for base in self._lazy_lineage(cls):
             if isinstance(base, Defined):
                 found = self._own_member(base, name)
                 if found.things:
@@ -195,6 +195,11 @@ class Resolver:
         if hasattr(object, name) or name in ("__dict__", "__module__"):
             return Lookup(True, (Outside(f"builtins.object.{name}"),))
         return unknown(doubt) if doubt else MISSING
+
+    def _lazy_lineage(self, cls: Defined) -> Iterator[Defined | Outside]:
+        """Spares parsing the files of the bases where the class itself has the answer."""
+        yield cls
+        yield from (base for base in self.lineage(cls) if base != cls)
 
     def _own_member(self, cls: Defined, name: str) -> Lookup:
         module, node = cls.module, cls.node

@@ -123,6 +123,7 @@ def test_our_log_reaches_stderr_and_the_hosts_configuration_is_untouched(toy):
         assert not {"structlog", "wrapt"} & set(sys.modules)
         log = patchkit.get_logger("ours")
         log.info("unconfigured")
+        assert "structlog" not in sys.modules
 
         import structlog
         assert not structlog.is_configured() and not logging.root.handlers
@@ -132,7 +133,7 @@ def test_our_log_reaches_stderr_and_the_hosts_configuration_is_untouched(toy):
             wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR),
         )
         theirs = structlog.get_config()
-        log.info("configured")
+        log.info("configured", exc_info=False)
         assert structlog.get_config() == theirs
         structlog.get_logger().error("hello")
         """

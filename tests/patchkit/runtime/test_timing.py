@@ -74,7 +74,8 @@ def test_a_replacement_that_needs_a_half_imported_module_waits_for_it(toy, need)
     assert toy.load("toy.outer").f() == "new"
 
 
-def test_modules_that_patchkits_own_dependencies_import_can_be_targets(toy):
+@pytest.mark.parametrize("log_format", ["console", "json"])
+def test_modules_that_patchkits_own_dependencies_import_can_be_targets(toy, log_format):
     result = toy.run(
         """
         from patchkit import *
@@ -85,7 +86,8 @@ def test_modules_that_patchkits_own_dependencies_import_can_be_targets(toy):
         engine.apply()
         import structlog
         print(engine.report().summary())
-        """
+        """,
+        PATCHKIT_LOG_FORMAT=log_format,
     )
     assert result.stdout == "1 applied, 0 pending, 0 skipped, 1 failed\n"
     assert "b failed" in result.stderr
