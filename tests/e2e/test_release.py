@@ -47,6 +47,7 @@ def assert_tokens_equal_transformers(live):
     assert live.tokens() == live.tokens() == models.Reference(live.model).greedy(PROMPTS, STEPS)
     (patches,) = live.target.collective_rpc("probe_patches")
     assert not [id for id, status in patches.items() if status in ("failed", "displaced")]
+    assert live.target.collective_rpc("probe_cpu_kernels") == [[True, True, True]]
 
 
 def assert_update_lands(live, shape, folder):

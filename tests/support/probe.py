@@ -26,6 +26,14 @@ class Probe:
             if hasattr(layer, "impl")
         }
 
+    def probe_cpu_kernels(self):
+        """Whether every layer has decoded with our kernel, and whether both products build."""
+        from vllm_fl import cpu
+
+        layers = self.vllm_config.compilation_config.static_forward_context.values()
+        decoded = {"_scoring" in vars(layer.impl) for layer in layers if hasattr(layer, "impl")}
+        return [decoded == {True}, bool(cpu.load("narrow")), bool(cpu.load("wide"))]
+
     def probe_operators(self):
         return self.fl_operators.manager.as_json()["operators"]
 
