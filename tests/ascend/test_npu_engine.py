@@ -28,8 +28,8 @@ def serve(shape, folder, options):
         llm.collective_rpc("probe_npu")
         tokens = engines.greedy(llm, PROMPTS, STEPS)
         found = dict(ranks=llm.collective_rpc("probe_npu"))
+        found["prefix_hits"] = engines.cached_tokens(llm, PROMPTS[-1])
         cached = engines.greedy(llm, PROMPTS[-1:], STEPS)
-        found["prefix_hits"] = engines.metric(llm, "vllm:prefix_cache_hits")
         seeded = SamplingParams(
             seed=1, max_tokens=4, top_p=0.9, logprobs=2, presence_penalty=1, detokenize=False
         )

@@ -18,8 +18,8 @@ STEPS = 40
 def assert_same_tokens(model, expected, layer_suffix, **options):
     with engines.running_tiny(model, max_num_batched_tokens=64, max_num_seqs=8, **options) as llm:
         assert engines.greedy(llm, PROMPTS, STEPS) == expected
+        assert engines.cached_tokens(llm, PROMPTS[-1]) > 0
         assert engines.greedy(llm, PROMPTS, STEPS) == expected  # now from the prefix cache
-        assert engines.metric(llm, "vllm:prefix_cache_hits") > 0
         for layers in llm.collective_rpc("probe_attention"):
             assert layers
             assert all(name.endswith(layer_suffix) for name in layers)

@@ -98,7 +98,7 @@ def test_tokens_equal_transformers_on_the_new_weights(live, packed):
     weights, expected = new_weights(live)
     assert live.tokens() == live.tokens() != expected  # the second answer comes from the cache
     if not isinstance(live.target, str):
-        assert engines.metric(live.target, "vllm:prefix_cache_hits") > 0
+        assert engines.cached_tokens(live.target, trainers.PROMPTS[-1]) > 0
 
     def train(engine):
         with live.sender(engine, packed=packed) as sender:

@@ -49,5 +49,11 @@ def greedy(llm, prompts, count):
     return [list(output.outputs[0].token_ids) for output in generate(llm, prompts, params)]
 
 
+def cached_tokens(llm, prompt):
+    """Not from the metrics: vLLM drops the statistics of a step that has no output."""
+    (request,) = generate(llm, [prompt], SamplingParams(max_tokens=1, detokenize=False))
+    return request.num_cached_tokens
+
+
 def metric(llm, name):
     return sum(m.value for m in llm.get_metrics() if m.name == name)
