@@ -32,7 +32,7 @@ class Probe:
 
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         decoded = {"_scoring" in vars(layer.impl) for layer in layers if hasattr(layer, "impl")}
-        return [decoded == {True}, bool(cpu.load("narrow")), bool(cpu.load("wide"))]
+        return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8))]
 
     def probe_operators(self):
         return self.fl_operators.manager.as_json()["operators"]

@@ -26,7 +26,7 @@ def operators_in(*args):
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     tokens=st.sampled_from(
-        [(), (0,), (1,), (2,), (7,), (8,), (9,), (16,), (41,), (1, 5), (2, 140)]
+        [(), *[(n,) for n in (0, 1, 2, 3, 7, 8, 9, 16, 32, 33, 41)], (1, 5), (2, 40), (2, 140)]
     ),
     shape=st.sampled_from([(4, 16_389), (7, 16_389), (260, 257), (262, 256), (65_536, 1), (8, 8)]),
     strided=st.sampled_from(["", "", "x", "weight"]),

@@ -52,9 +52,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _kernel(tokens: int, rows: int) -> Callable[..., Tensor] | None:
-    if tokens <= _NARROW_TOKENS and rows % 4 == 0:
-        return cpu.load("narrow")
-    return cpu.load("wide") if tokens <= _WIDE_TOKENS and rows >= 6 else None
+    if tokens <= _NARROW_TOKENS and (narrow := cpu.load("narrow", rows)):
+        return narrow
+    return cpu.load("wide", rows) if tokens <= _WIDE_TOKENS else None
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:

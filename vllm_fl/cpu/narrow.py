@@ -18,12 +18,12 @@ from vllm_fl.cpu.team import floats
 _ROWS = 4
 
 
-def build() -> Callable[..., torch.Tensor]:
-    return _product
+def build(rows: int) -> Callable[..., torch.Tensor] | None:
+    return _product if rows % _ROWS == 0 else None
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
-    """``x @ weight.T``. Both must be contiguous, and ``rows`` a multiple of 4."""
+    """``x @ weight.T``. Both must be contiguous."""
     y = x.new_empty(*x.shape[:-1], rows)
     _multiply(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, rows, size)
     return y

@@ -28,12 +28,12 @@ _BLOCK_VALUES = 2**16
 _FLOAT, _INT, _BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
-def build() -> Callable[..., torch.Tensor]:
-    return _product
+def build(rows: int) -> Callable[..., torch.Tensor] | None:
+    return _product if rows >= _ROWS else None
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
-    """``x @ weight.T``. Both must be contiguous, and ``rows`` at least 6."""
+    """``x @ weight.T``. Both must be contiguous."""
     tokens = x.numel() // size
     padded = tokens + -tokens % _PANEL
     panels, y = x.new_empty(padded, size), x.new_empty(padded, rows)
