@@ -44,13 +44,12 @@ _NO_FOLDERS: list[str] = []
 class AliasFinder(OwnFinder):
     def __init__(self) -> None:
         self._aliases: dict[str, ModuleAlias] = {}
-        self._names: tuple[str, ...] = ()
         self._parents: set[str] = set()
 
     def real_name(self, name: str) -> str:
         """The module that a path stands for. An aliased package brings its submodules along."""
         # Every import comes through here, and nearly all can be told apart without the loop.
-        prefix = name if name.startswith(self._names) else ""
+        prefix = name if name.startswith(tuple(self._aliases)) else ""
         while prefix:
             if alias := self._aliases.get(prefix):
                 return alias.real + name[len(prefix) :]
@@ -80,7 +79,6 @@ class AliasFinder(OwnFinder):
             raise Refusal(f"{rival.label} has already made {alias.name} an alias of {rival.real}")
         _unload(alias.name)
         self._aliases[alias.name] = alias
-        self._names = tuple(self._aliases)
         self._parents.update(alias.missing_parents)
         self.install()
 
@@ -90,7 +88,6 @@ class AliasFinder(OwnFinder):
             if inside and sys.modules[name] is sys.modules.get(self.real_name(name)):
                 _unload(name, unbind=name == alias.name)
         del self._aliases[alias.name]
-        self._names = tuple(self._aliases)
         others = self._aliases.values()
         self._parents = {parent for other in others for parent in other.missing_parents}
         for parent in reversed(alias.missing_parents):
