@@ -21,6 +21,10 @@ _NATIVE_CUDA_CLASS = "vllm_fl.platforms.cuda_native.NativeCUDAPlatform"
 _REFUSED_CLASS = "vllm_fl.platforms.refused.RefusedPlatform"
 _CHOICES = ("auto", "ascend", "cuda", "cpu", "off")
 _OUR_NAME = "fl"
+_HIDDEN = (
+    "CUDA_VISIBLE_DEVICES hides this machine's GPUs; "
+    "for a Ray driver whose workers have them, set VLLM_FL_PLATFORM=cuda"
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ def decide() -> Selection:
         log = get_logger("vllm_fl")
         say = log.warning if _requested() not in ("auto", "off") else log.debug
         say(f"vllm-fl stands aside and patches nothing: {selection.reason}")
+    if selection != _decided and selection.reason == _HIDDEN:
+        get_logger("vllm_fl").warning(f"vllm-fl runs on the CPU: {_HIDDEN}")
     _decided = selection
     return selection
 
@@ -100,7 +106,9 @@ def _select(rival: Callable[[], str | None], stock: Callable[[], str | None]) ->
         )
     if _machine.has_npu():
         return Selection("ascend", "an Ascend NPU is present")
-    if _gpu_is_usable():
+    if _gpus_are_hidden():
+        return Selection("cpu", _HIDDEN)
+    if _machine.has_nvidia_gpu():
         return Selection("cuda", "an NVIDIA GPU is present")
     return Selection("cpu", "no accelerator is present")
 
@@ -162,8 +170,10 @@ def _probe_stock_platform() -> str | None:
 
 
 def _likely_stock_platform() -> str | None:
-    return "cuda" if _gpu_is_usable() and _machine.vllm_has_kernels() else None
+    # vLLM asks the driver, so it claims hidden GPUs too.
+    return "cuda" if _machine.has_nvidia_gpu() and _machine.vllm_has_kernels() else None
 
 
-def _gpu_is_usable() -> bool:
-    return _machine.has_nvidia_gpu() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+def _gpus_are_hidden() -> bool:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip()
+    return _machine.has_nvidia_gpu() and (not visible or visible.startswith("-"))

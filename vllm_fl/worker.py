@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm_fl import _patching
 from vllm_fl._log import info_once
 from vllm_fl.compat import worker as compat
+from vllm_fl.devices import placement
 from vllm_fl.devices.base import Device
 from vllm_fl.ops.setup import WorkerOperators
 from vllm_fl.weight_transfer.worker import WeightTransferMixin
@@ -23,16 +24,19 @@ class FLWorker(WeightTransferMixin, Worker):
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
     def init_device(self) -> None:
+        if not self.fl_device.has_vllm_kernels():  # vLLM's own platform places its own workers
+            index = placement.claim(self.local_rank, self.parallel_config)
+            self.device = self.fl_device.activate(index, self.vllm_config)
         if self.fl_device.type == "cuda":
             super().init_device()
         else:
             self._init_other_device()
+        placement.check_groups(self.device)
         self.fl_operators = WorkerOperators(
             self.fl_device, self.device, self.vllm_config, self.rank
         )
 
     def _init_other_device(self) -> None:
-        self.device = self.fl_device.activate(self.local_rank, self.vllm_config)
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

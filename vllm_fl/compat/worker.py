@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from vllm.platforms import interface
 from vllm.utils.mem_utils import MemorySnapshot
 
 try:
@@ -12,6 +13,17 @@ except ImportError:
     from vllm.model_executor import set_random_seed
 
 __all__ = ["build_model_runner", "memory_snapshot", "requested_memory", "set_random_seed"]
+
+
+def assign_devices(physical_ids: list[int]) -> None:
+    if hasattr(interface, "set_assigned_physical_gpu_ids"):
+        interface.set_assigned_physical_gpu_ids(physical_ids)
+
+
+def devices_are_assigned() -> bool:
+    if hasattr(interface, "get_assigned_physical_gpu_ids"):
+        return interface.get_assigned_physical_gpu_ids() is not None
+    return False
 
 
 def memory_snapshot(device: Any) -> Any:

@@ -22,6 +22,9 @@ class Device(ABC):
     vendor_kernels: str | None = None
     """The module of its ``vendor`` back end."""
 
+    one_per_worker = True
+    """False where the workers of a machine share it."""
+
     memory_is_profiled = True
     """Whether vLLM sizes the KV cache from what a trial run leaves free."""
 
@@ -38,8 +41,8 @@ class Device(ABC):
     def name(self, index: int = 0) -> str: ...
 
     @abstractmethod
-    def activate(self, local_rank: int, vllm_config: Any) -> torch.device:
-        """Bind this process to its share of the machine."""
+    def activate(self, index: int, vllm_config: Any) -> torch.device:
+        """Bind this process to the device that torch numbers ``index``."""
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:  # noqa: B027
         """Runs once the weights are in place."""

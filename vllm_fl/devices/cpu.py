@@ -19,6 +19,7 @@ class CPU(Device):
     type = "cpu"
     dispatch_key = "CPU"
     collectives = "gloo"
+    one_per_worker = False
     memory_is_profiled = False
 
     @property
@@ -32,7 +33,7 @@ class CPU(Device):
     def name(self, index: int = 0) -> str:
         return host.processor()
 
-    def activate(self, local_rank: int, vllm_config: Any) -> torch.device:
+    def activate(self, index: int, vllm_config: Any) -> torch.device:
         threads = vllm_config.additional_config.get(THREADS_KEY)
         torch.set_num_threads(threads or max(1, host.cores() // _local_workers(vllm_config)))
         return torch.device("cpu")

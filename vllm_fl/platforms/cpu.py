@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl._log import info_once
+from vllm_fl._log import info_once, warning_once
 from vllm_fl.devices import host, openmp
 from vllm_fl.devices.cpu import CPU, THREADS_KEY
 from vllm_fl.platforms.portable import PortablePlatform
@@ -30,6 +30,11 @@ class CPUPlatform(PortablePlatform):
             info_once(
                 "on the CPU each Ray worker takes one logical GPU, which needs no hardware: "
                 "start the cluster with `ray start --head --num-gpus WORKERS`"
+            )
+        elif getattr(vllm_config.parallel_config, "assigned_physical_gpu_ids", None):
+            warning_once(
+                "--device-ids has no effect on the CPU, whose workers share every core; "
+                "start vLLM under taskset or numactl to confine it"
             )
         # Read here, in the front end: vLLM overwrites the variable for its workers.
         threads = os.environ.get("OMP_NUM_THREADS", "")

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.platforms.interface import DeviceCapability
 
 from vllm_fl._errors import SetupError
-from vllm_fl.devices.cuda import CUDA, card
+from vllm_fl.devices.cuda import CUDA, VISIBLE, card, physical_card
+from vllm_fl.platforms.cuda_base import BaseCUDAPlatform
 from vllm_fl.platforms.portable import PortablePlatform
 
 
-class CUDAPlatform(PortablePlatform):
-    fl_device = CUDA()
-    device_name = device_type = fl_device.type
-    dispatch_key = fl_device.dispatch_key
-    dist_backend = fl_device.collectives
+class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
+    device_name = device_type = CUDA.type
+    dispatch_key = CUDA.dispatch_key
+    dist_backend = CUDA.collectives
     ray_device_key = "GPU"
-    device_control_env_var = "CUDA_VISIBLE_DEVICES"
+    device_control_env_var = VISIBLE
+    ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
     simple_compile_backend = "inductor"
     attention_backend = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
     attention_backend_name = "TRITON_ATTN"
@@ -35,9 +36,18 @@ class CUDAPlatform(PortablePlatform):
     def get_device_capability(cls, device_id: int = 0) -> Any:
         return DeviceCapability(*card(device_id).capability)
 
+    # As on vLLM's own platform, these three take a logical id, and the one above a visible one.
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).name
+
+    @classmethod
+    def get_device_uuid(cls, device_id: int = 0) -> str:
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).uuid
+
     @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return card(device_id).memory
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).memory
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from vllm.platforms.cuda import CudaPlatform
 
-from vllm_fl.devices.cuda import CUDA
-from vllm_fl.platforms.base import FLPlatform
+from vllm_fl.platforms.cuda_base import BaseCUDAPlatform
 
 
-class NativeCUDAPlatform(FLPlatform, CudaPlatform):
-    fl_device = CUDA()
+class NativeCUDAPlatform(BaseCUDAPlatform, CudaPlatform):
+    pass
