@@ -11,7 +11,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -160,6 +160,64 @@ def placements():
     return found
 
 
+def rotary_with_flashinfer():
+    """DeepSeek's, whose table vLLM then keeps in float32. The kernel only marks its arguments."""
+    import torch
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.rotary_embedding import deepseek_scaling_rope as rope
+
+    def mark(positions, query, key, *rest):
+        query.fill_(7)
+        key.fill_(7)
+
+    torch.ops.vllm.flashinfer_rotary_embedding = mark
+    rope.has_flashinfer = lambda: True
+    config = configure()
+    start_worker(config)
+    with set_current_vllm_config(config), on_the_host():
+        layer = rope.DeepseekScalingRotaryEmbedding(64, 64, 16, 1e4, False, 4.0, torch.bfloat16)
+    query, key = (torch.randn(5, heads, 64, dtype=torch.bfloat16) for heads in (4, 1))
+    results = layer(torch.arange(5), query, key)
+    return {
+        "layer": type(layer).__name__,
+        "table": str(layer.cos_sin_cache.dtype),
+        "results": [[str(result.dtype), bool((result == 7).all())] for result in results],
+    }
+
+
+@contextmanager
+def on_the_host():
+    from vllm.platforms import current_platform
+
+    from vllm_fl.ops import layers
+
+    with (
+        mock.patch.object(layers, "resolve"),
+        mock.patch.object(type(current_platform), "device_type", "cpu"),
+    ):
+        yield
+
+
+def substitutions():
+    """The layers of vLLM's that a worker replaces, and whether it would hand torch to FlagGems."""
+    from vllm.model_executor import custom_op
+    from vllm.v1.worker import gpu_worker
+
+    from vllm_fl.ops import aten
+
+    for name, module in list(sys.modules.items()):
+        if name.endswith(".batch_invariant"):
+            module.init_batch_invariance = mock.Mock()  # it would ask CUDA
+            module.VLLM_BATCH_INVARIANT = "VLLM_BATCH_INVARIANT" in os.environ  # read at import
+    gpu_worker.init_batch_invariance = mock.Mock()
+    aten.override_torch = mock.Mock()
+    start_worker(configure()).fl_operators.after_loading()
+    registry = getattr(custom_op, "op_registry_oot", None)
+    if registry is None:
+        registry = custom_op.CustomOp.op_registry_oot
+    return [sorted(registry), aten.override_torch.called]
+
+
 def main(wheel):
     os.environ.update({VISIBLE: "", "VLLM_FL_PLATFORM": "cuda"})
     pretend_gpu.install(kernels=wheel == "full")
@@ -187,6 +245,9 @@ def main(wheel):
         "ambiguous": forked(first_card, **{VISIBLE: "GPU-a"}),
         "late variable": forked(card_after_ray_sets_the_variable),
         "placements": placements(),
+        "rotary": forked(rotary_with_flashinfer),
+        "usual": forked(substitutions, VLLM_FL_PREFER="flagos"),
+        "invariant": forked(substitutions, VLLM_FL_PREFER="flagos", VLLM_BATCH_INVARIANT="1"),
     }
     print("RESULT", json.dumps(facts))
 

@@ -13,22 +13,42 @@ import sys
 import tempfile
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
+import triton.testing
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from vllm_fl._errors import SetupError
 from vllm_fl.devices.cpu import CPU
-from vllm_fl.ops import OpManager, Spec, aten
+from vllm_fl.ops import Mode, OpManager, Spec, aten, aten_trial, trial
+from vllm_fl.ops.backends import flagos
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.samples import typical_specs
+
+COMPILED = set()
+"""What Triton would have compiled: each kernel once for each set of its constants."""
 
 
 class Interpreter(CPU):
     def runs_triton(self):
         return True
+
+
+@functools.cache
+def interpreted(function):
+    function.__globals__.setdefault("tl", tl)  # the interpreter insists on seeing it
+    return InterpretedFunction(function)
+
+
+def launch(kernel, *args, **kwargs):
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    constants = [given.get(param.name) for param in kernel.params if param.is_constexpr]
+    COMPILED.add((kernel.fn, repr(constants)))
+    return interpreted(kernel.fn).run(*args, **kwargs)
 
 
 def import_without_a_device():
@@ -49,9 +69,9 @@ def import_without_a_device():
             get_current_device=lambda: 0,
         )
     )
+    triton.testing.do_bench = lambda *args, **kwargs: [0.0] * 3
     # FlagGems' wrappers insist on the compiler's class, so that class is made to interpret.
-    interpreted = functools.cache(InterpretedFunction)
-    JITFunction.run = lambda self, *args, **kwargs: interpreted(self.fn).run(*args, **kwargs)
+    JITFunction.run = launch
     JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
     # Arguments are on the host already, and FlagGems' strided buffers cannot be copied.
     GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
@@ -90,11 +110,35 @@ def choices(specs, **policy):
 
 
 def overrides(gems, **policy):
-    library = aten.override_torch(Policy(**policy))
+    manager = OpManager(Interpreter(), torch.device("cpu"), policy=Policy(**policy))
+    try:
+        library = aten.override_torch(manager, torch.float16)
+    except SetupError as error:
+        return str(error)
     if library is None:
         return None
     library._destroy()
-    return gems.all_registered_ops()
+    return sorted(set(gems.all_registered_ops()))
+
+
+def override_problem(name):
+    return aten_trial.disagreement(Spec.of("", torch.float16, name=name), torch.device("cpu"))
+
+
+def without_samples():
+    """With torch on both sides, a trial can fail only for want of a valid call."""
+    with mock.patch.object(aten_trial, "_replaced", lambda *args: contextlib.nullcontext()):
+        return [name for name in aten.COMMON if override_problem(name)]
+
+
+def stalling():
+    """On a clock that only compiling moves."""
+    clock = types.SimpleNamespace(perf_counter=lambda: len(COMPILED))
+    few = dict(size=32, inner=16, experts=4, top_k=2, activation="silu")
+    specs = [*typical_specs(torch.float32, 64)[:-1], Spec.of("fused_experts", torch.float32, **few)]
+    with mock.patch.object(trial, "time", clock):
+        trials = [trial.Trial(spec, flagos.__name__, "cpu", Mode()) for spec in specs]
+        return [each.spec.op for each in trials if trial._stall(each)]
 
 
 def main():
@@ -102,14 +146,21 @@ def main():
     specs = [*typical_specs(torch.float32, 64), *typical_specs(torch.float16, 64)[:6]]
     record = Path(tempfile.mkdtemp(dir=os.environ["VLLM_CACHE_ROOT"]), "missing", "ops.log")
     os.environ["FLAGGEMS_ENABLE_OPLIST_PATH"] = str(record)
+    # The interpreter cannot run all of them.
+    others = set(aten.COMMON) - {"softmax", "mul_", "layer_norm"}
     facts = {
         "unasked": overrides(gems),
         "off": overrides(gems, use_flaggems=False, prefer="flagos"),
-        "denied": overrides(gems, deny=("mm", "sofmax")),
-        "allowed": overrides(gems, allow=("mm", "silu_and_mul")),
+        "denied": overrides(gems, deny=(*others, "sofmax")),
+        "allowed": overrides(gems, allow=("mm", "silu_and_mul", "index", "exponential_")),
+        "strict": overrides(gems, allow=("layer_norm",), strict=True),
+        "untried": overrides(gems, use_flaggems=True, trial=False),
+        "topk": override_problem("topk"),
+        "without samples": without_samples(),
         "preferred": choices([*specs, *more_specs()], prefer="flagos"),
         "listed": choices(specs[:4], prefer="flagos", deny=("rms_norm",)),
         "disabled": choices(specs[:1], prefer="flagos", use_flaggems=False),
+        "stalling": stalling(),
         "record": record.read_text(),
     }
     print("RESULT", json.dumps(facts))

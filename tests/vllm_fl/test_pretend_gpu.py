@@ -92,3 +92,20 @@ def test_too_few_gpus_are_named():
 )
 def test_a_wrong_assignment_stops_the_start(case, message):
     assert message in facts("empty")["placements"][case]
+
+
+@pytest.mark.releases(">=0.14")
+def test_a_float32_table_goes_to_vllms_kernel_and_keeps_the_dtype():
+    assert facts("full")["rotary"] == {
+        "layer": "DeepseekRotary",
+        "table": "torch.float32",
+        "results": [["torch.bfloat16", True]] * 2,
+    }
+
+
+def test_batch_invariance_keeps_vllms_kernels_or_is_refused():
+    layers, flaggems = facts("full")["usual"]
+    assert flaggems
+    assert {"RMSNorm", "UnquantizedFusedMoEMethod"} <= set(layers)
+    assert facts("full")["invariant"] == [[], False]
+    assert "cannot run this on cuda yet: batch invariance" in facts("empty")["invariant"]

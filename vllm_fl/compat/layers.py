@@ -1,4 +1,4 @@
-"""Subclasses of vLLM's norms that only some releases have."""
+"""What vLLM's layers have only in some releases."""
 
 from __future__ import annotations
 
@@ -15,3 +15,14 @@ def sharded_norms() -> dict[str, Any]:
     except ImportError:
         return {}
     return {"RMSNorm": TPAwareRMSNorm, "GemmaRMSNorm": TPAwareGemmaRMSNorm}
+
+
+def batch_invariant() -> bool:
+    """Whether ``VLLM_BATCH_INVARIANT`` is on, as vLLM reads it."""
+    try:
+        from vllm.model_executor.layers.batch_invariant import vllm_is_batch_invariant
+    except ImportError:
+        from vllm import envs
+
+        return bool(envs.VLLM_BATCH_INVARIANT)
+    return bool(vllm_is_batch_invariant())

@@ -1,4 +1,7 @@
-"""vLLM's norm, gate and rotary layers, calling the kernels that were chosen for them."""
+"""vLLM's norm, gate and rotary layers, calling the kernels that were chosen for them.
+
+What those do not take goes to vLLM's own ``forward``, and so to its kernel where it has one.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,13 @@ from vllm_fl.compat.layers import sharded_norms
 from vllm_fl.ops.current import resolve
 
 
+def _as_dtype_of(x: Tensor, normed: Any) -> Any:
+    """In torch, a wider weight widens the result; vLLM's kernels do not. A residual is vLLM's."""
+    if isinstance(normed, Tensor):
+        return normed.to(x.dtype)
+    return normed[0].to(x.dtype), normed[1]
+
+
 class RMSNorm(layernorm.RMSNorm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -31,12 +41,11 @@ class RMSNorm(layernorm.RMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         weight = self.weight
-        if not self._is_plain or x.dtype != weight.dtype:
-            return self.forward_native(x, residual)
+        mixed = x.dtype != weight.dtype or (residual is not None and residual.dtype != x.dtype)
+        if mixed or not self._is_plain:
+            return _as_dtype_of(x, super().forward(x, residual))
         if residual is None:
             return self._norm(x, weight, self.variance_epsilon)
-        if residual.dtype != x.dtype:
-            return self.forward_native(x, residual)
         return self._add_norm(x, residual, weight, self.variance_epsilon)
 
 
@@ -47,8 +56,9 @@ class GemmaRMSNorm(layernorm.GemmaRMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         # Gemma's residual outgrows float16, so vLLM keeps it in float32 there.
-        if x.dtype != self.weight.dtype or (residual is not None and x.dtype == torch.float16):
-            return self.forward_native(x, residual)
+        wider = residual is not None and (x.dtype == torch.float16 or residual.dtype != x.dtype)
+        if wider or x.dtype != self.weight.dtype:
+            return _as_dtype_of(x, super().forward(x, residual))
         if residual is None:
             return self._norm(x, self.weight, self.variance_epsilon)
         total = x + residual
@@ -74,7 +84,7 @@ class SiluAndMul(activation.SiluAndMul):
         self._gate = resolve("silu_and_mul", self._dtype, size=_gate_size())
 
     def forward(self, x: Tensor) -> Any:
-        return self._gate(x) if x.dtype == self._dtype else self.forward_native(x)
+        return self._gate(x) if x.dtype == self._dtype else super().forward(x)
 
 
 class GeluAndMul(activation.GeluAndMul):
@@ -85,7 +95,7 @@ class GeluAndMul(activation.GeluAndMul):
         self._gate = resolve("gelu_and_mul", self._dtype, **shape)
 
     def forward(self, x: Tensor) -> Any:
-        return self._gate(x, self.approximate) if x.dtype == self._dtype else self.forward_native(x)
+        return self._gate(x, self.approximate) if x.dtype == self._dtype else super().forward(x)
 
 
 class _Rotary(CustomOp):
@@ -94,19 +104,17 @@ class _Rotary(CustomOp):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         shape = dict(head_size=self.head_size, rotary_dim=self.rotary_dim, neox=self.is_neox_style)
-        self._rotate = resolve("rotary_embedding", self.cos_sin_cache.dtype, **shape)
+        self._rotate = resolve("rotary_embedding", self.dtype, **shape)
 
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *rest: Any, **more: Any
     ) -> Any:
         table = self.cos_sin_cache
-        if (
-            key is None
-            or rest
-            or more
-            or (table.dtype, table.device) != (query.dtype, query.device)
-        ):
-            return self.forward_native(positions, query, key, *rest, **more)
+        fits = table.dtype == query.dtype == self.dtype and table.device == query.device
+        if key is None or rest or more or not fits:
+            # For FlashInfer, vLLM keeps the table in float32. In torch, that widens the results.
+            rotated_query, rotated_key = super().forward(positions, query, key, *rest, **more)
+            return rotated_query.to(query.dtype), None if key is None else rotated_key.to(key.dtype)
         by_head = (positions.numel(), -1, self.head_size)
         rotated_query, rotated_key = self._rotate(
             positions.flatten(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ import torch
 
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once, warning_once
-from vllm_fl.ops import backends
+from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
 from vllm_fl.ops.operation import Operation
 from vllm_fl.ops.policy import Policy
@@ -71,6 +71,20 @@ class OpManager:
             self._choices[spec] = self._choose(spec)
         return self._choices[spec].operation
 
+    def try_overrides(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, str]:
+        """Those of FlagGems' functions that fail against torch's own on any rank, and how."""
+        module, place = backends.module_of("flagos", self._device), str(self._place)
+        ours = {
+            name: self._try(Trial(Spec.of(aten_trial.OP, dtype, name=name), module, place, None))
+            for name in names
+        }
+        return {
+            name: verdict.problem
+            for verdicts in self._gather(ours)
+            for name, verdict in verdicts.items()
+            if verdict.problem
+        }
+
     @property
     def choices(self) -> list[Choice]:
         return list(self._choices.values())
@@ -109,8 +123,10 @@ class OpManager:
             self._complain(f"no back end in VLLM_FL_PER_OP can run {spec} ({causes})")
             backend, reason = "reference", "the last resort"
         elif len(passed) > 1:
-            backend = min(passed, key=lambda name: passed[name].microseconds or 0)
+            backend = min(passed, key=lambda name: _cost(passed[name]))
             reason = f"the fastest in {self.mode} mode"
+            if not passed[backend].stall and any(verdict.stall for verdict in passed.values()):
+                reason += " that does not stall"
         else:
             (backend,) = passed
             reason = f"the first usable one in {pinned[1]}" if pinned else "the only usable one"
@@ -137,7 +153,7 @@ class OpManager:
             if verdict.problem:
                 self._complain(f"{backend} is dropped for {spec}: it {verdict.problem}")
                 return verdict
-        return max(trials, key=lambda verdict: verdict.microseconds or 0)
+        return max(trials, key=_cost)
 
     def _refusal(self, spec: Spec, backend: str) -> str | None:
         if backend == "flagos":
@@ -169,5 +185,17 @@ class OpManager:
         warning_once(message)
 
 
+def _cost(verdict: Verdict) -> tuple[bool, float]:
+    """A server meets thousands of token counts, so no warm speed makes up for a stall at each."""
+    return bool(verdict.stall), verdict.microseconds or 0
+
+
 def _describe(verdict: Verdict) -> str:
-    return "usable" if verdict.microseconds is None else f"{verdict.microseconds:.1f} us"
+    if verdict.microseconds is None:
+        return "usable"
+    stall = (
+        f", but stalls {verdict.stall / 1000:.0f} ms at each new token count"
+        if verdict.stall
+        else ""
+    )
+    return f"{verdict.microseconds:.1f} us{stall}"

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vllm_fl.ops.kernel import Spec
 
+# Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _POSITIONS = 1024
 _EXPERT_BYTES = 2**30
 

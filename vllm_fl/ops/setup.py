@@ -10,18 +10,21 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.distributed import get_tp_group
 
 from vllm_fl._log import info_once
+from vllm_fl.compat.layers import batch_invariant
 from vllm_fl.devices.base import Device
 from vllm_fl.moe import method
 from vllm_fl.ops import aten, current, layers, store
 from vllm_fl.ops.kernel import Mode
 from vllm_fl.ops.manager import OpManager, Verdicts
 from vllm_fl.ops.operators import OPERATORS
+from vllm_fl.platforms import unsupported
 
 
 class WorkerOperators:
     def __init__(self, device: Device, place: torch.device, vllm_config: Any, rank: int) -> None:
-        self._device = device
         self._rank = rank
+        self._dtype = vllm_config.model_config.dtype
+        self._may_override = device.runs_triton()
         self._overrides: torch.library.Library | None = None
         self.manager = current.manager = OpManager(
             device, place, _mode(vllm_config), gather=_gather
@@ -31,6 +34,9 @@ class WorkerOperators:
         # so there we step in for the compiled layers and the experts only when asked to.
         asked = {op for op in OPERATORS if (order := policy.order(op)) and order[0][0] != "vendor"}
         native = device.has_vllm_kernels()
+        if batch_invariant():
+            self._keep_invariant_kernels(device)
+            return
         if not native or asked or not self.manager.mode.compiled:
             layers.register()
             if vllm_config.model_config.using_transformers_backend():
@@ -38,10 +44,16 @@ class WorkerOperators:
         if not native or "fused_experts" in asked:
             method.register()
 
+    def _keep_invariant_kernels(self, device: Device) -> None:
+        if not device.has_vllm_kernels():
+            unsupported.refuse(["batch invariance (VLLM_BATCH_INVARIANT)"], device.type)
+        self._may_override = False
+        info_once("VLLM_BATCH_INVARIANT is on, so every operator stays vLLM's own")
+
     def after_loading(self) -> None:
         """Only now, so that the layers' kernels were tried against torch's own operators."""
-        if self._overrides is None and self._device.runs_triton():
-            self._overrides = aten.override_torch(self.manager.policy, record=self._rank == 0)
+        if self._overrides is None and self._may_override:
+            self._overrides = aten.override_torch(self.manager, self._dtype, record=self._rank == 0)
 
     def report(self) -> None:
         choices = self.manager.choices

@@ -6,8 +6,9 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -17,6 +18,9 @@ from vllm_fl.ops.trial import Trial, Verdict
 
 _PACKAGES = ("vllm", "torch", "triton", "flag_gems", "torch_npu")
 LAST_ENGINE = "last-engine.json"
+_DAY = 24 * 3600
+_BELIEVED = (0, _DAY, 7 * _DAY, 90 * _DAY)
+"""Seconds until a problem is tried again, by its strikes. Each time that it recurs adds one."""
 
 
 def folder() -> Path:
@@ -47,16 +51,37 @@ class VerdictStore:
     def __init__(self, setting: str, refresh: bool = False) -> None:
         self._setting = setting
         self._refresh = refresh
+        self._made = time.time()
 
     def get(self, trial: Trial) -> Verdict | None:
-        match None if self._refresh else read(self._name(trial)):
-            case {"problem": str() | None as problem, "microseconds": float() | None as time}:
-                return Verdict(problem, time)
-        return None
+        verdict, written = self._read(trial)
+        if self._refresh or verdict is None:
+            return None
+        believed = 0 <= time.time() - written < _BELIEVED[verdict.strikes]
+        this_start = self._made <= written <= time.time()
+        return verdict if believed or this_start or not verdict.problem else None
 
     def put(self, trial: Trial, verdict: Verdict) -> None:
-        if verdict.lasting:
-            write(self._name(trial), asdict(verdict))
+        if not verdict.lasting:
+            return
+        earlier, written = self._read(trial)
+        if verdict.problem and earlier and earlier.problem:
+            # One that is younger than this store is another rank's view of the same event.
+            strikes = min(earlier.strikes + (written < self._made), len(_BELIEVED) - 1)
+            verdict = replace(verdict, strikes=max(strikes, verdict.strikes))
+        write(self._name(trial), asdict(verdict) | {"time": time.time()})
+
+    def _read(self, trial: Trial) -> tuple[Verdict | None, float]:
+        match read(self._name(trial)):
+            case {
+                "problem": str() | None as problem,
+                "microseconds": float() | None as microseconds,
+                "stall": float() | None as stall,
+                "strikes": int(strikes),
+                "time": float(written),
+            } if 0 <= strikes < len(_BELIEVED):
+                return Verdict(problem, microseconds, strikes=strikes, stall=stall), written
+        return None, 0.0
 
     def _name(self, trial: Trial) -> str:
         key = f"{self._setting} {self._software} {trial.spec} {trial.module} {trial.mode}"

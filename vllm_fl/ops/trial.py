@@ -6,19 +6,23 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from vllm_fl.ops import backends
+from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
-from vllm_fl.ops.samples import Samples
+from vllm_fl.ops.samples import TOLERANCE, Samples
 
 TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
-# Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# New to the kernel, yet alike in all that it may fairly specialise on: odd, and between the same
+# powers of two. They descend, so that the allocator has their memory at hand.
+COLD_TOKENS = (31, 29, 27, 25)
+_STALL = 1000.0  # microseconds; loading a Triton kernel from its disk cache already takes more
+_WANT = (torch.OutOfMemoryError, MemoryError, OSError)
 _CALLS, _ROUNDS = 10, 7
 _REFERENCE = f"{backends.__name__}.reference"
 
@@ -43,21 +47,41 @@ class Verdict:
     """Per call: the geometric mean over ``TIMED_TOKENS``."""
 
     lasting: bool = True
-    """False for a problem that may be gone at the next start."""
+    """False for a problem that says nothing about the kernel, such as a lack of memory."""
+
+    strikes: int = 1
+    """How well a problem is established, and so how long the store believes it."""
+
+    stall: float | None = None
+    """Microseconds lost at each new token count, by a kernel that compiles for each."""
 
 
 def run(trial: Trial) -> Verdict:
     try:
         with torch.inference_mode():
+            if trial.spec.op == aten_trial.OP:
+                return Verdict(aten_trial.disagreement(trial.spec, torch.device(trial.device)))
             if trial.module != _REFERENCE and (problem := _disagreement(trial)):
                 return Verdict(problem)
             if trial.mode is None:
                 return Verdict()
-            return Verdict(microseconds=statistics.geometric_mean(timings(trial)))
+            microseconds = statistics.geometric_mean(timings(trial))
+            return Verdict(microseconds=microseconds, stall=_stall(trial))
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
-        return Verdict(f"raised {type(error).__name__}: {first_line}", lasting=lasting)
+        return failure(error, trial.device)
+
+
+def failure(error: Exception, device: str) -> Verdict:
+    """One exception may be chance, unless it leaves the device unusable."""
+    first_line = str(error).strip().partition("\n")[0]
+    problem = f"raised {type(error).__name__}: {first_line}"
+    if isinstance(error, _WANT) or "out of memory" in str(error).lower():
+        return Verdict(problem, lasting=False)
+    try:
+        torch.get_device_module(torch.device(device)).synchronize()
+    except Exception:
+        return Verdict(problem, strikes=2)  # trying it again may cost a start
+    return Verdict(problem, strikes=0)
 
 
 def _disagreement(trial: Trial) -> str | None:
@@ -72,7 +96,7 @@ def _disagreement(trial: Trial) -> str | None:
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 return f"gave {theirs.dtype} {theirs.shape}, not {ours.dtype} {ours.shape}"
             error = (ours.float() - theirs.float()).abs().max() / ours.float().abs().max()
-            if not error <= _TOLERANCE[spec.dtype]:
+            if not error <= TOLERANCE[spec.dtype]:
                 return f"disagrees with the reference by {float(error):.1%}"
     return None
 
@@ -108,6 +132,20 @@ def timings(trial: Trial, eager: Callable[..., Any] | None = None) -> list[float
     return found
 
 
+def _stall(trial: Trial) -> float | None:
+    """What the first call at a token count costs beyond the second, if it always does."""
+    device = torch.device(trial.device)
+    function = backends.kernels(trial.module)[trial.spec.op].function
+    samples, stalls = Samples(trial.spec, device), []
+    for tokens in COLD_TOKENS:
+        call = partial(function, *samples(tokens))
+        first, second = _seconds(call, device), _seconds(call, device)
+        stalls.append((first - second) * 1e6)
+        if stalls[-1] < max(_STALL, second * 1e6):
+            return None
+    return min(stalls)
+
+
 def _time(
     function: Callable[..., Any], args: tuple[Any, ...], device: torch.device, in_graph: bool
 ) -> float:
@@ -122,13 +160,15 @@ def _time(
         with torch.cuda.graph(graph):
             calls()
         work, repeats = graph.replay, 10  # enough to hide the launch of the graph itself
-    synchronize = torch.get_device_module(device).synchronize
-    best = float("inf")
-    for _ in range(_ROUNDS):
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            work()
-        synchronize()
-        best = min(best, time.perf_counter() - start)
+    best = min(_seconds(work, device, repeats) for _ in range(_ROUNDS))
     return best / (_CALLS * repeats) * 1e6
+
+
+def _seconds(work: Callable[[], object], device: torch.device, repeats: int = 1) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronize()
+    return time.perf_counter() - start

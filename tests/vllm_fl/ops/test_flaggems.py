@@ -33,8 +33,31 @@ def test_torchs_operators_are_replaced_only_as_asked(run):
     facts = result(run)
     assert facts["unasked"] is facts["off"] is None
     assert facts["allowed"] == ["mm"]
-    assert "softmax" in facts["denied"]
-    assert "mm" not in facts["denied"]
+    assert facts["denied"] == ["mul_", "softmax"]
+
+
+def test_a_replacement_that_fails_its_trial_or_has_none_stays_off(run):
+    # Its layer norm really does give the mean another shape than torch's.
+    assert "keeps its own layer_norm, since FlagGems' gave torch.float16" in run.stderr
+    assert "keeps its own exponential_, since FlagGems' cannot be compared" in run.stderr
+    assert result(run)["strict"].endswith("and VLLM_FL_STRICT is on.")
+    assert result(run)["without samples"] == []
+
+
+def test_the_trial_finds_a_fault_that_was_reproduced_on_a_gpu(run):
+    assert result(run)["topk"].startswith("disagrees with torch")
+
+
+def test_a_known_fault_stays_off_even_by_name_or_without_the_trial(run):
+    assert "keeps its own index, since FlagGems' is known to be faulty" in run.stderr
+    untried = set(result(run)["untried"])
+    assert len(untried) > 300
+    denied_upstream = "pad constant_pad_nd fill_scalar_ index arange_start topk maximum true_divide"
+    assert untried.isdisjoint([*denied_upstream.split(), "scatter_"])
+
+
+def test_only_its_experts_compile_for_each_token_count(run):
+    assert result(run)["stalling"] == ["fused_experts"]
 
 
 def test_a_typo_is_reported(run):

@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import importlib
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from vllm_fl.ops.backends.reference import score
 from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
 
+_OLDEST, _TESTED = 5, "5.0.2"
+
 
 @cache
 def _import() -> Any:
     try:
-        return importlib.import_module("flag_gems")
+        with suppress(metadata.PackageNotFoundError):  # first, since an old one may not import
+            _require_new(metadata.version("flag_gems"))
+        module = importlib.import_module("flag_gems")
+        _require_new(module.__version__)
+        return module
+    except UnavailableError as error:
+        return error
     except Exception as error:  # with no device it raises RuntimeError, not ImportError
         if isinstance(error, ModuleNotFoundError) and error.name == "flag_gems":
             return UnavailableError("FlagGems is not installed")
         return UnavailableError(f"FlagGems cannot be imported ({type(error).__name__}: {error})")
+
+
+def _require_new(found: str) -> None:
+    if Version(found).major < _OLDEST:
+        raise UnavailableError(
+            f"FlagGems {found} is too old: vllm-fl needs {_OLDEST}.0 or later "
+            f"(pip install --no-deps flag-gems=={_TESTED})"
+        )
 
 
 def gems() -> Any:
