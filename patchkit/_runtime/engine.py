@@ -76,12 +76,15 @@ class Engine:
         self._raise_for(self._lifecycle.records.values(), changes)
         return report
 
-    def apply_aliases(self) -> Report:
-        """Land only the global module aliases. It imports nothing of the host and never raises."""
+    def apply_aliases(self, also: Callable[[Patch], bool] = lambda patch: False) -> Report:
+        """Land only the global module aliases. It imports nothing of the host and never raises.
+
+        The global patches that ``also`` picks land too, now or with their modules.
+        """
 
         def deferral(patch: Patch) -> str | None:
-            is_due = isinstance(patch.change, AliasModule) and patch.phase == Phase.GLOBAL
-            return None if is_due else self._deferral(patch)
+            is_early = isinstance(patch.change, AliasModule) or also(patch)
+            return None if is_early and patch.phase == Phase.GLOBAL else self._deferral(patch)
 
         try:
             self._plan_and_advance(deferral)

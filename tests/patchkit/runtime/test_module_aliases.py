@@ -89,6 +89,16 @@ def test_apply_aliases_works_inside_the_hosts_import_and_lands_nothing_else(toy)
     assert toy.load("toy").f() == "a(f)"
 
 
+def test_apply_aliases_lets_chosen_patches_wait_for_their_modules(toy):
+    engine = toy.engine(*(patch(name, f"{NEW}:f", Wrap(tag(name))) for name in "ab"))
+    report = engine.apply_aliases(also=lambda patch: patch.id == "a")
+    assert (report["a"].status, report["b"].status) == ("pending", "skipped")
+    assert "toy" not in sys.modules
+    assert toy.load(NEW).f() == "a(f)"
+    engine.apply()
+    assert toy.load(NEW).f() == "b(a(f))"
+
+
 def test_apply_aliases_leaves_raising_to_the_next_apply(toy):
     engine = toy.engine(patch("vital", OLD, AliasModule("toy.absent"), required=True))
     assert engine.apply_aliases()["vital"].status == "failed"
