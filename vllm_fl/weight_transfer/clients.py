@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from vllm_fl.weight_transfer.errors import WeightTransferError
+from vllm_fl.weight_transfer.errors import ENGINE_REMEDY, WeightTransferError
 
 _FRAMING = ("start_weight_update", "finish_weight_update")
 """These calls exist from vLLM 0.21, and are left out before that."""
@@ -50,7 +51,7 @@ class _LLMClient(_Client):
         try:
             getattr(self._llm, name)(*([body] if body else []))
         except Exception as error:  # vLLM raises the engine core's errors as a bare Exception
-            raise WeightTransferError(str(error)) from error
+            raise WeightTransferError(_explained(str(error))) from error
 
 
 class HTTPClient(_Client):
@@ -68,13 +69,22 @@ class HTTPClient(_Client):
         except HTTPError as error:
             with error:
                 if error.code != HTTPStatus.NOT_FOUND:
-                    raise WeightTransferError(f"{url} answered: {_message(error)}") from None
+                    message = _explained(_message(error))
+                    raise WeightTransferError(f"{url} answered: {message}") from None
             if name not in _FRAMING:
                 raise WeightTransferError(
                     f"{url} does not exist; it needs vLLM 0.16 and VLLM_SERVER_DEV_MODE=1"
                 ) from None
         except (OSError, HTTPException) as error:
             raise WeightTransferError(f"{url} did not answer: {error}") from error
+
+
+def _explained(message: str) -> str:
+    """vLLM's own engines stumble over our fields before any connection is made."""
+    if re.search(r"Invalid \w+_info for (NCCL|IPC)WeightTransferEngine", message):
+        cause = "that engine is vLLM's own, and does not speak vllm-fl's weight transfer"
+        return f"{message}; {cause}: {ENGINE_REMEDY}"
+    return message
 
 
 def _message(error: HTTPError) -> str:

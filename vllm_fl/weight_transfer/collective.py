@@ -10,11 +10,12 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from vllm_fl.weight_transfer import broadcasts, control
+from vllm_fl.weight_transfer import broadcasts, control, handshake
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, describe, time_limit
 from vllm_fl.weight_transfer.fields import CollectiveInitInfo, require_first_rank
 from vllm_fl.weight_transfer.specs import Spec, Weight, aligned, as_bytes, layout
@@ -40,9 +41,11 @@ class TrainerGroup:
         self._due: deque[Spec] = deque()
         self._announced: set[str] = set()
         self._wire: broadcasts.Broadcasts | None = None
+        # vLLM's communicator keeps its store here, and TRL clears it before it drops the group.
+        self.group = SimpleNamespace(store=None, socket=None)
         with listener:
             address = listener.getsockname()[0]
-            self._links, backend = control.gather(listener, world_size, timeout, watch)
+            self._links, backend = handshake.gather(listener, world_size, timeout, watch)
         try:
             store, port = broadcasts.host_store(address, timeout)
             self._tell(store_port=port)
@@ -50,7 +53,7 @@ class TrainerGroup:
         except BaseException as error:
             self.destroy(describe(error))
             raise
-        self._store = store
+        self.group.store = store
         self.device = self._wire.device
 
     def broadcast(self, tensor: torch.Tensor, src: int = 0, stream: Any = None) -> None:
@@ -77,7 +80,8 @@ class TrainerGroup:
             link.close(reason)
         if self._wire is not None:
             self._wire.close()
-        self._links, self._wire, self._store = [], None, None
+        self._links, self._wire = [], None
+        self.group.store = None
 
     @contextmanager
     def _releasing_workers(self, wire: broadcasts.Broadcasts) -> Iterator[None]:
@@ -174,8 +178,7 @@ class WorkerGroup:
         self._wire: broadcasts.Broadcasts | None = None
         self._link = control.call(address, info.master_port, timeout)
         with self._closing_on_failure():
-            self._link.send(rank=rank, world_size=size, backend=kind.name)
-            port = self._expect(f"word that all of world_size {size} have joined")["store_port"]
+            port = handshake.introduce(self._link, info, rank, kind.name)
             self._wire = kind(broadcasts.join_store(address, port, timeout), rank, size, timeout)
 
     @property

@@ -14,12 +14,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from vllm_fl.weight_transfer.errors import Disconnected, some, within
+from vllm_fl.weight_transfer.errors import Disconnected, Stranger, within
 
 Watch = Callable[[], BaseException | None]
 """Asked while waiting: gives the failure that makes further waiting pointless."""
 
 _TICK = 0.05
+_HEADER = 4
 _LONGEST_MESSAGE = 1 << 28
 
 
@@ -33,28 +34,43 @@ class Link:
         connection.settimeout(timeout)
         self.peer = peer
         self._connection = connection
-        self._timeout = timeout
+        self.timeout = timeout
 
     def send(self, **message: Any) -> None:
-        body = json.dumps(message).encode()
+        # A server that reads lines, as one for HTTP does, would otherwise wait for more.
+        body = json.dumps(message).encode() + b"\r\n\r\n"
         try:
-            self._connection.sendall(len(body).to_bytes(4, "big") + body)
+            self._connection.sendall(len(body).to_bytes(_HEADER, "big") + body)
         except OSError as error:
             raise Disconnected(f"{self.peer} has gone: {error}") from None
 
     def receive(self, wanted: str, watch: Watch = unwatched) -> dict[str, Any]:
-        if not _wait(self._connection, time.monotonic() + self._timeout, watch):
-            raise Disconnected(f"{self.peer} did not send {wanted} {within(self._timeout)}")
+        if not wait(self._connection, time.monotonic() + self.timeout, watch):
+            raise Disconnected(f"{self.peer} did not send {wanted} {within(self.timeout)}")
         try:
-            size = int.from_bytes(self._read(4), "big")
+            size = int.from_bytes(self._read(_HEADER), "big")
             message = json.loads(self._read(size)) if size <= _LONGEST_MESSAGE else None
         except OSError as error:
             raise Disconnected(f"{self.peer} has gone before it sent {wanted}: {error}") from None
         except ValueError:
             message = None
         if not isinstance(message, dict):
-            raise Disconnected(f"{self.peer} does not speak vllm-fl's weight transfer")
+            raise Stranger(f"{self.peer} does not speak vllm-fl's weight transfer")
         return message
+
+    def peek(self, watch: Watch = unwatched) -> bytes | None:
+        """The first bytes, left unread: empty if the peer has gone, ``None`` if it is silent."""
+        if not wait(self._connection, time.monotonic() + self.timeout, watch):
+            return None
+        deadline = time.monotonic() + min(self.timeout, 1)
+        try:
+            while 0 < len(start := self._connection.recv(16, socket.MSG_PEEK)) <= _HEADER:
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(_TICK)
+        except OSError:
+            return b""
+        return start
 
     def has_message(self, seconds: float = 0) -> bool:
         return _readable(self._connection, seconds)
@@ -85,39 +101,17 @@ class Link:
         return data
 
 
+def is_message(start: bytes) -> bool:
+    size = int.from_bytes(start[:_HEADER], "big")
+    return size <= _LONGEST_MESSAGE and start[_HEADER:].startswith(b"{")
+
+
 def listen(address: str, port: int) -> socket.socket:
     try:
         family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((address, port), family=family)
     except (OSError, OverflowError) as error:
         raise Disconnected(f"the trainer cannot listen on {address}:{port}: {error}") from None
-
-
-def gather(
-    listener: socket.socket, world_size: int, timeout: float, watch: Watch
-) -> tuple[list[Link], str]:
-    """Wait for every worker. Gives their links, and the collective backend that they use."""
-    deadline = time.monotonic() + timeout
-    links: list[Link] = []
-    missing, backend = set(range(1, world_size)), ""
-    try:
-        while missing:
-            if not _wait(listener, deadline, watch):
-                raise Disconnected(
-                    f"world_size is {world_size}, but rank {some(missing)} did not join "
-                    f"{within(timeout)}; it counts the trainer and every worker"
-                )
-            links.append(Link(listener.accept()[0], "a worker", timeout))
-            hello = links[-1].receive("its rank", watch)
-            if problem := _objection(hello, world_size, missing):
-                raise Disconnected(problem)
-            missing.remove(hello["rank"])
-            links[-1].peer, backend = f"the worker of rank {hello['rank']}", hello["backend"]
-    except BaseException as error:
-        for link in links:
-            link.close(str(error))
-        raise
-    return links, backend
 
 
 def call(address: str, port: int, timeout: float) -> Link:
@@ -135,17 +129,7 @@ def call(address: str, port: int, timeout: float) -> Link:
             time.sleep(_TICK)
 
 
-def _objection(hello: dict[str, Any], world_size: int, missing: set[int]) -> str | None:
-    if "error" in hello:
-        return f"the engine cannot join: {hello['error']}"
-    if (theirs := hello.get("world_size")) != world_size:
-        return f"world_size is {world_size} for the trainer, but {theirs} for the engine"
-    if hello["rank"] not in missing:
-        return f"two workers have rank {hello['rank']}; give each engine its own rank_offset"
-    return None
-
-
-def _wait(connection: socket.socket, deadline: float, watch: Watch) -> bool:
+def wait(connection: socket.socket, deadline: float, watch: Watch) -> bool:
     while not _readable(connection, _TICK):
         # What the peer said before its call failed explains more, and keeps both in step.
         if (failure := watch()) and not _readable(connection, 0):

@@ -9,6 +9,15 @@ from collections.abc import Iterable
 TIMEOUT_VARIABLE = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
 DEFAULT_TIMEOUT = 120.0
 
+TRAINER_REMEDY = (
+    "install vllm-fl where the trainer runs (on a CUDA machine also set VLLM_FL_PLATFORM=cpu "
+    "there), or send with vllm_fl.weight_transfer's senders"
+)
+ENGINE_REMEDY = (
+    "run the engine on vllm-fl, on Ascend or the CPU; or, for an engine on CUDA, use vLLM's own "
+    "trainer calls with VLLM_FL_PLATFORM=off"
+)
+
 
 class WeightTransferError(RuntimeError):
     """A weight update was refused, or broke off."""
@@ -16,6 +25,10 @@ class WeightTransferError(RuntimeError):
 
 class Disconnected(WeightTransferError):
     """The two sides are out of step, and must connect again."""
+
+
+class Stranger(Disconnected):
+    """The other side speaks another protocol."""
 
 
 def time_limit(given: object = None) -> float:

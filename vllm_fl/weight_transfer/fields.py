@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from vllm_fl.weight_transfer.errors import WeightTransferError, time_limit
+from vllm_fl.weight_transfer.errors import TRAINER_REMEDY, WeightTransferError, time_limit
 from vllm_fl.weight_transfer.specs import Spec
 
 
@@ -41,7 +41,8 @@ class CollectiveInitInfo(InitInfo):
         super().__post_init__()
         if self.nccl_unique_id_b64 or not self.master_address:
             raise WeightTransferError(
-                "give master_address and master_port; an NCCL unique id needs CUDA"
+                "give master_address and master_port; an NCCL unique id needs CUDA, and a trainer "
+                f"that sends one does not speak vllm-fl's weight transfer: {TRAINER_REMEDY}"
             )
         require_number("master_port", self.master_port, 1, 65_535)
         require_number("rank_offset", self.rank_offset, 1)
@@ -110,6 +111,7 @@ class IPCUpdateInfo(UpdateInfo):
             self.ipc_handles, self.ipc_handles_pickled = _unpickle(self.ipc_handles_pickled), None
         if not isinstance(self.ipc_handles, dict):
             self._require_one_each("ipc_handles")
+        _refuse_cuda_handles(self.ipc_handles)
 
 
 def require_number(name: str, value: object, least: int, most: int | None = None) -> None:
@@ -121,6 +123,17 @@ def require_number(name: str, value: object, least: int, most: int | None = None
 def require_first_rank(rank: int) -> None:
     if rank != 0:
         raise WeightTransferError(f"only the trainer's rank 0 can send weights, not rank {rank}")
+
+
+def _refuse_cuda_handles(handles: Any) -> None:
+    """vLLM's own trainer gives a GPU's UUID a tuple, for torch to rebuild a tensor from."""
+    for handle in [handles] if isinstance(handles, dict) else handles:
+        for place, entry in handle.items() if isinstance(handle, dict) else ():
+            if "/" not in str(place) and isinstance(entry, list | tuple):
+                raise WeightTransferError(
+                    "the trainer sent CUDA IPC handles, and does not speak vllm-fl's weight "
+                    f"transfer: {TRAINER_REMEDY}"
+                )
 
 
 def _unpickle(text: str) -> Any:

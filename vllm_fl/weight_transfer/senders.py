@@ -13,7 +13,13 @@ import torch
 from vllm_fl.weight_transfer import control, ipc
 from vllm_fl.weight_transfer.clients import client_for
 from vllm_fl.weight_transfer.collective import TrainerGroup
-from vllm_fl.weight_transfer.errors import WeightTransferError, describe, time_limit, within
+from vllm_fl.weight_transfer.errors import (
+    Stranger,
+    WeightTransferError,
+    describe,
+    time_limit,
+    within,
+)
 from vllm_fl.weight_transfer.fields import require_number
 from vllm_fl.weight_transfer.specs import ALIGNMENT, Spec, Weight, columns, layout
 
@@ -123,7 +129,8 @@ class CollectiveSender(Sender):
             if self._group is not None:
                 self._group.destroy(describe(error))
             self._group = None
-            if isinstance(error, Exception):
+            # A stock worker goes on calling for minutes, so its engine's answer is not awaited.
+            if isinstance(error, Exception) and not isinstance(error, Stranger):
                 wait([answer], self._timeout)
             raise
         if not wait([answer], self._timeout).done or answer.exception():
