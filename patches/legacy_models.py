@@ -12,6 +12,9 @@ PATCHES = [
         change=Wrap(Ref("vllm_fl.shims.legacy_models:initialize_model")),
         versions=">=0.11",
         guard=active,
+        # Not a group, which would import the loader from inside a layer's module. The model
+        # runner imports the logits processor before any model is built.
+        requires=["models.logits-processor"],
         why="Passes sampling_metadata=None to a model whose compute_logits still requires it.",
         remove_when=_REMOVE_WHEN,
     ),

@@ -1,4 +1,8 @@
-"""vLLM's ``nccl`` and ``ipc`` weight transfer need CUDA. Elsewhere the same settings get ours."""
+"""vLLM's ``nccl`` and ``ipc`` weight transfer need CUDA. Elsewhere the same settings get ours.
+
+None of these is ``required``, so that none can stop an engine that takes no updates. Where weight
+transfer is configured, ``vllm_fl.weight_transfer.required`` insists on them.
+"""
 
 from patchkit import Patch, Ref, Replace, Wrap
 from vllm_fl.guards import off_cuda
@@ -9,13 +13,14 @@ _VLLM = "vllm.distributed.weight_transfer"
 _OURS = "vllm_fl.weight_transfer"
 
 
-def _swap(name: str, target: str, ours: str, versions: str, why: str) -> Patch:
+def _swap(name: str, target: str, ours: str, versions: str, why: str, *requires: str) -> Patch:
     return Patch(
         id=f"weights.{name}",
         target=f"{_VLLM}.{target}",
         change=Replace(Ref(f"{_OURS}.{ours}")),
         versions=versions,
         guard=off_cuda,
+        requires=[f"weights.{other}" for other in requires],
         why=why,
         remove_when="vLLM lets a platform supply its weight transfer.",
     )
@@ -28,9 +33,23 @@ def _in_core(name: str, method: str, hook: str, why: str) -> Patch:
         change=Wrap(Ref(f"{_OURS}.core:{hook}")),
         versions=">=0.16",
         guard=off_cuda,
-        required=True,
+        group="weights.core",
         why=why,
         remove_when="vLLM's engine core keeps track of weight updates that fail.",
+    )
+
+
+def _in_front_end(name: str, method: str, why: str) -> Patch:
+    return Patch(
+        id=f"weights.{name}",
+        target=f"vllm.v1.engine.async_llm:AsyncLLM.{method}",
+        change=Wrap(Ref(f"{_OURS}.health:{method}")),
+        versions=">=0.16",
+        guard=off_cuda,
+        group="weights.front-end",
+        requires=["weights.coordinator"],
+        why=why,
+        remove_when="vLLM's health check knows of weight updates that fail.",
     )
 
 
@@ -58,6 +77,7 @@ PATCHES = [
         "names:collective_trainer",
         ">=0.28",
         "The trainer's engine must match the one that the backend nccl loads.",
+        "nccl-engine",
     ),
     _swap(
         "ipc-trainer",
@@ -65,6 +85,7 @@ PATCHES = [
         "names:ipc_trainer",
         ">=0.27",
         "The trainer's engine must match the one that the backend ipc loads.",
+        "ipc-engine",
     ),
     _swap(
         "nccl-init-method",
@@ -72,6 +93,7 @@ PATCHES = [
         "trainer_calls:open_group",
         ">=0.16,<0.28",
         _TRAINER_CALL,
+        "nccl-engine",
     ),
     _swap(
         "nccl-init-function",
@@ -79,6 +101,7 @@ PATCHES = [
         "trainer_calls:open_group",
         ">=0.25",
         _TRAINER_CALL,
+        "nccl-engine",
     ),
     _swap(
         "nccl-send-keywords",
@@ -86,6 +109,7 @@ PATCHES = [
         "trainer_calls:broadcast",
         ">=0.16,<0.17",
         _TRAINER_CALL,
+        "nccl-init-method",
     ),
     _swap(
         "nccl-send",
@@ -93,6 +117,20 @@ PATCHES = [
         "trainer_calls:broadcast_weights",
         ">=0.17,<0.28",
         _TRAINER_CALL,
+        "nccl-init-method",
+    ),
+    Patch(
+        id="weights.nccl-send-packed",
+        target=(
+            f"{_VLLM}.packed_tensor:packed_nccl_broadcast_producer",
+            f"{_VLLM}.packed_tensor:packed_broadcast_producer",
+        ),
+        change=Wrap(Ref(f"{_OURS}.trainer_calls:broadcast_packed")),
+        versions=">=0.16",
+        guard=off_cuda,
+        requires=["weights.nccl-engine"],
+        why=_TRAINER_CALL,
+        remove_when="vLLM lets a platform supply its weight transfer.",
     ),
     _swap(
         "ipc-send",
@@ -100,6 +138,7 @@ PATCHES = [
         "trainer_calls:share_weights",
         ">=0.17,<0.27",
         _TRAINER_CALL,
+        "ipc-engine",
     ),
     Patch(
         id="weights.router-bias",
@@ -107,7 +146,6 @@ PATCHES = [
         change=Wrap(Ref("vllm_fl.shims.reload:without_router_bias")),
         versions=">=0.16,<0.20",
         guard=off_cuda,
-        required=True,
         why="A weight update would overwrite the router bias of DeepSeek-V3 with garbage.",
         remove_when="vLLM 0.19 is no longer supported.",
     ),
@@ -119,6 +157,12 @@ PATCHES = [
     ),
     _in_core("hold-step", "step", "step", _HALF_UPDATED),
     _in_core("hold-queued-step", "step_with_batch_queue", "step", _HALF_UPDATED),
+    _in_front_end("health", "check_health", "Fails /health after an update has broken off."),
+    _in_front_end(
+        "health-calls",
+        "collective_rpc",
+        "Keeps /health true while an update occupies the engine core.",
+    ),
     declare_variable("VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"),
     declare_variable("VLLM_FL_WEIGHT_TRANSFER_IGNORE"),
 ]

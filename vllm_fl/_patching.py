@@ -12,6 +12,7 @@ from patchkit import ENVIRONMENT_VARIABLES, Engine, PatchSet, get_logger
 from vllm_fl._errors import SetupError
 
 _SET_NAME = "fl"
+_TRAINERS_IMPORT = "vllm.distributed.weight_transfer."
 
 _engine: Engine | None = None
 _engine_environment: list[str | None] = []
@@ -55,7 +56,11 @@ def platform_is_ours() -> bool:
 
 
 def apply_aliases() -> None:
-    engine().apply_aliases()
+    """With them go the patches that a trainer meets, since it never loads vLLM's general plugins.
+
+    Their modules cannot be imported without the platform, so they only start to wait here.
+    """
+    engine().apply_aliases(also=lambda patch: patch.targets[0].module.startswith(_TRAINERS_IMPORT))
 
 
 def apply(phase: str, role: str | None = None) -> None:

@@ -5,16 +5,20 @@ The tests of one engine run in a row, each on the weights that the last one left
 
 import base64
 import itertools
+import json
 import os
 import pickle
 import re
+import time
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 
-from support import engines, models, processes, trainers
+from support import engines, models, processes, published, trainers
 from support.trainers import PROMPTS, STEPS, Refused
+from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer import WeightTransferError
 from vllm_fl.weight_transfer.clients import client_for
 from vllm_fl.weight_transfer.specs import Spec, columns
@@ -93,6 +97,33 @@ def assert_serves_nothing(live, cause):
     assert re.search(f"half updated.*{cause}|^500 .*Internal server error", str(refusal.value))
 
 
+def call_workers(engine, method, *args):
+    if not isinstance(engine, str):
+        return engine.collective_rpc(method, None, args)
+    body = {"method": method, "args": args}
+    response = httpx.post(f"{engine}/collective_rpc", json=body, trust_env=False, timeout=60)
+    if response.is_error:
+        raise RuntimeError(response.text)
+    return response.json()["results"]
+
+
+REMEDY = "only through vLLM's own update_weights"
+
+
+def test_an_extension_may_not_leave_a_reload_open(live):
+    """It runs first, since vLLM's reload leaves traces that the first update must get past."""
+    before = live.tokens()
+    with pytest.raises(Exception, match=f"open_reload left the model inside a reload.*{REMEDY}"):
+        call_workers(live.target, "open_reload")
+    assert live.tokens() == before
+    assert call_workers(live.target, "echo", "word") == ["word"] * live.workers
+
+    with pytest.raises(Exception, match="open_reload left"):
+        call_workers(live.target, "open_reload", NORM)
+    assert_serves_nothing(live, f"{NORM} must be sent again")
+    assert_update_lands(live)
+
+
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
 def test_tokens_equal_transformers_on_the_new_weights(live, packed):
     weights, expected = new_weights(live)
@@ -122,9 +153,7 @@ def test_a_trainer_written_for_nccl_runs_unchanged(live, packed):
 
     def train(engine):
         from vllm.distributed.weight_transfer import nccl_engine as nccl
-        from vllm.plugins import load_general_plugins
 
-        load_general_plugins()
         client = client_for(engine, None)
         with trainers.meanwhile(client.init_weight_transfer_engine, init | {"rank_offset": 1}):
             group = nccl.NCCLWeightTransferEngine.trainer_init(init)
@@ -149,9 +178,7 @@ def test_a_trainer_written_for_cuda_ipc_runs_unchanged(live):
 
     def train(url):
         from vllm.distributed.weight_transfer import ipc_engine as ipc
-        from vllm.plugins import load_general_plugins
 
-        load_general_plugins()
         args = ipc.IPCTrainerSendWeightsArgs(mode="http", url=url)
         ipc.IPCWeightTransferEngine.trainer_send_weights(iter(weights.items()), args)
 
@@ -168,9 +195,7 @@ def test_vllms_trainer_factory_reaches_the_engine(live):
         from vllm.distributed import weight_transfer as transfer
         from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
-        from vllm.plugins import load_general_plugins
 
-        load_general_plugins()
         info = NCCLTrainerInitInfo("127.0.0.1", trainers.free_port(), live.workers + 1, rank=0)
         connect = transfer.HTTPVLLMWeightSyncClient if isinstance(engine, str) else None
         trainer = transfer.WeightTransferTrainerFactory.trainer_init(
@@ -297,6 +322,107 @@ def test_a_dead_trainer_leaves_nothing_served_until_a_repeat(live):
     assert_serves_nothing(live, cause)
     assert_update_lands(live)
     assert not trainers.shared_buffers()
+
+
+def health_during_an_update(live):
+    """Asked halfway. A collective worker then waits for the trainer, and so does the core."""
+    (weights, expected), seen = new_weights(live), []
+
+    def train(url):
+        ask = trainers.halfway(weights, lambda: seen.append(trainers.health(url)))
+        live.sender(url).stream(specs_of(weights), ask)
+        return seen[0]
+
+    outcome = trainers.run(train, live.target)
+    assert outcome.error is None
+    assert trainers.health(live.target) == 200
+    assert live.tokens() == expected
+    return outcome.value
+
+
+@only("http|spawned")
+def test_health_stays_green_and_prompt_during_an_update(live):
+    assert health_during_an_update(live) == 200
+
+
+@only("http|spawned")
+def test_health_fails_while_a_trainer_stalls_and_no_request_comes(live):
+    weights, _ = new_weights(live)
+
+    def train(url):
+        seen = []
+
+        def stall():
+            time.sleep(SHORT + 1)
+            seen.append(trainers.health(url))
+            raise TimeoutError
+
+        with pytest.raises(TimeoutError):
+            live.sender(url, timeout=SHORT).stream(
+                specs_of(weights), trainers.halfway(weights, stall)
+            )
+        return seen
+
+    assert trainers.run(train, live.target).value == [503]
+    assert health_during_an_update(live) == 503
+
+
+@only("http|spawned")
+def test_health_fails_throughout_a_repeat_though_nobody_asked_before(live):
+    assert break_off(live, trainers.die).error == "killed"
+    assert health_during_an_update(live) == 503
+
+
+@only("http|spawned")
+def test_a_refused_update_leaves_health_green(live):
+    outcome = trainers.run(lambda e: live.sender(e).send({"typo": torch.ones(3)}), live.target)
+    assert "does not take typo" in outcome.error
+    assert trainers.health(live.target) == 200
+
+
+@only("llm")
+@pytest.mark.releases(">=0.35")
+def test_a_reload_in_place_cannot_be_taken_back(live):
+    with pytest.raises(Exception, match="open_reload_in_place left"):
+        call_workers(live.target, "open_reload_in_place")
+    assert_serves_nothing(live, "must be sent again")
+    assert_update_lands(live)
+
+
+@only("nccl")
+def test_an_extension_may_not_receive_past_the_coordinator(live):
+    before, (weights, _) = live.tokens(), new_weights(live)
+
+    def train(engine):
+        group, refusal = live.sender(engine)._group, f"receive_weights was called.*{REMEDY}"
+        with (
+            pytest.raises(RuntimeError, match=refusal),
+            trainers.meanwhile(call_workers, engine, "receive", columns(specs_of(weights))),
+            pytest.raises(WeightTransferError, match=refusal),
+        ):
+            group.send(weights.items())
+
+    assert trainers.run(train, live.target).error is None
+    assert live.tokens() == before
+    assert_update_lands(live)
+
+
+@only("spawned")
+def test_trls_clients_update_the_server(live, tmp_path):
+    trl = "1.20.0" if compat.updates_are_framed() else "1.14.0"  # which still takes vLLM 0.20
+    references = [trainers.trained(live.model, next(SEEDS)) for _ in range(2)]
+    for number, reference in enumerate(references):
+        reference.model.save_pretrained(tmp_path / str(number))
+    packages = [published.wheel("trl", trl), published.wheel("accelerate", "1.16.0")]
+    path = os.pathsep.join([*map(str, packages), os.environ["PYTHONPATH"]])
+    arguments = [live.target, str(tmp_path), json.dumps(PROMPTS), str(STEPS)]
+    served = processes.result(
+        processes.python("-m", "support.trl_run", *arguments, PYTHONPATH=path)
+    )
+    assert served["VLLMClient"] == references[0].greedy(PROMPTS, STEPS)
+    if compat.updates_are_framed():
+        assert served["WeightTransferClient"] == references[1].greedy(PROMPTS, STEPS)
+    assert_update_lands(live)
 
 
 @only("llm", "nccl|gloo")

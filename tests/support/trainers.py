@@ -24,6 +24,8 @@ from vllm_fl.weight_transfer.clients import client_for
 # Long enough to fill blocks of the prefix cache.
 PROMPTS = models.random_prompts(5, 70)
 STEPS = 8
+UV = Path(__file__).parents[2] / ".venvs" / "uv" / "bin"
+BYPASS = "support.bypass.Bypass"
 FORK = multiprocessing.get_context("fork")
 
 
@@ -198,11 +200,16 @@ class Live:
 
 
 @contextmanager
-def live(model, route, backend, workers):
+def live(model, route, backend, workers, *options):
     """``route`` is ``llm``, ``http`` or ``spawned``: a server started as a user starts one."""
     if route == "llm":
-        options = dict(weight_transfer_config={"backend": backend}, tensor_parallel_size=workers)
-        with engines.running_tiny(model, max_model_len=256, **options) as llm:
+        with engines.running_tiny(
+            model,
+            max_model_len=256,
+            tensor_parallel_size=workers,
+            weight_transfer_config={"backend": backend},
+            worker_extension_cls=BYPASS,
+        ) as llm:
             yield Live(model, backend, workers, llm)
         return
     port = free_port()
@@ -210,22 +217,27 @@ def live(model, route, backend, workers):
         *("serve", model, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"),
         *("--max-model-len=256", f"--tensor-parallel-size={workers}"),
         f"--weight-transfer-config={json.dumps({'backend': backend})}",
+        f"--worker-extension-cls={BYPASS}",
+        *options,
     ]
     with _server(model, arguments, forked=route == "http") as alive:
-        while not _healthy(port):
+        while health(f"http://127.0.0.1:{port}") != 200:
             assert alive(), "the server did not start"
             time.sleep(0.2)
         yield Live(model, backend, workers, f"http://127.0.0.1:{port}")
 
 
-def add_tokenizer(folder):
+def add_tokenizer(folder, words=()):
     """A server answers with text, so it needs one."""
     from tokenizers import Tokenizer
     from tokenizers.models import WordLevel
+    from tokenizers.pre_tokenizers import WhitespaceSplit
     from transformers import PreTrainedTokenizerFast
 
-    words = Tokenizer(WordLevel({f"w{n}": n for n in range(models.VOCAB)}, unk_token="w0"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    names = [*(f"w{n}" for n in range(models.VOCAB - len(words))), *words]
+    tokenizer = Tokenizer(WordLevel({name: n for n, name in enumerate(names)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 @contextmanager
@@ -233,6 +245,7 @@ def _server(model, arguments, forked):
     def main():
         os.setsid()
         os.environ["VLLM_SERVER_DEV_MODE"] = "1"
+        os.environ["PATH"] += f"{os.pathsep}{UV}"  # /server_info, which TRL reads, runs uv
         if not forked:
             os.execv(
                 sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
@@ -256,9 +269,10 @@ def _server(model, arguments, forked):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _healthy(port):
+def health(url):
+    """The status, or ``None`` where none comes soon."""
     try:
-        urlopen(f"http://127.0.0.1:{port}/health", timeout=5).close()
-    except OSError:
-        return False
-    return True
+        with urlopen(f"{url}/health", timeout=3) as response:
+            return response.status
+    except OSError as error:
+        return getattr(error, "code", None)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     import torch
 
     from vllm_fl.weight_transfer.specs import Weight
+
+_DEFERRING = "online_process_loader"
 
 
 def factories_with_free_names(version: Version | None) -> tuple[Any, Any]:
@@ -41,6 +44,8 @@ def updates_are_framed() -> bool:
 
 
 def start_reload(model: torch.nn.Module) -> None:
+    for parameter in model.parameters():
+        _loading_at_once(parameter)
     reload = _reload()
     (getattr(reload, "start_reload", None) or reload.initialize_layerwise_reload)(model)
 
@@ -53,6 +58,29 @@ def finish_reload(model: torch.nn.Module, model_config: Any, device: torch.devic
         reload.finalize_layerwise_reload(model, model_config)
 
 
+def is_reloading(model: torch.nn.Module) -> bool:
+    """Whether a reload is open, so that the model has no usable weights."""
+    info_of = _reload("layerwise").get_layerwise_info
+    by_layer = any(info_of(layer).load_numel_total is not None for layer in model.modules())
+    return by_layer or _reloads_in_place(model)
+
+
+def abort_reload(model: torch.nn.Module, vllm_config: Any, device: torch.device) -> set[str]:
+    """Close such a reload. Gives the parameters that do not get their old values back."""
+    import torch
+    from vllm.config import set_current_vllm_config
+
+    with set_current_vllm_config(vllm_config), torch.no_grad(), torch.device(device):
+        if _reloads_in_place(model):
+            with suppress(Exception):  # vLLM objects to what is missing
+                finish_reload(model, vllm_config.model_config, device)
+            return required_parameters(model)
+        names = [name for name, _ in model.named_parameters()]
+        changed = {n for n in names if _has_loaded(model.get_submodule(n.rpartition(".")[0]))}
+        _reload().finalize_layerwise_reload(model, vllm_config.model_config)
+        return changed
+
+
 def required_parameters(model: torch.nn.Module) -> set[str]:
     """From 0.35 vLLM reloads in place, and then wants all that the checkpoint had."""
     return set(vars(model).get("_required_params") or ())
@@ -63,7 +91,10 @@ def parameters_as_built(layer: torch.nn.Module, stand_in: torch.nn.Module) -> di
     recorded, _ = _reload("layerwise").get_layerwise_info(layer).restore_metadata
     present = dict(layer.named_parameters(recurse=False))
     to_meta, bind = _reload("meta").to_meta_tensor, _reload("sanitize").restore_layer_refs
-    return {name: bind(to_meta(value), stand_in) for name, value in (present | recorded).items()}
+    return {
+        name: bind(_loading_at_once(to_meta(value)), stand_in)
+        for name, value in (present | recorded).items()
+    }
 
 
 def after_update(runner: Any) -> None:
@@ -95,6 +126,25 @@ def source_metadata(source: Any) -> list[Any]:
 def source_weights(source: Any) -> Iterable[Weight]:
     weights: Iterable[Weight] = source.iter_full() if hasattr(source, "iter_full") else source
     return weights
+
+
+def _loading_at_once(tensor: Any) -> Any:
+    """A layer-by-layer reload leaves loaders behind that drop every weight outside of one."""
+    while getattr(getattr(tensor, "weight_loader", None), "__name__", None) == _DEFERRING:
+        tensor.weight_loader = tensor.weight_loader.__wrapped__
+    return tensor
+
+
+def _reloads_in_place(model: torch.nn.Module) -> bool:
+    return bool(vars(model).get("_direct_reload_begun"))
+
+
+def _has_loaded(layer: torch.nn.Module) -> bool:
+    """Inside a reload, vLLM forgets its count for a layer once that is full."""
+    info = _reload("layerwise").get_layerwise_info(layer)
+    if info.load_numel_total is None:
+        return not getattr(layer, "_skip_layerwise_reload", False)
+    return bool(info.load_numel)
 
 
 def _reload(module: str = "") -> Any:

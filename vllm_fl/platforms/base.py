@@ -11,6 +11,7 @@ from vllm_fl import _patching
 from vllm_fl.compat import release
 from vllm_fl.devices.base import Device
 from vllm_fl.guards import OWN_VARIABLES
+from vllm_fl.weight_transfer.required import require_patches
 
 
 class FLPlatform(Platform):
@@ -37,6 +38,7 @@ class FLPlatform(Platform):
         from vllm_fl.ops.policy import Policy
 
         Policy.read()  # a malformed variable should stop the front end, not a worker
+        require_patches(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_fl.worker.FLWorker"
         super().check_and_update_config(vllm_config)

@@ -88,17 +88,34 @@ class Coordinator:
     @property
     def half_updated(self) -> bool:
         """The weights are neither the old ones nor the new ones."""
-        return bool(self._damaged) or (self._update is not None and self._update.loading)
+        return bool(self._damaged) or self._loading
 
     def refusal(self) -> str | None:
         """Why requests to a half-updated model fail; ``None`` while they may wait for the rest."""
-        if self._update is not None and self._update.loading:
-            if time.monotonic() < self._heard_at + self._timeout:
-                return None
+        return None if self._loading and not self._overdue else self.breakage()
+
+    def breakage(self) -> str | None:
+        """How an update broke off, until another has made up for it."""
+        if self._loading and self._overdue:
             cause = f"the trainer did not continue {within(self._timeout)}"
-        else:
+        elif self._damaged:
             cause = f"{self._cause}; {some(self._damaged)} must be sent again"
+        else:
+            return None
         return f"the model is half updated, and serves nothing until an update completes: {cause}"
+
+    def record_damage(self, parameters: set[str], cause: str) -> None:
+        if parameters:
+            self._damaged |= parameters
+            self._cause = f"an update broke off ({cause})"
+
+    @property
+    def _loading(self) -> bool:
+        return self._update is not None and self._update.loading
+
+    @property
+    def _overdue(self) -> bool:
+        return time.monotonic() >= self._heard_at + self._timeout
 
     def _open_update(self) -> _Update:
         if self._update is None:

@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary, proxy
 
 from patchkit import get_logger
 from vllm_fl.compat import weight_transfer as compat
+from vllm_fl.weight_transfer import bypass
 from vllm_fl.weight_transfer.coordinator import Coordinator
 from vllm_fl.weight_transfer.errors import WeightTransferError
 
-_CALLS = (
+CALLS = (
     "init_weight_transfer_engine",
     "start_weight_update",
     "start_draft_weight_update",
@@ -22,6 +23,9 @@ _CALLS = (
     "finish_weight_update",
     "shutdown_weight_transfer_engine",
 )
+BREAKAGE = "fl_weight_transfer_breakage"
+"""The front end's question, which reaches no worker."""
+
 _PAUSE = 0.005
 
 _coordinators: WeakKeyDictionary[Any, Coordinator] = WeakKeyDictionary()
@@ -36,12 +40,18 @@ def collective_rpc(
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """Hand the calls of a weight update to the coordinator, where the workers' engine is ours."""
-    if method == "has_incomplete_weight_update" and core in _coordinators:
-        result = _coordinators[core].half_updated
-    elif method in _CALLS and (coordinator := _coordinator(core)):
+    result: object
+    if method == BREAKAGE:
+        result = _coordinators[core].breakage() if core in _coordinators else None
+    elif (coordinator := _coordinator(core)) is None:
+        return original(core, method, timeout, args, kwargs)
+    elif method == "has_incomplete_weight_update":
+        result = coordinator.half_updated
+    elif method in CALLS:
         result = getattr(coordinator, method)(*args, **(kwargs or {}))
     else:
-        return original(core, method, timeout, args, kwargs)
+        replies = original(core, partial(bypass.guarded, method), timeout, args, kwargs)
+        return _unless_refused(coordinator, replies)
     return [result] * core.vllm_config.parallel_config.world_size
 
 
@@ -56,13 +66,29 @@ def step(original: Callable[..., Any], core: Any) -> Any:
     return {}, False
 
 
+def is_configured(engine: Any) -> bool:
+    """Every engine asks this, so it must not fail on a release that has moved the setting."""
+    return getattr(getattr(engine, "vllm_config", None), "weight_transfer_config", None) is not None
+
+
 def _coordinator(core: Any) -> Coordinator | None:
-    if core not in _coordinators and core.vllm_config.weight_transfer_config is not None:
+    if core not in _coordinators and is_configured(core):
         everywhere = partial(_everywhere, proxy(core))
-        if all(core.model_executor.collective_rpc("has_fl_weight_transfer")):
+        if all(core.model_executor.collective_rpc(_has_our_engine)):
             drop_caches = partial(_drop_caches, proxy(core))
             _coordinators[core] = Coordinator(everywhere, drop_caches, compat.updates_are_framed())
     return _coordinators.get(core)
+
+
+def _has_our_engine(worker: Any) -> bool:
+    return hasattr(worker, "has_fl_weight_transfer") and bool(worker.has_fl_weight_transfer())
+
+
+def _unless_refused(coordinator: Coordinator, replies: list[bypass.Reply]) -> list[Any]:
+    if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
+        coordinator.record_damage({name for reply in replies for name in reply.changed}, refusal)
+        raise WeightTransferError(refusal)
+    return [reply.value for reply in replies]
 
 
 def _everywhere(core: Any, name: str, *args: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from vllm_fl._log import info_once
 from vllm_fl.ascend import chips
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.compat.weight_engine import WeightTransferEngine
-from vllm_fl.weight_transfer import broadcasts, fields, ipc, trainer_calls
+from vllm_fl.weight_transfer import broadcasts, bypass, fields, ipc, trainer_calls
 from vllm_fl.weight_transfer.collective import WorkerGroup
 from vllm_fl.weight_transfer.errors import WeightTransferError
 from vllm_fl.weight_transfer.memory import Memory, NPUMemory, SharedMemory
@@ -27,6 +27,9 @@ class Engine(WeightTransferEngine):
     supports_draft_weight_update = False
     needs_npu: ClassVar[bool] = False
 
+    barred = False
+    """There is a coordinator, and the present call is not its own."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.needs_npu and (device := current_platform.device_type) != "npu":
@@ -36,9 +39,11 @@ class Engine(WeightTransferEngine):
             )
 
     def start_weight_update(self) -> None:
+        self._refuse_if_barred("start_weight_update")
         compat.start_reload(self.model)
 
     def finish_weight_update(self) -> None:
+        self._refuse_if_barred("finish_weight_update")
         compat.finish_reload(self.model, self.model_config, self.device)
 
     def refuse(self, reason: str) -> None:
@@ -47,6 +52,12 @@ class Engine(WeightTransferEngine):
     def end_update(self) -> bool:
         """Drop what is kept between the parts of an update. False if a part was still due."""
         return True
+
+    def _refuse_if_barred(self, call: str) -> None:
+        if self.barred:
+            reason = f"{call} was called on the worker's engine directly; {bypass.REMEDY}"
+            self.refuse(reason)
+            raise WeightTransferError(reason)
 
 
 class _CollectiveEngine(Engine):
@@ -75,6 +86,7 @@ class _CollectiveEngine(Engine):
     def receive_weights(
         self, update_info: fields.UpdateInfo, load_weights: Load | None = None
     ) -> None:
+        self._refuse_if_barred("receive_weights")
         if self._group is None or not self._group.connected:
             raise WeightTransferError("no trainer is connected; call init_weight_transfer_engine")
         if update_info.names:
@@ -111,6 +123,7 @@ class _IPCEngine(Engine):
     def receive_weights(
         self, update_info: fields.IPCUpdateInfo, load_weights: Load | None = None
     ) -> None:
+        self._refuse_if_barred("receive_weights")
         self._reader.receive(update_info, load_weights or self.model.load_weights)
 
     def end_update(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from vllm_fl import _patching, _selection
+from vllm_fl._log import warning_once
 
 _ENGINES = "vllm_fl.weight_transfer.engines"
 _TRAINERS = "vllm_fl.weight_transfer.trainer_engines"
@@ -48,11 +49,14 @@ def register_names() -> None:
         return
     from vllm_fl.compat import weight_transfer as compat
 
-    engines, trainers = compat.factories_with_free_names(_patching.host_version())
-    for name, (engine, trainer) in _OWN_NAMES.items():
-        for factory, *path in ((engines, _ENGINES, engine), (trainers, _TRAINERS, trainer)):
-            if factory is not None and name not in factory._registry:
-                factory.register_engine(name, *path)
+    try:
+        engines, trainers = compat.factories_with_free_names(_patching.host_version())
+        for name, (engine, trainer) in _OWN_NAMES.items():
+            for factory, *path in ((engines, _ENGINES, engine), (trainers, _TRAINERS, trainer)):
+                if factory is not None and name not in factory._registry:
+                    factory.register_engine(name, *path)
+    except (AttributeError, TypeError) as error:  # vLLM refuses the name to whoever asks for it
+        warning_once(f"the weight transfer backends {', '.join(_OWN_NAMES)} are missing: {error}")
 
 
 def _on_ascend() -> bool:

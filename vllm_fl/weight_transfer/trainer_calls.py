@@ -1,4 +1,4 @@
-"""vLLM's trainer-side functions of 0.16 to 0.27, with their arguments, over our transports."""
+"""vLLM's trainer-side functions, with their arguments, over our transports."""
 
 from __future__ import annotations
 
@@ -47,6 +47,22 @@ def broadcast(
     if post_iter_func is not None:
         iterator = ((item[0], post_iter_func(item)) for item in iterator)
     group.send(iterator, _buffer_size(packed, packed_buffer_size_bytes))
+
+
+def broadcast_packed(
+    original: Callable[..., None],
+    iterator: Iterable[Weight],
+    group: Any,
+    src: int,
+    post_iter_func: Callable[[Weight], torch.Tensor],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """vLLM's packing helper, which TRL calls by itself. Its sizes are for NCCL's buffers."""
+    if isinstance(group, TrainerGroup):
+        broadcast(iterator, group, src, post_iter_func, packed=True)
+    else:
+        original(iterator, group, src, post_iter_func, *args, **kwargs)
 
 
 def share_weights(iterator: Iterable[Weight], trainer_args: Any) -> None:

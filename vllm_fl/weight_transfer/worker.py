@@ -32,6 +32,7 @@ class WeightTransferMixin:
         It never raises: vLLM stops reading replies at the first worker that does, and then takes
         the others' replies for those of the next call.
         """
+        self.weight_transfer_engine.barred = False
         try:
             with set_current_vllm_config(self.vllm_config):
                 return None, getattr(self._fl_receiver, name)(*args)
@@ -39,6 +40,8 @@ class WeightTransferMixin:
             if not isinstance(error, WeightTransferError):
                 get_logger("vllm_fl").error(f"weight transfer failed\n{traceback.format_exc()}")
             return describe(error), None
+        finally:
+            self.weight_transfer_engine.barred = True
 
     @cached_property
     def _fl_receiver(self) -> Receiver:

@@ -89,3 +89,13 @@ def test_start_up_loads_no_engine():
         "print('RESULT', json.dumps([m for m in ('torch', 'vllm') if m in sys.modules]))"
     )
     assert processes.result(processes.python("-c", script)) == []
+
+
+@pytest.mark.releases(">=0.16")
+def test_register_imports_neither_torch_nor_vllm():
+    script = (
+        "import sys, json, vllm_fl; vllm_fl.register();"
+        "state = vllm_fl._patching.engine().report()['weights.nccl-engine'].status;"
+        "print('RESULT', json.dumps([state, *{'torch', 'vllm'} & set(sys.modules)]))"
+    )
+    assert processes.result(processes.python("-c", script)) == ["pending"]

@@ -1,0 +1,54 @@
+"""Which weight transfer and legacy model patches go out together, on every release."""
+
+import fnmatch
+import json
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from patchkit._cli import main
+from vllm_fl_patches import PATCHES
+
+RELEASES = (Path(__file__).parents[2] / "constraints" / "sweep.txt").read_text().split()
+CORE = "weights.coordinator weights.hold-* weights.health*"
+
+
+@pytest.fixture
+def plan(monkeypatch, capsys):
+    def run(release, disable=""):
+        monkeypatch.setenv("VLLM_FL_PLATFORM", "cpu")
+        monkeypatch.setenv("PATCHKIT_DISABLE", disable)
+        main(["list", "--json", "--host-version", release])
+        rows = json.loads(capsys.readouterr().out)["patches"]
+        return {row["id"] for row in rows if row["status"] == "planned"}
+
+    monkeypatch.setattr("vllm_fl._selection._decided", None)
+    return run
+
+
+def matching(ids, globs):
+    return {id for glob in globs.split() for id in fnmatch.filter(ids, glob)}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_no_tie_keeps_a_patch_out_of_its_own_range(plan, release):
+    in_range = {patch.id for patch in PATCHES if release in SpecifierSet(patch.versions)}
+    assert matching(plan(release), "weights.* models.*") == matching(in_range, "weights.* models.*")
+
+
+@pytest.mark.parametrize(
+    ("disabled", "lost"),
+    [
+        ("weights.nccl-engine", "weights.nccl-*"),
+        ("weights.ipc-engine", "weights.ipc-*"),
+        ("weights.coordinator", CORE),
+        ("weights.hold-queued-step", CORE),
+        ("weights.health-calls", "weights.health*"),
+        ("models.logits-processor", "models.*logits*"),
+    ],
+)
+def test_a_disabled_patch_takes_along_those_that_need_it(plan, disabled, lost):
+    for release in ("0.16.0", "0.20.2", "0.27.1", "0.35.0"):
+        whole = plan(release)
+        assert whole - plan(release, disabled) == matching(whole, lost)
