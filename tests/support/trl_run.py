@@ -48,9 +48,13 @@ def as_asynchronous_grpo():
     info = dict(zip(("names", "dtype_names", "shapes"), columns, strict=True))
     client = WeightTransferClient(AsyncVLLMClient(url, timeout=120), info)
     client.init_weight_transfer()
+    body = dict(prompt=prompts[0], max_tokens=240, temperature=0, ignore_eos=True, stream=True)
+    rollout = requests.post(f"{url}/v1/completions", json=body, stream=True).iter_lines()
+    next(rollout)
     client.pause()
     client.send_weights(iter(weights.items()))
     client.resume()
+    assert any(b'"finish_reason":"length"' in line for line in rollout)
     client.destroy()
     return served()
 
