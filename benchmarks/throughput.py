@@ -4,18 +4,22 @@
 
 The models have random weights and the widths of Qwen3-1.7B and of Qwen3-30B-A3B, the second cut
 to 12 layers. The engines of one comparison are alive together and take turns; the best round
-counts. Stock vLLM joins where it has its kernels.
+counts. Stock vLLM joins where it has its kernels. Starting several modes at once saves minutes, and
+can only harm our figure: our engines then choose their kernels on a busy GPU.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import _rows
 from _loopback import LOOPBACK
 
 from vllm_fl import _machine
@@ -49,6 +53,17 @@ MODELS = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    "tiny": dict(  # only to try this script out
+        architectures=["Qwen3ForCausalLM"],
+        model_type="qwen3",
+        vocab_size=10240,
+        hidden_size=64,
+        intermediate_size=128,
+        head_dim=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+    ),
 }
 MODES = {
     "default": {},
@@ -57,11 +72,9 @@ MODES = {
 }
 FUSED = "rms_norm,silu_and_mul,rotary_embedding,topk_softmax,fused_moe"
 CONTESTANTS = {
-    "ours": dict(VLLM_FL_PLATFORM="cuda"),
-    "torch": dict(VLLM_FL_PLATFORM="cuda", VLLM_FL_PREFER="reference"),
-    "FlagGems": dict(
-        VLLM_FL_PLATFORM="cuda", VLLM_FL_PREFER="flagos", VLLM_FL_FLAGOS_WHITELIST=FUSED
-    ),
+    "ours": {},
+    "torch": dict(VLLM_FL_PREFER="reference"),
+    "FlagGems": dict(VLLM_FL_PREFER="flagos", VLLM_FL_FLAGOS_WHITELIST=FUSED),
 }
 if _machine.vllm_has_kernels():
     CONTESTANTS["stock"] = dict(VLLM_FL_PLATFORM="off")
@@ -92,51 +105,94 @@ def engine(pipe, model, mode, environment):
         pipe.send(batch * OUTPUT / (time.perf_counter() - start))
 
 
-def compare(model, mode):
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+def compare(model, modes, args):
+    """Yields each mode, batch size and the contestants' best rates."""
+    context, processes = multiprocessing.get_context("spawn"), []
+    pipes, starting = {mode: {} for mode in modes}, []
     try:
-        for name, environment in CONTESTANTS.items():
-            pipes[name], theirs = context.Pipe()
+        for mode, name in itertools.product(modes, args.contestants):
+            environment = dict(VLLM_FL_PLATFORM=args.platform) | CONTESTANTS[name]
+            pipes[mode][name], theirs = context.Pipe()
             processes.append(
                 context.Process(target=engine, args=(theirs, model, mode, environment))
             )
             processes[-1].start()
             theirs.close()
-            if name == "ours":  # it times its kernels as it starts, and needs the GPU to itself
-                pipes[name].recv()
-        for name in pipes.keys() - {"ours"}:
-            pipes[name].recv()
-        best = {batch: dict.fromkeys(pipes, 0.0) for batch in BATCHES}
-        for _ in range(ROUNDS):
-            for batch in BATCHES:
-                for name, pipe in pipes.items():
-                    pipe.send(batch)
-                    best[batch][name] = max(best[batch][name], pipe.recv())
-        return best
+            starting.append(pipes[mode][name])
+            if name == "ours" and len(modes) == 1:  # it times its kernels as it starts
+                await_start(starting.pop())
+        for pipe in starting:
+            await_start(pipe)
+        for mode in modes:
+            try:
+                yield from ((mode, *result) for result in take_turns(pipes[mode], args.rounds))
+            except (EOFError, ConnectionError):
+                yield mode, None, None
     finally:
         for process in processes:
             process.terminate()
             process.join()
 
 
-def main():
+def await_start(pipe):
+    with suppress(EOFError):  # it has said why, and the other modes can still be measured
+        pipe.recv()
+
+
+def take_turns(pipes, rounds):
+    best = {}
+    for _, batch, name in itertools.product(range(rounds), BATCHES, pipes):
+        pipes[name].send(batch)
+        rates = best.setdefault(batch, dict.fromkeys(pipes, 0.0))
+        rates[name] = max(rates[name], pipes[name].recv())
+    return best.items()
+
+
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=["dense", "moe"])
+    add("--modes", nargs="+", choices=MODES, default=list(MODES))
+    add("--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    add("--modes-at-once", type=int, default=1, metavar="N", help="as far as memory allows")
+    add("--moe-layers", type=int, default=MODELS["moe"]["num_hidden_layers"], metavar="N")
+    add("--rounds", type=int, default=ROUNDS, help="0 only fills the compilers' caches")
+    add("--platform", choices=("cuda", "cpu"), default="cuda")
+    add("--json", type=Path, metavar="FILE", help="append each row to this file")
     args = parser.parse_args()
-    print(
-        f"| Model | Mode | Batch | {' | '.join(CONTESTANTS)} | ours / torch | ours / best other |"
-    )
-    print("|---" * (len(CONTESTANTS) + 5) + "|")
-    for name in args.models:
+    if min(args.modes_at_once, args.moe_layers) < 1 or args.rounds < 0:
+        parser.error("--modes-at-once and --moe-layers start at 1, and --rounds at 0")
+    args.contestants = list(dict.fromkeys(["ours", "torch", *args.contestants]))
+    return args
+
+
+def main():
+    args, failed = parse(), []
+    MODELS["moe"]["num_hidden_layers"] = args.moe_layers
+    head = ["Model", "Mode", "Batch", *args.contestants, "ours / torch", "ours / best other"]
+    print(f"| {' | '.join(head)} |\n{'|---' * len(head)}|")
+    for name, first in itertools.product(
+        args.models, range(0, len(args.modes), args.modes_at_once)
+    ):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(json.dumps(COMMON | MODELS[name]))
-            for mode in args.modes:
-                for batch, rates in compare(folder, mode).items():
-                    cells = [name, mode, str(batch), *(f"{rate:,.0f}" for rate in rates.values())]
-                    ours = rates.pop("ours")
-                    cells += [f"{ours / rates['torch']:.2f}", f"{ours / max(rates.values()):.2f}"]
-                    print(f"| {' | '.join(cells)} |", flush=True)
+            for mode, batch, rates in compare(
+                folder, args.modes[first:][: args.modes_at_once], args
+            ):
+                if rates is None:
+                    failed.append(f"{name} in {mode} mode")
+                    continue
+                ours, *others = rates.values()
+                ratio = ours / rates["torch"]
+                cells = [name, mode, str(batch), *(f"{rate:,.0f}" for rate in rates.values())]
+                print(
+                    f"| {' | '.join(cells)} | {ratio:.2f} | {ours / max(others):.2f} |", flush=True
+                )
+                model = f"{name}, {MODELS[name]['num_hidden_layers']} layers"
+                row = dict(model=model, mode=mode, batch=batch, tokens_per_second=rates)
+                _rows.append(args.json, **row, ratio=ratio)
+    if failed:
+        sys.exit(f"An engine failed for {', '.join(failed)}; its error is above.")
 
 
 if __name__ == "__main__":

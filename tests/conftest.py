@@ -41,6 +41,7 @@ except PackageNotFoundError:
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the fast tests that need no vLLM")
     parser.addoption("--full", action="store_true", help="the whole matrix, not CI's subset")
+    parser.addoption("--gpu", action="store_true", help="only the gpu tests, with or without a GPU")
 
 
 def pytest_configure(config):
@@ -48,6 +49,8 @@ def pytest_configure(config):
     private = tempfile.TemporaryDirectory(prefix="fl-")
     config.add_cleanup(private.cleanup)
     os.environ.update(VLLM_CACHE_ROOT=private.name, PATCHKIT_STATUS_DIR=private.name)
+    if _machine.has_nvidia_gpu():  # beside the full wheel, we would stand aside
+        os.environ.setdefault("VLLM_FL_PLATFORM", "cuda")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -61,10 +64,24 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if wanted(item, config)]
 
 
+def pytest_terminal_summary(terminalreporter, config):
+    left_out = terminalreporter.stats.get("deselected", [])
+    count = sum(bool(item.get_closest_marker("gpu")) for item in left_out)
+    if config.getoption("--quick"):  # their files cannot be imported to count them
+        count = "all"
+    lack = "" if _machine.has_nvidia_gpu() else " on a machine with a GPU"
+    hint = f"; scripts/gpu-check runs them{lack}" if count else ""
+    terminalreporter.write_line(f"gpu tests left out: {count}{hint}")
+
+
 def wanted(item, config):
     if config.getoption("--quick") and any(map(item.get_closest_marker, NOT_QUICK)):
         return False
-    if item.get_closest_marker("gpu") and not _machine.has_nvidia_gpu():
+    needs_gpu = bool(item.get_closest_marker("gpu"))
+    if config.getoption("--gpu"):
+        if not needs_gpu:
+            return False
+    elif needs_gpu and not _machine.has_nvidia_gpu():
         return False
     if any(
         not RELEASE or RELEASE not in SpecifierSet(*m.args) for m in item.iter_markers("releases")

@@ -245,7 +245,7 @@ def main(wheel):
         "ambiguous": forked(first_card, **{VISIBLE: "GPU-a"}),
         "late variable": forked(card_after_ray_sets_the_variable),
         "placements": placements(),
-        "rotary": forked(rotary_with_flashinfer),
+        "rotary": wheel == "full" and forked(rotary_with_flashinfer),
         "usual": forked(substitutions, VLLM_FL_PREFER="flagos"),
         "invariant": forked(substitutions, VLLM_FL_PREFER="flagos", VLLM_BATCH_INVARIANT="1"),
     }

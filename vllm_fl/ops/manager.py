@@ -33,6 +33,7 @@ class Choice:
     """For each back end: its time, or why it was not used."""
 
     operation: Operation
+    passed: Verdicts
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -133,7 +134,7 @@ class OpManager:
             if not (pinned or timed):
                 reason = "the first that takes it; VLLM_FL_TRIAL is off"
         operation = Operation(spec.op, backends.module_of(backend, self._device))
-        return Choice(spec, backend, reason, notes, operation)
+        return Choice(spec, backend, reason, notes, operation, passed)
 
     def _agreed_verdict(self, spec: Spec, backend: str, timed: bool) -> Verdict:
         """A kernel must pass on every rank, and is as slow as on the slowest."""
