@@ -65,3 +65,15 @@ def test_a_fallback_is_vllms_choice_in_the_inputs_dtype(case):
     if case == "float32 table":
         assert found[1].dtype == HALF
     torch.testing.assert_close(found, expected, check_dtype=False, atol=0, rtol=2**-7)
+
+
+@pytest.mark.parametrize("case", ["wider weight, residual", "gemma", "gelu", "no key"])
+def test_a_fallback_traces_whole_under_torch_compile(case):
+    build, make_arguments = CASES[case]
+    with set_current_vllm_config(VllmConfig()):
+        layer = build()
+    arguments = make_arguments()
+    torch._dynamo.reset()
+    with torch.inference_mode():
+        found = torch.compile(layer, fullgraph=True, backend="eager")(*arguments)
+        torch.testing.assert_close(found, layer(*arguments))
