@@ -6,7 +6,19 @@ from vllm_fl.guards import on_ascend, on_cpu
 CLEAN_UP = "vLLM's clean-up calls this, also in processes that have no worker."
 
 # For each prefix of ids: its guard, and its counterpart of torch.cuda.
-_DEVICES = {"cpu": (on_cpu, "vllm_fl.devices.cpu_module"), "npu": (on_ascend, "torch_npu.npu")}
+_DEVICES = {
+    "cpu": (on_cpu, "vllm_fl.devices.cpu_module"),
+    "npu": (on_ascend, "vllm_fl.ascend.forwarders"),
+}
+# These hand streams to each other, and none of them takes CUDA's.
+_STREAM_GROUPS = {
+    "torch.cuda:Stream": "cuda-streams",
+    "torch.cuda:current_stream": "cuda-streams",
+    "torch.cuda:set_stream": "cuda-streams",
+    "torch.cuda:stream": "cuda-streams",
+    "torch:Stream": "accelerator-streams",
+    "torch.accelerator:set_stream": "accelerator-streams",
+}
 
 
 def redirect(
@@ -23,6 +35,7 @@ def redirect(
         versions=versions,
         phase=phase,
         guard=guard,
+        group=f"{device}.{_STREAM_GROUPS[target]}" if target in _STREAM_GROUPS else None,
         aliases=False,  # torch's own copies must stay what they are
         why=why,
         remove_when="vLLM's runner reaches the device through the platform.",

@@ -55,6 +55,10 @@ class FLWorker(WeightTransferMixin, Worker):
         self.fl_device.after_loading(self.model_runner.get_model(), self.vllm_config)
         self.fl_operators.after_loading()
 
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self.fl_device.writing_weights(self.model_runner.get_model()):
+            super().reload_weights(*args, **kwargs)
+
     def compile_or_warm_up_model(self) -> Any:
         timings = super().compile_or_warm_up_model()
         # Only now has the model run, so that every lazy patch and operator has had its turn.
@@ -65,7 +69,8 @@ class FLWorker(WeightTransferMixin, Worker):
 
     def determine_available_memory(self) -> int:
         if self.fl_device.memory_is_profiled:
-            return int(super().determine_available_memory())
+            share = 1 if self.cache_config.kv_cache_memory_bytes else self.fl_device.cache_share()
+            return int(super().determine_available_memory() * share)
         size = self.cache_config.kv_cache_memory_bytes
         size = size or self.fl_device.kv_cache_bytes(self.vllm_config)
         if self.rank == 0:

@@ -80,6 +80,14 @@ def test_logprobs_equal_transformers(llm, reference, prompt):
         assert entry.rank == (expected[place] >= expected[place, token]).sum()
 
 
+@pytest.mark.releases(">=0.20")
+def test_named_logprobs_equal_transformers(llm, reference, prompt):
+    params = SamplingParams(max_tokens=1, logprobs=2, logprob_token_ids=[5, 900])
+    (step,) = engines.generate(llm, [prompt], params)[0].outputs[0].logprobs
+    expected = reference.logits(prompt)[-1].log_softmax(dim=0)[[5, 900]]
+    assert [step[5].logprob, step[900].logprob] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
 def test_a_seed_repeats_and_another_differs(llm, prompt):
     first, again, other = sample(llm, prompt, *({"temperature": 1, "seed": s} for s in (1, 1, 2)))
     assert first.token_ids == again.token_ids != other.token_ids

@@ -1,4 +1,4 @@
-"""Which weight transfer and legacy model patches go out together, on every release."""
+"""Which patches go out together, on every release."""
 
 import fnmatch
 import json
@@ -16,8 +16,8 @@ CORE = "weights.coordinator weights.hold-* weights.health*"
 
 @pytest.fixture
 def plan(monkeypatch, capsys):
-    def run(release, disable=""):
-        monkeypatch.setenv("VLLM_FL_PLATFORM", "cpu")
+    def run(release, disable="", device="cpu"):
+        monkeypatch.setenv("VLLM_FL_PLATFORM", device)
         monkeypatch.setenv("PATCHKIT_DISABLE", disable)
         main(["list", "--json", "--host-version", release])
         rows = json.loads(capsys.readouterr().out)["patches"]
@@ -34,7 +34,9 @@ def matching(ids, globs):
 @pytest.mark.parametrize("release", RELEASES)
 def test_no_tie_keeps_a_patch_out_of_its_own_range(plan, release):
     in_range = {patch.id for patch in PATCHES if release in SpecifierSet(patch.versions)}
-    assert matching(plan(release), "weights.* models.*") == matching(in_range, "weights.* models.*")
+    for device, own in (("cpu", "cpu.*"), ("ascend", "npu.*")):
+        tied = f"weights.* models.* runner.* {own}"
+        assert matching(plan(release, device=device), tied) == matching(in_range, tied)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +48,13 @@ def test_no_tie_keeps_a_patch_out_of_its_own_range(plan, release):
         ("weights.hold-queued-step", CORE),
         ("weights.health-calls", "weights.health*"),
         ("models.logits-processor", "models.*logits*"),
+        ("cpu.cuda-stream-class", "cpu.cuda-*stream*"),
+        ("cpu.torch-stream-class", "cpu.torch-stream-class cpu.accelerator-set-stream"),
+        ("npu.sampler-batch", "npu.sampler-*"),
     ],
 )
 def test_a_disabled_patch_takes_along_those_that_need_it(plan, disabled, lost):
     for release in ("0.16.0", "0.20.2", "0.27.1", "0.35.0"):
-        whole = plan(release)
-        assert whole - plan(release, disabled) == matching(whole, lost)
+        device = "ascend" if disabled.startswith("npu.") else "cpu"
+        whole = plan(release, device=device)
+        assert whole - plan(release, disabled, device) == matching(whole, lost)

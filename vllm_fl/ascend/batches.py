@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_fl.attention.plan import Step
+from vllm_fl.devices.copies import upload
 
 _MOST_REQUESTS = 2000  # the 310P's limit
 _FREE_PADDING = 32
@@ -33,11 +34,6 @@ class Run(NamedTuple):
     keys: int
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, since a copy from anywhere else waits for the device."""
-    return tensor.pin_memory().to(device, non_blocking=True)
-
-
 class Batch:
     def __init__(self, runs: list[Run], step: Step, pages_per_block: int) -> None:
         self.runs = runs
@@ -47,7 +43,9 @@ class Batch:
         columns = torch.tensor(runs, device="cpu").split(1, dim=1)
         request, self._first_token, self._queries, first_block, blocks, self._keys = columns
         entries = first_block + torch.minimum(_count(int(blocks.max())), blocks - 1)
-        table = step.block_table[upload(request, self.device), upload(entries, self.device)]
+        table = step.block_table[
+            tuple(upload(x, self.device) for x in (request.expand_as(entries), entries))
+        ]
         self.table = (table * pages_per_block).int()
 
     @cached_property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import os
+import importlib
 import re
 import signal
 import subprocess
@@ -18,8 +18,8 @@ from vllm_fl.ascend import chips
 from vllm_fl.ops import trial as trials
 from vllm_fl.ops.trial import Trial, Verdict
 
-ATTENTION = "attention"
-"""The ``op`` of an attention layer's ``Spec``."""
+ATTENTION, LINEAR, INTEGERS = "attention", "linear", "integers"
+"""The ``op`` of a ``Spec`` that the ``disagreement`` of the trial's own module tries."""
 
 _PATIENCE = 300.0
 
@@ -113,7 +113,7 @@ def serve(descriptor: int, index: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             trial = pipe.recv()
-            verdict = _try_attention(trial) if trial.spec.op == ATTENTION else trials.run(trial)
+            verdict = _try(trial)
             if verdict.problem is None:
                 chips.npu().synchronize()  # a late failure must not be laid on the next trial
             pipe.send(verdict)
@@ -128,13 +128,12 @@ def activate(index: int) -> None:
         npu.config.allow_internal_format = True
 
 
-def _try_attention(trial: Trial) -> Verdict:
-    from vllm_fl.ascend.attention_trial import disagreement
-
+def _try(trial: Trial) -> Verdict:
+    if trial.spec.op not in (ATTENTION, LINEAR, INTEGERS):
+        return trials.run(trial)
     try:
+        disagreement = importlib.import_module(trial.module).disagreement
         with torch.inference_mode():
             return Verdict(disagreement(trial.spec, torch.device(trial.device)))
     except Exception as error:
-        first_line = str(error).strip().partition(os.linesep)[0]
-        lasting = not isinstance(error, torch.OutOfMemoryError | OSError)
-        return Verdict(f"raised {type(error).__name__}: {first_line}", lasting=lasting)
+        return trials.failure(error, trial.device)

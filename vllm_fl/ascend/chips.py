@@ -29,6 +29,11 @@ class Chip:
     atb: bool = True
     """Whether the ``_npu_*`` operators of the ATB library run on it."""
 
+    index_fill: bool = True
+
+    cache_share: float = 1.0
+    """How much of the memory that profiling leaves free goes to the KV cache."""
+
     fractal: bool = False
     """Whether weights, masks and the KV cache are kept in the FRACTAL_NZ format."""
 
@@ -39,13 +44,15 @@ class Chip:
         return (64,) if 128 < head_size <= 256 else (128, 64)
 
 
-P310 = Chip(
-    "310P", "Ascend310P", range(200, 206), bfloat16=False, every_collective=False, fractal=True
+# The 310P's attention takes workspace that vLLM's profiling run, which has no cache, never sees.
+_LACKING: dict[str, Any] = dict(
+    bfloat16=False, every_collective=False, index_fill=False, cache_share=0.5
 )
+P310 = Chip("310P", "Ascend310P", range(200, 206), fractal=True, **_LACKING)
 A2 = Chip("A2", r"Ascend910B\d", range(220, 226))  # the 910B without a digit is an older chip
 A3 = Chip("A3", "Ascend910_93", range(250, 257))
 A5 = Chip("A5", "Ascend950|Ascend910_95", range(260, 261), atb=False)
-CAREFUL = Chip("careful", "", range(0), bfloat16=False, every_collective=False, atb=False)
+CAREFUL = Chip("careful", "", range(0), atb=False, **_LACKING)
 KNOWN = (P310, A2, A3, A5)
 
 
@@ -66,7 +73,8 @@ def npu() -> Any:
 def soc_name() -> str:
     if not npu().device_count():
         raise SetupError(
-            "torch_npu finds no NPU: check ASCEND_RT_VISIBLE_DEVICES, and run `vllm-fl doctor`."
+            "torch_npu finds no NPU: check ASCEND_RT_VISIBLE_DEVICES, whose numbers must ascend, "
+            "and run `vllm-fl doctor`."
         )
     return str(npu().get_device_name(0))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch_npu
 
 
@@ -11,3 +12,19 @@ class Event(torch_npu.npu.Event):
     def __new__(cls, *args: Any, device: Any = None, external: bool = False, **kwargs: Any) -> Any:
         # An event belongs to the device that records it, and `external` matters only in a graph.
         return super().__new__(cls, *args, **kwargs)
+
+    def record(self, stream: Any = None) -> None:
+        super().record(_own(stream))
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(_own(stream))
+
+
+def _own(stream: Any) -> Any:
+    """torch_npu takes any object for a stream of its own, and aborts if it is not one."""
+    if stream is None or isinstance(stream, torch_npu.npu.Stream):
+        return stream
+    if not (isinstance(stream, torch._C.Stream) and stream.device.type == "npu"):
+        raise TypeError(f"an NPU's event takes an NPU's stream, not {stream!r}")
+    place = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return torch_npu.npu.Stream(**place)

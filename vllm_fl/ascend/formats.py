@@ -13,7 +13,7 @@ import torch
 
 from vllm_fl.ascend import chips
 
-FRACTAL_NZ = 29
+ND, FRACTAL_NZ = 2, 29
 
 
 def allocate_layers(original: Callable[..., Any], self: Any, kv_cache_config: Any) -> Any:

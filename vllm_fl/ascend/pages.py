@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -13,8 +14,10 @@ import torch_npu
 from torch import Tensor
 
 from vllm_fl.ascend import batches, chips
-from vllm_fl.ascend.batches import AscendStep, Batch, Run, upload
+from vllm_fl.ascend.batches import AscendStep, Batch, Run
 from vllm_fl.ascend.formats import FRACTAL_NZ
+from vllm_fl.attention.plan import put_rows
+from vllm_fl.devices.copies import upload
 from vllm_fl.ops.kernel import Spec
 
 _CAUSAL, _BAND = 3, 4  # the fused operator's sparse modes
@@ -143,8 +146,15 @@ class FractalPages(Pages):
         for runs in batches.packed(masked):
             batch = Batch(runs, step, self._pages_per_block)
             keys = upload(_lengths(batch.keys), batch.device)
-            mask = self._mask(batch, window)
-            yield partial(_split_fuse, batch, keys, _lengths(batch.queries), mask)
+            slides = window is not None and max(batch.keys) > window
+            if not slides and _has_fixed_mask():
+                kernel, mask = (
+                    torch_npu._npu_paged_attention_splitfuse_v2,
+                    _fixed_mask(batch.device),
+                )
+            else:
+                kernel, mask = torch_npu._npu_paged_attention_splitfuse, self._mask(batch, window)
+            yield partial(_split_fuse, kernel, batch, keys, _lengths(batch.queries), mask)
 
     def _mask(self, batch: Batch, window: int | None) -> Tensor:
         """Only this step's rows: a full mask would be quadratic in the model's length."""
@@ -155,7 +165,20 @@ class FractalPages(Pages):
         hidden = keys > padded
         if window is not None:
             hidden |= keys <= padded - window
-        return torch_npu.npu_format_cast(hidden.half().mul_(_HIDDEN), FRACTAL_NZ)
+        hidden = hidden.half()  # frees the booleans before the cast makes its copy
+        return torch_npu.npu_format_cast(hidden.mul_(_HIDDEN), FRACTAL_NZ)
+
+
+@cache
+def _has_fixed_mask() -> bool:
+    """torch_npu may have the operator where ATB, which comes with CANN, does not yet."""
+    release = [int(part) for part in re.findall(r"\d+", torch_npu.npu.utils.get_cann_version())]
+    return hasattr(torch_npu, "_npu_paged_attention_splitfuse_v2") and release[:2] >= [9, 1]
+
+
+@cache
+def _fixed_mask(device: torch.device) -> Tensor:
+    return _triangle(device).half().mul_(_HIDDEN)
 
 
 def _lengths(values: list[int]) -> Tensor:
@@ -180,10 +203,11 @@ def _decode(
         out=result,
     )
     if not in_place:
-        output[batch.tokens] = result
+        put_rows(output, batch.tokens, result)
 
 
 def _split_fuse(
+    kernel: Callable[..., None],
     batch: Batch,
     keys: Tensor,
     queries: Tensor,
@@ -195,7 +219,7 @@ def _split_fuse(
 ) -> None:
     rows = query[batch.tokens].contiguous()
     result = torch.empty_like(rows)
-    torch_npu._npu_paged_attention_splitfuse(
+    kernel(
         query=rows,
         key_cache=pages.keys,
         value_cache=pages.values,
@@ -208,7 +232,7 @@ def _split_fuse(
         scale_value=heads.scale,
         out=result,
     )
-    output[batch.tokens] = result
+    put_rows(output, batch.tokens, result)
 
 
 def _fused(
@@ -239,7 +263,8 @@ def _fused(
         pre_tokens=heads.window - 1 if heads.window else 2**31 - 1,
         next_tokens=0,
     )
-    output[batch.tokens] = result.view(-1, heads.number, pages.head_size).index_select(0, real)
+    by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
+    put_rows(output, batch.tokens, by_token)
 
 
 @cache

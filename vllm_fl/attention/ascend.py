@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
 from functools import cache
-from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import torch
 from vllm.config import get_current_vllm_config
-from vllm.platforms import current_platform
 
-from vllm_fl._errors import SetupError
-from vllm_fl._log import info_once, warning_once
-from vllm_fl.ascend import chips, pages
+from vllm_fl._log import info_once
+from vllm_fl.ascend import attention_trial, chips, pages, verdicts
 from vllm_fl.ascend.batches import AscendStep
 from vllm_fl.ascend.child import ATTENTION
 from vllm_fl.attention.backend import StepBuilder, TorchAttention, TorchAttentionBackend
 from vllm_fl.compat import attention as compat
 from vllm_fl.ops.kernel import Spec
 from vllm_fl.ops.policy import Policy
-from vllm_fl.ops.store import VerdictStore
-from vllm_fl.ops.trial import Trial
 
 
 class AscendAttentionBackend(TorchAttentionBackend):
@@ -117,32 +111,11 @@ class AscendAttention(TorchAttention):
 
 @cache
 def _vendor_takes(spec: Spec) -> bool:
-    policy = Policy.read()
-    if policy.prefer == "reference":
+    if Policy.read().prefer == "reference":
         return _fall_back("VLLM_FL_PREFER is reference")
     if refusal := pages.refusal(spec):
         return _fall_back(refusal)
-    if policy.trial and (problem := _problem(spec)):
-        message = f"vendor is dropped for {spec}: it {problem}"
-        if policy.strict:
-            raise SetupError(f"{message}, and VLLM_FL_STRICT is on.")
-        warning_once(message)
-        return False
-    return True
-
-
-def _problem(spec: Spec) -> str | None:
-    device = current_platform.fl_device
-    sources = b"".join(
-        path.read_bytes() for path in sorted(Path(pages.__file__).parent.glob("*.py"))
-    )
-    store = VerdictStore(f"{device.name()} {hashlib.sha256(sources).hexdigest()}")
-    trial = Trial(spec, pages.__name__, device.type, None)
-    verdict = store.get(trial)
-    if verdict is None:
-        verdict = device.run_trial(trial)
-        store.put(trial, verdict)
-    return verdict.problem
+    return verdicts.passes(spec, attention_trial.__name__, "vendor")
 
 
 def _fall_back(reason: str) -> bool:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from vllm.platforms import current_platform
 
 from vllm_fl.attention.cache import SlotCache
-from vllm_fl.attention.plan import Call, Step
+from vllm_fl.attention.plan import Call, Step, put_rows
 from vllm_fl.compat import attention as compat
 from vllm_fl.platforms import unsupported
 
@@ -139,7 +139,7 @@ class TorchAttention(compat.AttentionImpl):
             output.copy_(self._attend(query, cache, calls[0]))
             return
         for call in calls:
-            output[call.tokens] = self._attend(query[call.tokens], cache, call)
+            put_rows(output, call.tokens, self._attend(query[call.tokens], cache, call))
 
     def _attend(self, query: torch.Tensor, cache: SlotCache, call: Call) -> torch.Tensor:
         key, value = cache.read(call.slots)

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from vllm_fl.devices.copies import upload
+
 # These two bound the memory of one call: its mask, and the keys that it gathers.
 _QUERY_CHUNK = 512
 _BATCH_KEYS = 16_384
@@ -116,7 +118,7 @@ class Step:
         return Decodes(columns[:, :2].contiguous(), self._slots(request[owner], positions))
 
     def _slots(self, request: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        blocks = self.block_table[request, positions // self.block_size]
+        blocks = self.block_table[torch.broadcast_tensors(request, positions // self.block_size)]
         return blocks.long() * self.block_size + positions % self.block_size
 
     def _pieces(self, window: int | None) -> Iterator[_Piece]:
@@ -134,7 +136,7 @@ class Step:
         device = self.block_table.device
         queries, keys = batch[0].queries, max(piece.keys for piece in batch)
         rows = [(p.request, p.first_token, p.first_key, p.end) for p in batch]
-        columns = torch.tensor(rows, device="cpu").to(device, non_blocking=True)
+        columns = upload(torch.tensor(rows, device="cpu"), device)
         request, first_token, first_key, end = columns.split(1, dim=1)
 
         key_positions = first_key + torch.arange(keys, device=device)
@@ -153,6 +155,14 @@ class Step:
         in_a_row = all(p.first_token == first + i for i, p in enumerate(batch))
         tokens = slice(first, first + len(batch) * queries) if in_a_row else first_token.flatten()
         return Call(tokens, slots, distance, visible, queries)
+
+
+def put_rows(output: torch.Tensor, rows: slice | torch.Tensor, values: torch.Tensor) -> None:
+    """``output[rows] = values``, which for a tensor of rows takes the 310P's slow AI CPU."""
+    if isinstance(rows, slice):
+        output[rows] = values
+    else:
+        output.index_copy_(0, rows, values)
 
 
 def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:

@@ -80,7 +80,7 @@ def _results(device: Device, dtypes: list[Any], size: int) -> Iterator[Result]:
             if spec.op in kernels:
                 yield _try(device, backend, module, spec, kernels[spec.op].refusal(spec))
     if device.type == "npu":
-        yield from _ascend_attention(device, dtypes)
+        yield from _ascend(device, dtypes)
 
 
 def _specs(dtype: Any, size: int) -> list[Spec]:
@@ -101,9 +101,11 @@ def _specs(dtype: Any, size: int) -> list[Spec]:
     ]
 
 
-def _ascend_attention(device: Device, dtypes: list[Any]) -> Iterator[Result]:
-    from vllm_fl.ascend import chips, pages
-    from vllm_fl.ascend.child import ATTENTION
+def _ascend(device: Device, dtypes: list[Any]) -> Iterator[Result]:
+    import torch
+
+    from vllm_fl.ascend import attention_trial, chips, integer_trial, pages, weights
+    from vllm_fl.ascend.child import ATTENTION, INTEGERS, LINEAR
     from vllm_fl.ops import Spec
 
     for dtype in dtypes:
@@ -111,7 +113,13 @@ def _ascend_attention(device: Device, dtypes: list[Any]) -> Iterator[Result]:
             shape = dict(heads=heads, kv_heads=kv_heads, head_size=size)
             block = chips.current().block_sizes(size)[0]
             spec = Spec.of(ATTENTION, dtype, block_size=block, **shape)
-            yield _try(device, "vendor", pages.__name__, spec, pages.refusal(spec))
+            yield _try(device, "vendor", attention_trial.__name__, spec, pages.refusal(spec))
+    if chips.current().fractal and torch.float16 in dtypes:
+        for bias in (False, True):
+            spec = Spec.of(LINEAR, torch.float16, rows=1152, columns=896, bias=bias)
+            yield _try(device, "vendor", weights.__name__, spec, None)
+    for dtype in (torch.int32, torch.int64, torch.float32):
+        yield _try(device, "vendor", integer_trial.__name__, Spec.of(INTEGERS, dtype), None)
 
 
 def _try(device: Device, backend: str, module: str, spec: Spec, refusal: str | None) -> Result:

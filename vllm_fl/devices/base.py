@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -46,6 +47,14 @@ class Device(ABC):
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:  # noqa: B027
         """Runs once the weights are in place."""
+
+    def writing_weights(self, model: torch.nn.Module) -> AbstractContextManager[None]:
+        """Encloses each later change to the weights."""
+        return nullcontext()
+
+    def cache_share(self) -> float:
+        """How much of the memory that profiling leaves free goes to the KV cache."""
+        return 1.0
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
         """The size of the KV cache, where memory is not profiled."""

@@ -10,6 +10,7 @@ import torch
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once
 from vllm_fl.ascend import chips
+from vllm_fl.compat import release
 from vllm_fl.devices.npu import NPU
 from vllm_fl.platforms import unsupported
 from vllm_fl.platforms.portable import PortablePlatform
@@ -50,7 +51,9 @@ class NPUPlatform(PortablePlatform):
         if (model := vllm_config.model_config) is not None:
             cls.check_if_supports_dtype(model.dtype)
             _choose_block_size(vllm_config.cache_config, model.get_head_size())
-            choices = _describe(model.dtype, vllm_config.cache_config.block_size)
+            choices = _describe(model, vllm_config.cache_config.block_size)
+        if not _may_schedule_ahead():
+            vllm_config.scheduler_config.async_scheduling = False
         super().check_and_update_config(vllm_config)
         if chips.current().fractal and getattr(vllm_config.cache_config, "prefix_match_unit", None):
             # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
@@ -89,7 +92,8 @@ class NPUPlatform(PortablePlatform):
             # vLLM asks in the front end, to pick default batch sizes, and does without an answer.
             # Starting the runtime there would hold memory on the first NPU for good.
             raise NotImplementedError("an NPU's memory is known only to the process that uses it")
-        return int(chips.npu().get_device_properties(device_id).total_memory)
+        # They are all alike, and asking for another than this worker's would start that one too.
+        return int(chips.npu().get_device_properties(chips.npu().current_device()).total_memory)
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
@@ -111,6 +115,11 @@ class NPUPlatform(PortablePlatform):
 _LOGGED = "fl_ascend_logged"
 
 
+def _may_schedule_ahead() -> bool:
+    """For that, the first runner copies token ids on the device, which has gone wrong on a 310P."""
+    return chips.current() is not chips.P310 or not release.has_first_runner()
+
+
 def _choose_block_size(cache: Any, head_size: int) -> None:
     legal = chips.current().block_sizes(head_size)
     if not getattr(cache, "user_specified_block_size", cache.block_size is not None):
@@ -122,14 +131,22 @@ def _choose_block_size(cache: Any, head_size: int) -> None:
         )
 
 
-def _describe(dtype: torch.dtype, block_size: int) -> list[str]:
+def _describe(model: Any, block_size: int) -> list[str]:
     chip = chips.current()
-    name = str(dtype).removeprefix("torch.")
+    name = str(model.dtype).removeprefix("torch.")
     choices = {
         f"computes in {name}, since it has no bfloat16": not chip.bfloat16,
         "runs eagerly, without torch.compile or graphs": True,
         f"keeps the KV cache in blocks of {block_size} tokens": True,
         "keeps weights, masks and the KV cache in FRACTAL_NZ": chip.fractal and name == "float16",
         "emulates broadcast and int64 all-reduce with all-gather": not chip.every_collective,
+        "keeps half of the free memory out of the KV cache, for workspace": chip.cache_share < 1,
+        "schedules no step ahead, so that token ids come from the host": not _may_schedule_ahead(),
+        "multiplies float32 matrices as float16, so large activations may overflow": (
+            chip is chips.P310 and name == "float32"
+        ),
+        "has accurate rotary angles only up to position 65,504": (
+            chip is chips.P310 and model.max_model_len > 65_504
+        ),
     }
     return [choice for choice, applies in choices.items() if applies]

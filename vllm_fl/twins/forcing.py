@@ -55,8 +55,8 @@ def end_reasoning(
         places = length[:, None] + torch.arange(-count, 0, device=length.device)
         matches = (gather(all_token_ids, requests[:, None], places) == marker[:count]).all(dim=1)
         written = torch.where(matches & (length >= count), count, written)
-    token = marker[written].long()[:, None]
-    logits.scatter_(1, token, torch.where(over[:, None], _CERTAIN, logits.gather(1, token)))
+    tokens = torch.arange(logits.shape[1], dtype=marker.dtype, device=logits.device)
+    logits.masked_fill_(over[:, None] & (tokens == marker[written][:, None]), _CERTAIN)
 
 
 def replay_trace(

@@ -35,7 +35,7 @@ def gumbel_sample(
     scores = logits.float()
     if not known_all_false(random):
         scaled = scores / temperature if apply_temperature else scores
-        noise = _gumbel_noise(seeds[requests], pos[:rows], vocab_size)
+        noise = -exponential_noise(seeds[requests], pos[:rows], vocab_size).log()
         scores = torch.where(random, scaled + noise, scores)
     if padding := -vocab_size % block_size:
         scores = torch.nn.functional.pad(scores, (0, padding), value=-torch.inf)
@@ -48,7 +48,7 @@ def gumbel_combine(local_argmax: Tensor, local_max: Tensor, sampled: Tensor) -> 
     sampled.copy_(local_argmax.gather(1, local_max.argmax(dim=1, keepdim=True))[:, 0])
 
 
-def _gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
+def exponential_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     """MurmurHash3 of seed, position and token, in int32 arithmetic, which wraps as uint32 does."""
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, seeds >> 32, positions):
@@ -58,7 +58,7 @@ def _gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     state = (state ^ _shift_right(state, 13)) * _signed(0xC2B2AE35)
     state ^= _shift_right(state, 16)
     uniform = _shift_right(state, 16) * 2.0**-16 + ((state & 0xFFFF) + 0.5) * 2.0**-32
-    return -torch.log(-torch.log1p(-uniform.clamp(max=_BELOW_ONE)))
+    return -torch.log1p(-uniform.clamp(max=_BELOW_ONE))
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from vllm_fl.twins.tensors import assign_where, gather, require, scatter_where, segments
+from vllm_fl.twins.tensors import add_at, assign_where, gather, require, scatter_where, segments
 
 
 def prepare_prefill_inputs(
@@ -98,8 +98,7 @@ def post_update(
     scatter_where(all_token_ids, (requests, torch.where(fits, end, 0)), sampled & fits, tokens)
     total_len.index_add_(0, requests, sampled.to(total_len.dtype))
     if output_bin_counts is not None:
-        ones = sampled.to(output_bin_counts.dtype)
-        output_bin_counts.index_put_((requests, tokens), ones, accumulate=True)
+        add_at(output_bin_counts, requests, tokens, sampled)
     advance = -num_rejected
     if query_start_loc is not None:
         advance = advance + query_start_loc[: requests.shape[0] + 1].diff()

@@ -7,7 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_fl.twins.tensors import first, gather, known_all_false, membership, unpack_bits
+from vllm_fl.devices.copies import upload
+from vllm_fl.twins.tensors import (
+    add_at,
+    bit_values,
+    first,
+    gather,
+    known_all_false,
+    membership,
+    passed,
+    row_numbers,
+    unpack_bits,
+)
 
 
 def scale_by_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
@@ -36,10 +47,8 @@ def bincount(
     in_output = first(prefill_len[requests], tokens.shape[1]) & ~in_prompt
 
     seen = membership(tokens, in_prompt, 32 * prompt_bin_mask.shape[1]).unflatten(1, (-1, 32))
-    shifts = torch.arange(32, dtype=torch.int32, device=tokens.device)
-    prompt_bin_mask[requests] |= (seen.int() << shifts).sum(dim=-1, dtype=torch.int32)
-    index = (requests[:, None], torch.where(in_output, tokens, 0))
-    output_bin_counts.index_put_(index, in_output.to(output_bin_counts.dtype), accumulate=True)
+    prompt_bin_mask[requests] |= (seen * bit_values(seen.device)).sum(dim=-1).int()
+    add_at(output_bin_counts, requests[:, None], torch.where(in_output, tokens, 0), in_output)
 
 
 def penalties(
@@ -52,7 +61,7 @@ def penalties(
     output_bin_counts: Tensor,
 ) -> None:
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
-    counts = output_bin_counts[requests][:, :vocab_size]
+    counts = output_bin_counts.index_select(0, requests)[:, :vocab_size]
     generated = counts > 0
     repeated = generated | unpack_bits(prompt_bin_mask[requests], vocab_size)
     factor = torch.where(repeated, repetition_penalty[requests][:, None], 1.0)
@@ -87,8 +96,8 @@ def bias_logits(
         logits.masked_fill_(restricted & ~allowed, -torch.inf)
 
     biased = first(num_logit_bias[requests], bias.shape[1])
-    tokens = torch.where(biased, bias_token_ids[requests], 0).long()
-    logits.scatter_add_(1, tokens, torch.where(biased, bias[requests], 0).to(logits.dtype))
+    tokens = torch.where(biased, bias_token_ids[requests], 0)
+    add_at(logits, row_numbers(logits), tokens, torch.where(biased, bias[requests], 0))
 
     too_early = (pos + 1 < min_lens[requests])[:, None]
     stops = too_early & listed(stop_token_ids, num_stop_token_ids)
@@ -121,8 +130,8 @@ def bad_words(
     )
 
     # Compare every stored token with the output token that it would have to be.
-    places = torch.arange(tokens.shape[1], device=tokens.device).repeat(tokens.shape[0], 1)
-    word = torch.searchsorted(ends, places, right=True)
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    word = passed(ends, tokens.shape[1]).long()
     back = ends.gather(1, word.clamp(max=words - 1)) - 1 - places
     end = total_len[requests][:, None]
     differs = (back > 0) & (tokens != gather(all_token_ids, requests[:, None], end - back))
@@ -137,7 +146,8 @@ def bad_words(
 
 def apply_grammar_bitmask(logits: Tensor, logits_indices: Tensor, bitmask: Tensor) -> None:
     allowed = unpack_bits(bitmask, logits.shape[1])
-    logits[logits_indices] = torch.where(allowed, logits[logits_indices], -torch.inf)
+    masked = torch.where(allowed, logits.index_select(0, logits_indices), -torch.inf)
+    logits.index_copy_(0, logits_indices.long(), masked)
 
 
 def mask_by_grammar(
@@ -147,4 +157,4 @@ def mask_by_grammar(
     requests = grammar_output.structured_output_request_ids
     rows = torch.tensor([input_batch.req_id_to_index[request] for request in requests])
     bitmask = torch.tensor(grammar_output.grammar_bitmask)
-    apply_grammar_bitmask(logits, rows.to(logits.device), bitmask.to(logits.device))
+    apply_grammar_bitmask(logits, upload(rows, logits.device), upload(bitmask, logits.device))

@@ -5,15 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from vllm_fl.twins.tensors import assign_where, first, gather, segments
+from vllm_fl.twins.tensors import assign_where, first, gather, segments, take
 
 
 def topk_log_softmax(output: Tensor, logits: Tensor, topk_ids: Tensor) -> None:
-    output.copy_(logits.log_softmax(dim=1, dtype=torch.float32).gather(1, topk_ids))
+    output.copy_(compute_token_logprobs(logits, topk_ids))
+
+
+def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """The function that launches that kernel, which the first runner borrows."""
+    return take(logits.log_softmax(dim=1, dtype=torch.float32), token_ids)
 
 
 def ranks(output: Tensor, logits: Tensor, token_ids: Tensor) -> None:
-    output.copy_((logits >= logits.gather(1, token_ids.view(-1, 1).long())).sum(dim=1))
+    output.copy_((logits >= take(logits, token_ids.view(-1, 1))).sum(dim=1))
 
 
 def count_nans(logits: Tensor, num_nans: Tensor) -> None:

@@ -5,6 +5,7 @@ A handle maps a place, ``host/cpu`` or ``host/npu:3``, to plain JSON data.
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import importlib
 import mmap
@@ -27,6 +28,8 @@ Handle: TypeAlias = dict[str, Any]
 
 _FILE_PREFIX = "vllm-fl-weights-"
 _NPU_DEVICE_ARGUMENT = 6
+# Linux's numbers. conda's Python, which is common on Ascend, was built without them.
+_CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK = 1, 2, 1033, 2
 
 
 class SharedMemory:
@@ -43,13 +46,11 @@ class SharedMemory:
 
     @contextmanager
     def buffer(self, nbytes: int) -> Iterator[tuple[torch.Tensor, Handle]]:
-        if not hasattr(os, "memfd_create"):
-            raise WeightTransferError("shared memory needs a Linux Python with os.memfd_create")
         token = uuid.uuid4().hex
-        file = os.memfd_create(_FILE_PREFIX + token, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        file = _nameless_file(_FILE_PREFIX + token)
         try:
             os.ftruncate(file, max(nbytes, 1))
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(file, _ADD_SEALS, _SEAL_SHRINK)
             entry = dict(pid=os.getpid(), file=file, token=token, offset=0)
             tensor = torch.frombuffer(mmap.mmap(file, 0), dtype=torch.uint8)
             yield tensor, {self.place(): entry | {"spec": Spec.of("buffer", tensor).row()}}
@@ -156,6 +157,15 @@ def attach(handle: object, memories: Sequence[Memory]) -> torch.Tensor:
         f"this worker is at {memories[0].place()}, but the IPC handle is for "
         f"{some(handle) or 'nowhere'}; the trainer must run on the same host"
     )
+
+
+def _nameless_file(label: str) -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if create is None:
+        raise WeightTransferError("shared memory needs Linux's memfd_create")
+    if (file := int(create(label.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING))) < 0:
+        raise WeightTransferError(f"shared memory cannot be had: {os.strerror(ctypes.get_errno())}")
+    return file
 
 
 @cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,7 @@ class _Update:
     checked: UpdateInfo | None = None
     changed: bool = False
     reloading: bool = False
+    writing: ExitStack = field(default_factory=ExitStack)
 
 
 class Receiver:
@@ -99,6 +100,7 @@ class Receiver:
         if update.changed and (gap := self._gap()):
             raise WeightTransferError(gap)
         self._finish_reload()
+        update.writing.close()
         compat.after_update(self._worker.model_runner)
         self._worker.fl_device.module.synchronize()
 
@@ -109,8 +111,9 @@ class Receiver:
         # to what is missing, which the coordinator knows already.
         with suppress(Exception):
             self._finish_reload()
-        changed, self._update = self._update.changed, _Update()
-        return changed
+        update, self._update = self._update, _Update()
+        update.writing.close()
+        return update.changed
 
     @cached_property
     def _rehearsal(self) -> Rehearsal:
@@ -142,6 +145,8 @@ class Receiver:
     def _load_weights(self, weights: list[Weight]) -> None:
         # The reload starts only now, so an update that never arrives leaves the model as it was.
         update = self._update
+        if not update.changed:
+            update.writing.enter_context(self._worker.fl_device.writing_weights(self._model))
         update.changed = True
         if not update.in_checkpoint_format:
             for name, tensor in weights:

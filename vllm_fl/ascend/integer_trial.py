@@ -1,0 +1,42 @@
+"""Tries the integer work that places each token, against the host.
+
+vllm-ascend moved it off the 310P after a short copy changed the element behind it. A wrong
+position or slot raises nothing: the model just answers wrongly.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from vllm_fl.ops.kernel import Spec
+
+
+def disagreement(spec: Spec, device: torch.device) -> str | None:
+    """For float32, which only counts, it tries ``index_add_``."""
+    if spec.dtype.is_floating_point:
+        places = torch.tensor([5, 0, 5, 150_000, 5], device="cpu")
+        counts = torch.zeros(150_001, dtype=spec.dtype, device=device)
+        counts.index_add_(0, places.to(device), counts.new_ones(len(places)))
+        return None if counts.cpu().long().equal(places.bincount()) else "counts wrongly"
+    # Odd, and past what float32 holds exactly, as a large cache's slots are.
+    values = torch.arange(2**24 + 1, 2**24 + 81, 2, dtype=spec.dtype, device="cpu")
+    for count in (1, 3, 9, 33):
+        expected, found = _work(values, count), _work(values.to(device), count)
+        for name in expected:
+            if not found[name].cpu().equal(expected[name]):
+                return f"gets {name} wrong"
+    return None
+
+
+def _work(values: Tensor, count: int) -> dict[str, Tensor]:
+    part = values[:count]
+    copied = values.clone()
+    copied[1 : count + 1] = part
+    return {
+        "a copy into a slice": copied,
+        "a sum": part + values[1 : count + 1],
+        "a product": (part - 2**24) * 2**18 + 1,
+        "a quotient": (part - 2**24 + 2**20) // 128,
+        "a remainder": (part - 2**24 + 2**20) % 128,
+    }
