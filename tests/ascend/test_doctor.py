@@ -63,6 +63,20 @@ def test_a_cuda_torch_beside_torch_npu_that_aborts(tmp_path):
     assert "install the CPU build of torch" in advice["cuda-torch"]
 
 
+@pytest.mark.full("0.20.2")
+def test_an_ascend_installation_that_follows_the_manual_is_sound():
+    report, advice = doctor(executable=npu.python(), **npu.environment("A2"))
+    assert advice == {}
+    assert report["platform"].endswith("NPUPlatform")
+
+
+@pytest.mark.full("0.13.0")
+def test_the_real_wheel_without_cann():
+    report, advice = doctor(executable=npu.python())
+    assert report["stage"] == "import torch"
+    assert "set_env.sh" in advice["no-cann"]
+
+
 @pytest.mark.full("0.13.0")
 def test_binaries_for_another_chip(tmp_path):
     (tmp_path / "opp/built-in/op_impl/ai_core/tbe/kernel/ascend910b").mkdir(parents=True)
@@ -70,8 +84,12 @@ def test_binaries_for_another_chip(tmp_path):
     (tmp_path / "aarch64-linux/ascend_toolkit_install.info").write_text(
         "arch=aarch64\nversion=8.5.0"
     )
-    image = dict(ASCEND_HOME_PATH=str(tmp_path), SOC_VERSION="ascend910b1")
-    report, advice = doctor(**npu.environment("310P"), **image)
+    for part in ("compiler", "runtime"):
+        (tmp_path / part).mkdir()
+    image = dict(
+        ASCEND_HOME_PATH=str(tmp_path), ASCEND_OPP_PATH=f"{tmp_path}/opp", SOC_VERSION="ascend910b1"
+    )
+    report, advice = doctor(executable=npu.python(), **npu.environment("310P") | image)
     assert report["device"] == "Ascend310P3 (310P profile, CANN 8.5.0)"
     assert report["platform"].endswith("NPUPlatform")
     assert "are for ascend910b, and this is an Ascend310P3" in advice["other-chip"]

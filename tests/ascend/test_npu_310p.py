@@ -1,20 +1,10 @@
-"""A bfloat16 Qwen2.5-0.5B, which dies on a 310P unless something steers it. It is simulated."""
-
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from contextlib import suppress
+"""A bfloat16 Qwen2.5-0.5B, which dies on a 310P unless something steers it."""
 
 import pytest
 
-from support import engines, models, npu, npu_models
+from support import engines, models, npu, npu_models, server, trainers
 
-pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.20")]
+pytestmark = pytest.mark.engine
 
 SHAPE = dict(hidden_size=896, num_attention_heads=14, num_hidden_layers=1, initializer_range=0.05)
 (PROMPT,) = models.random_prompts(20)
@@ -25,16 +15,12 @@ CHOICES = (
     "keeps the KV cache in blocks of 128",
     "keeps weights, masks and the KV cache in FRACTAL_NZ",
     "emulates broadcast and int64 all-reduce",
+    "keeps half of the free memory out of the KV cache",
 )
-UNHANDLED = dict(VLLM_FL_ASCEND_CHIP="A2", VLLM_FL_PREFER="vendor")
 
 
 def checkpoint(folder, shape="qwen2"):
     return npu_models.tiny(shape, folder, max_position_embeddings=32768, **SHAPE)
-
-
-def reaching_the_rotary_kernel(folder):
-    return checkpoint(folder, "qwen2" if npu_models.QWEN2_IS_VLLMS else "mistral")
 
 
 def generate(model):
@@ -49,7 +35,7 @@ def assert_each_choice_is_logged_once(log):
     assert [log.count(f"Ascend 310P: {choice}") for choice in CHOICES] == [1] * len(CHOICES), log
 
 
-@pytest.mark.full("0.20.2")
+@pytest.mark.full
 def test_it_starts(tmp_path):
     model = checkpoint(tmp_path)
     outcome = npu.run(generate, "310P", model, VLLM_FL_PREFER="vendor", VLLM_FL_STRICT="1")
@@ -60,57 +46,91 @@ def test_it_starts(tmp_path):
     assert_each_choice_is_logged_once(outcome.output)
 
 
-def test_without_the_handling_and_the_trial_the_failure_is_back(tmp_path):
-    model = reaching_the_rotary_kernel(tmp_path)
-    outcome = npu.run(generate, "310P", model, VLLM_FL_TRIAL="0", **UNHANDLED)
+@pytest.mark.full("0.20.2")
+def test_without_its_profile_the_chip_refuses_the_model(tmp_path):
+    outcome = npu.run(generate, "310P", checkpoint(tmp_path), VLLM_FL_ASCEND_CHIP="A2")
     assert outcome.status != 0
-    assert FAILURE in outcome.output
+    assert "the 310P has no such kernel for bfloat16" in outcome.output
 
 
-def test_the_trial_alone_saves_the_engine_and_is_cached(tmp_path):
-    model, cache = reaching_the_rotary_kernel(tmp_path), tmp_path / "cache"
+@pytest.mark.full("0.20.2")
+def test_the_trial_saves_the_engine_from_a_fatal_kernel_and_is_cached(tmp_path):
+    model, cache = checkpoint(tmp_path, "mistral"), tmp_path / "cache"
+    faulty = dict(CANN_FAULT="RopeOperation", VLLM_FL_PREFER="vendor", VLLM_CACHE_ROOT=str(cache))
+    untried = npu.run(generate, "310P", model, VLLM_FL_TRIAL="0", **faulty)
+    assert untried.status != 0
+    assert FAILURE in untried.output
     written = []
     for _ in range(2):
-        outcome = npu.run(generate, "310P", model, VLLM_CACHE_ROOT=str(cache), **UNHANDLED)
+        outcome = npu.run(generate, "310P", model, **faulty)
         _, backends = outcome.value
         assert (backends["rotary_embedding"], backends["rms_norm"]) == ("reference", "vendor")
-        dropped = [line for line in outcome.output.splitlines() if "vendor is dropped" in line]
-        assert any("rotary_embedding(bfloat16" in line and FAILURE in line for line in dropped)
-        assert any("attention(bfloat16" in line and "ReshapeAndCache" in line for line in dropped)
+        (dropped,) = [line for line in outcome.output.splitlines() if "is dropped" in line]
+        assert "rotary_embedding(float16" in dropped
+        assert FAILURE in dropped
         verdicts = [path for path in cache.glob("fl_ops/*") if not path.name.startswith("last")]
         written.append({path: path.stat().st_mtime_ns for path in verdicts})
     assert written[0]
     assert written[0] == written[1]
 
 
-@pytest.mark.full("0.35.0")
-def test_vllm_serve_answers(tmp_path):
-    model, log = checkpoint(tmp_path / "model"), tmp_path / "log"
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-    command += ["--skip-tokenizer-init", "--host", "127.0.0.1", "--port", str(port)]
-    variables = os.environ | npu.environment("310P") | {"VLLM_CACHE_ROOT": str(tmp_path)}
+@pytest.mark.parametrize(
+    "chip",
+    [
+        pytest.param("310P", marks=pytest.mark.full("0.35.0")),
+        pytest.param("A2", marks=pytest.mark.full("0.20.2")),
+    ],
+)
+def test_vllm_serve_answers_with_no_flag(tmp_path, chip):
+    model, log, noted = checkpoint(tmp_path / "model"), tmp_path / "log", tmp_path / "ledger"
+    variables = npu.environment(chip) | dict(VLLM_CACHE_ROOT=str(tmp_path), CANN_LEDGER=str(noted))
     body = dict(prompt=PROMPT, max_tokens=4, temperature=0, return_token_ids=True)
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with log.open("w") as file:
-        server = subprocess.Popen(
-            command, env=variables, stdout=file, stderr=file, start_new_session=True
-        )
-    try:
-        while "Application startup complete" not in log.read_text():
-            assert server.poll() is None, log.read_text()
-            time.sleep(0.5)
-        with opener.open(request) as response:
-            (choice,) = json.load(response)["choices"]
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+    trainers.add_tokenizer(model)
+    with server.serving(model, log=log, python=npu.python(), **variables) as http:
+        (choice,) = http.post("/v1/completions", json=body).json()["choices"]
     assert [choice["token_ids"]] == models.Reference(model).greedy([PROMPT], 4)
-    assert_each_choice_is_logged_once(log.read_text())
+    npu.assert_reviewed(npu.uses(noted), chip)
+    assert "is dropped" not in log.read_text()
+    if chip == "310P":
+        assert_each_choice_is_logged_once(log.read_text())
+
+
+def start(model, options):
+    probe = "support.npu_probe.NPUProbe"
+    small = dict(max_num_batched_tokens=64, max_num_seqs=4, worker_extension_cls=probe)
+    with engines.running_tiny(model, dtype="float16", **small | options) as llm:
+        blocks = llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+        llm.collective_rpc("reload_weights")
+        return engines.greedy(llm, [PROMPT], 4), llm.collective_rpc("probe_npu")[0], blocks
+
+
+@pytest.mark.full("0.35.0")
+def test_a_wrong_fractal_product_is_caught_and_the_weights_stay_plain(tmp_path):
+    model = npu_models.tiny("mistral", tmp_path)
+    faulty = dict(
+        CANN_FAULT="fractal product", VLLM_FL_PREFER="reference", VLLM_CACHE_ROOT=str(tmp_path)
+    )
+    outcome = npu.run(start, "310P", model, {}, **faulty)
+    tokens, rank, _ = outcome.value
+    assert "FRACTAL_NZ is dropped for linear(float16" in outcome.output
+    assert rank["fractal"] == []
+    assert tokens == models.Reference(model).greedy([PROMPT], 4)
+
+
+@pytest.mark.full("0.20.2")
+def test_a_chip_that_spoils_integers_is_refused(tmp_path):
+    faulty = dict(CANN_FAULT="long copy", VLLM_FL_PREFER="reference", VLLM_CACHE_ROOT=str(tmp_path))
+    outcome = npu.run(start, "310P", npu_models.tiny("mistral", tmp_path), {}, **faulty)
+    assert outcome.status != 0
+    assert "the trial of integers(int32) gets a copy into a slice wrong" in outcome.output
+
+
+@pytest.mark.full("0.35.0")
+def test_the_cache_takes_half_of_an_a2s_and_a_reload_keeps_the_weights_whole(tmp_path):
+    model = npu_models.tiny("mistral", tmp_path)
+    (tokens, rank, small), (_, _, large) = (
+        npu.run(start, chip, model, {}, VLLM_FL_TRIAL="0").value for chip in ("310P", "A2")
+    )
+    assert small / large == pytest.approx(0.5, abs=0.05)
+    assert len(rank["fractal"]) == 8
+    assert tokens == models.Reference(model).greedy([PROMPT], 4)

@@ -1,12 +1,14 @@
 """The platform resolves, and builds or refuses a configuration, on every release."""
 
 import os
+import re
 
 import pytest
 import torch
 from vllm import EngineArgs
 
 from support import engines, npu, npu_models
+from vllm_fl.compat import release
 
 pytestmark = pytest.mark.vllm
 
@@ -28,6 +30,7 @@ def configure(folder, options=None, shape="qwen2", **overrides):
         dtype=config.model_config.dtype,
         block_size=config.cache_config.block_size,
         modes=(int(config.compilation_config.mode), str(config.compilation_config.cudagraph_mode)),
+        ahead=config.scheduler_config.async_scheduling,
         started=torch.npu.is_initialized(),
         start_method=os.environ.get("VLLM_WORKER_MULTIPROC_METHOD"),
     )
@@ -41,7 +44,8 @@ def configure_wide_heads(folder):
     ("chip", "dtype"), [("A2", "bfloat16"), ("A3", "bfloat16"), ("310P", "float16")]
 )
 def test_defaults(tmp_path, chip, dtype):
-    outcome = npu.run(configure, chip, tmp_path, {"compilation_config": {"mode": 3}})
+    asked = dict(compilation_config={"mode": 3}, async_scheduling=True)
+    outcome = npu.run(configure, chip, tmp_path, asked)
     assert outcome.value == dict(
         platform="NPUPlatform",
         names=("hccl", "NPU"),
@@ -51,6 +55,7 @@ def test_defaults(tmp_path, chip, dtype):
         dtype=getattr(torch, dtype),
         block_size=128,
         modes=(0, "NONE"),
+        ahead=chip != "310P" or not release.has_first_runner(),
         started=False,
         start_method=None,
     )
@@ -63,13 +68,20 @@ def test_gemma_on_the_310p_gets_float32_and_smaller_blocks(tmp_path):
 
 
 def test_an_unknown_chip_gets_the_careful_profile(tmp_path):
-    outcome = npu.run(configure, "Ascend990=990", tmp_path)
+    outcome = npu.run(configure, "Ascend910A", tmp_path)
     assert outcome.value["dtype"] == torch.float16
-    assert outcome.output.count("Ascend990 (SoC version 990) is unknown") == 1
+    assert len(re.findall(r"Ascend910A \(SoC version \d+\) is unknown", outcome.output)) == 1
+
+
+def configure_renamed(folder):
+    from vllm_fl.ascend import chips
+
+    chips.by_name = lambda name: None  # torch_npu knows the name, and we do not
+    return configure(folder)
 
 
 def test_a_new_name_is_known_by_its_number_and_rules_out_forking(tmp_path):
-    found = npu.run(configure, "Renamed=251", tmp_path).value
+    found = npu.run(configure_renamed, "A3", tmp_path).value
     assert (found["dtype"], found["start_method"]) == (torch.bfloat16, "spawn")
 
 
@@ -79,6 +91,7 @@ def test_a_new_name_is_known_by_its_number_and_rules_out_forking(tmp_path):
         ({"dtype": "bfloat16"}, {}, "cannot compute in bfloat16; pass --dtype float16"),
         ({"block_size": 16}, {}, "--block-size 16 with a head size of 16; pass 128 or 64"),
         ({}, {"VLLM_FL_ASCEND_CHIP": "910"}, "'910' is none of 310P, A2, A3, A5, careful"),
+        ({}, {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "whose numbers must ascend"),
         ({}, {"ASCEND_RT_VISIBLE_DEVICES": "7"}, "finds no NPU: check ASCEND_RT_VISIBLE_DEVICES"),
     ],
 )

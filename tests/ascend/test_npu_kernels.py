@@ -1,15 +1,17 @@
-"""The adapters on each simulated chip, and the simulator's own strictness."""
+"""The adapters on each chip, through the published torch-npu wheel."""
 
 import os
+from itertools import accumulate
 
 import pytest
 import torch
 
-from support import npu
+from cann import ledger
+from support import npu, npu_models
 from vllm_fl.ops import Spec, backends, trial
-from vllm_fl.ops.samples import Samples, typical_specs
+from vllm_fl.ops.samples import TOLERANCE, Samples, typical_specs
 
-pytestmark = [pytest.mark.vllm, pytest.mark.releases(">=0.20")]
+pytestmark = pytest.mark.vllm
 
 VENDOR, REFERENCE = "vllm_fl.ops.backends.ascend", "vllm_fl.ops.backends.reference"
 HALF = torch.float16
@@ -24,23 +26,88 @@ def attention(heads, kv_heads, size, block, dtype=HALF):
     return Spec.of("attention", dtype, **shape)
 
 
-def try_kernels(specs):
-    import torch_npu
+def called():
+    return {use.operator.partition("::")[2] for use in ledger.recent}
 
+
+def waits():
+    return {use.caller for use in ledger.recent if use.kernel == "wait"}
+
+
+def try_kernels(specs):
+    from vllm_fl.ascend.child import activate
+
+    activate(0)
     kernels = backends.kernels(VENDOR)
     taken = [spec for spec in specs if spec.op in kernels and not kernels[spec.op].refusal(spec)]
-    verdicts = {str(spec): trial.run(trial.Trial(spec, VENDOR, "npu", None)) for spec in taken}
-    torch.npu.synchronize()
-    return {name: v.problem for name, v in verdicts.items() if v.problem}, set(torch_npu.calls)
+    problems = {}
+    for spec in taken:
+        # Against the CPU, so that a mistake of the stand-in cannot cancel out.
+        ours, theirs = (Samples(spec, torch.device(place))(19) for place in ("npu", "cpu"))
+        found = trial._comparable(spec, kernels[spec.op].function(*ours))
+        expected = trial._comparable(spec, backends.kernels(REFERENCE)[spec.op].function(*theirs))
+        for a, b in zip(found, expected, strict=True):
+            if a.dtype != b.dtype or (a - b).abs().max() > TOLERANCE[spec.dtype] * b.abs().max():
+                problems[str(spec)] = "differs from the CPU"
+        if problem := trial.run(trial.Trial(spec, VENDOR, "npu", None)).problem:
+            problems[str(spec)] = problem
+    return problems, called()
 
 
-def try_attention(spec):
-    import torch_npu
+def dense_attention(query, key, value, window):
+    """One request's ``[tokens, heads, size]``, each query on its own."""
+    shared, rows = query.shape[1] // key.shape[1], []
+    for position, heads in enumerate(query.double()):
+        seen = slice(max(0, position + 1 - (window or len(key))), position + 1)
+        keys, values = (x[seen].double().repeat_interleave(shared, dim=1) for x in (key, value))
+        weights = ((keys * heads).sum(dim=2) / heads.shape[1] ** 0.5).softmax(dim=0)
+        rows.append((weights[..., None] * values).sum(dim=0))
+    return torch.stack(rows)
 
+
+def pretend_cann(release):
+    torch.npu.utils.get_cann_version = lambda: release  # torch_npu asked CANN as it was imported
+
+
+def attend(spec, window, cann="9.1.0"):
+    """Three requests, through prefills, later chunks and decodes. Gives the largest error."""
     from vllm_fl.ascend import attention_trial, pages
+    from vllm_fl.ascend.batches import AscendStep
+    from vllm_fl.ascend.child import activate
 
-    problem = pages.refusal(spec) or attention_trial.disagreement(spec, torch.device("npu"))
-    return problem, set(torch_npu.calls), dict(torch_npu.reads)
+    activate(0)
+    pretend_cann(cann)
+    torch.manual_seed(0)
+    block, size, heads = spec["block_size"], spec["head_size"], spec["heads"]
+    steps = [(block + 9, 1, 30), (17, 1, block - 31), (1, 45, 1), (1, 1, 1)]
+    totals = [sum(counts) for counts in zip(*steps, strict=True)]
+    requests = [
+        [torch.randn(n, h, size).to(spec.dtype) for h in (heads, *[spec["kv_heads"]] * 2)]
+        for n in totals
+    ]
+    table = torch.tensor([[5, 2], [1, 7], [6, 3]], dtype=torch.int32)
+    cache, done, found = attention_trial._empty_pages(spec, torch.device("npu"), 8), [0] * 3, []
+    for counts in steps:
+        rows = [(r, at) for r, count in enumerate(counts) for at in range(done[r], done[r] + count)]
+        done = [before + count for before, count in zip(done, counts, strict=True)]
+        slots = torch.tensor([table[r, at // block] * block + at % block for r, at in rows]).long()
+        step = AscendStep([0, *accumulate(counts)], done, table.npu(), block, slots.npu())
+        query, key, value = (
+            torch.stack([requests[r][part][at] for r, at in rows]).npu() for part in range(3)
+        )
+        cache.write(step, key, value)
+        output = torch.empty_like(query)
+        cache.attend(step, query, pages.Heads(heads, size**-0.5, window), output)
+        found += zip(rows, output.cpu(), strict=True)
+    expected = [dense_attention(*request, window) for request in requests]
+    error = torch.stack([(row - expected[r][at]).abs().max() for (r, at), row in found]).max()
+    return error.item(), called(), waits()
+
+
+def refusal(spec):
+    from vllm_fl.ascend import pages
+
+    return pages.refusal(spec)
 
 
 @pytest.mark.parametrize("chip", npu.SOCS)
@@ -72,6 +139,7 @@ def test_partial_rotary_with_two_tables(chip, size, width, neox):
 
 PAGED, FUSED = "_npu_paged_attention", "npu_fused_infer_attention_score"
 SPLIT = "_npu_paged_attention_splitfuse"
+FIXED = SPLIT if npu_models.LACKS_FIXED_MASK else f"{SPLIT}_v2"
 
 
 @pytest.mark.parametrize(
@@ -86,12 +154,42 @@ SPLIT = "_npu_paged_attention_splitfuse"
     ],
     ids=str,
 )
-def test_attention_agrees_and_reads_nothing_back(chip, spec, operators):
-    problem, calls, reads = npu.run(try_attention, chip, spec).value
-    assert problem is None
-    assert calls & {PAGED, FUSED, SPLIT} == operators
-    # The trial fetches three steps' results, with a window and without.
-    assert reads == {"vllm_fl.ascend.attention_trial:disagreement": 6}
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_equals_dense_attention_and_never_waits(chip, spec, operators, window):
+    error, calls, waiting = npu.run(attend, chip, spec, window).value
+    assert error < (0.004 if spec.dtype == HALF else 0.03)
+    if chip == "310P" and window is None:
+        operators = {PAGED, FIXED}
+    assert {name for name in calls if "attention" in name} == operators
+    assert not [caller for caller in waiting if caller.startswith("vllm_fl")]
+
+
+def test_a_cann_before_9_1_gets_no_fixed_mask():
+    error, calls, _ = npu.run(attend, "310P", attention(2, 2, 32, 64), None, "9.0.0").value
+    assert error < 0.004
+    assert {name for name in calls if "attention" in name} == {PAGED, SPLIT}
+
+
+def mask_memory(tokens, context, cann):
+    """The peak while a step is planned, in bytes for each pair of a query and a key."""
+    from vllm_fl.ascend import attention_trial
+    from vllm_fl.ascend.batches import AscendStep
+    from vllm_fl.ascend.child import activate
+
+    activate(0)
+    pretend_cann(cann)
+    cache = attention_trial._empty_pages(attention(2, 2, 32, 128), torch.device("npu"), 2)
+    table = torch.ones(1, context // 128, dtype=torch.int32, device="npu")
+    step = AscendStep([0, tokens], [context], table, 128, None)
+    before = torch.npu.memory_allocated()
+    list(cache._plan(step, None))
+    return (torch.npu.max_memory_allocated() - before) / (tokens * context)
+
+
+@pytest.mark.parametrize(("cann", "most"), [("9.0.0", 4.1), ("9.1.0", 0.9)])
+def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
+    most = 4.1 if npu_models.LACKS_FIXED_MASK else most
+    assert npu.run(mask_memory, "310P", 1024, 16384, cann).value < most
 
 
 @pytest.mark.parametrize(
@@ -106,69 +204,20 @@ def test_attention_agrees_and_reads_nothing_back(chip, spec, operators):
     ids=str,
 )
 def test_attention_outside_the_limits_is_refused(chip, spec, reason):
-    assert reason in npu.run(try_attention, chip, spec).value[0]
+    assert reason in npu.run(refusal, chip, spec).value
 
 
-def count_reads(module):
-    import torch_npu
-
+def run_kernels(module):
     for spec in typical_specs(HALF, 128):
         if kernel := backends.kernels(module).get(spec.op):
             kernel.function(*Samples(spec, torch.device("npu"))(19))
-    return dict(torch_npu.reads)
+    # The rotary operator's own adapter uploads its token count.
+    return {caller for caller in waits() if "backends" in caller and "rotary" not in caller}
 
 
-def test_no_vendor_kernel_reads_back_where_the_reference_experts_do():
-    assert npu.run(count_reads, "A2", VENDOR).value == {}
-    assert npu.run(count_reads, "A2", REFERENCE).value == {f"{REFERENCE}:fused_experts": 1}
-
-
-def rotate(dtype, head_size):
-    import torch_npu
-
-    query, key, table = (torch.ones(2, 64, dtype=dtype, device="npu") for _ in range(3))
-    positions = torch.arange(2, device="npu")
-    torch_npu._npu_rotary_embedding(positions, query, key, head_size, table, True)
-    print("the call returned", flush=True)
-    try:
-        torch.npu.synchronize()
-    finally:
-        print("the process lives", flush=True)
-
-
-@pytest.mark.parametrize(
-    ("chip", "dtype", "head_size", "fatal"),
-    [("A2", torch.bfloat16, 64, False), ("310P", torch.bfloat16, 64, True), ("A2", HALF, 32, True)],
-)
-def test_the_simulator_fails_late_and_for_good(chip, dtype, head_size, fatal):
-    outcome = npu.run(rotate, chip, dtype, head_size)
-    assert "the call returned" in outcome.output
-    assert ("RopeOperation setup failed" in outcome.output) == fatal
-    assert ("the process lives" in outcome.output) != fatal
-
-
-def misuse(what):
-    torch.distributed.init_process_group(
-        "hccl", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
-    ours = torch.ones(2, dtype=torch.int64, device="npu")
-    {
-        "mixed devices": lambda: ours + torch.ones(2),
-        "broadcast": lambda: torch.distributed.broadcast(ours, 0),
-        "all-reduce": lambda: torch.distributed.all_reduce(ours),
-    }[what]()
-
-
-@pytest.mark.parametrize(
-    ("what", "message"),
-    [
-        ("mixed devices", "is on cpu, the others on npu"),
-        ("broadcast", "HCCL has no broadcast"),
-        ("all-reduce", "HCCL has no all-reduce on int64"),
-    ],
-)
-def test_the_simulated_310p_rejects(what, message):
-    assert message in npu.run(misuse, "310P", what).output
+def test_no_vendor_kernel_waits_where_the_reference_experts_do():
+    assert npu.run(run_kernels, "A2", VENDOR).value == set()
+    assert npu.run(run_kernels, "A2", REFERENCE).value == {f"{REFERENCE}:fused_experts"}
 
 
 def try_in_child(patience):
@@ -189,5 +238,5 @@ def test_a_child_that_hangs_is_ended_and_its_verdict_is_not_kept():
 
 def test_a_child_that_cannot_start_says_why():
     verdict = npu.run(try_in_child, "A2", 300, ASCEND_RT_VISIBLE_DEVICES="7").value
-    assert "did not start: AssertionError: Invalid device id" in verdict.problem
+    assert "could not be tried, since the child did not start" in verdict.problem
     assert not verdict.lasting

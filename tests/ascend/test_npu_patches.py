@@ -1,7 +1,6 @@
 """Ascend's patches can be planned on any machine."""
 
 import json
-import sys
 
 import pytest
 
@@ -48,9 +47,3 @@ def test_skipped_for_the_cpu():
 )
 def test_chips_are_known_by_name(name, family):
     assert getattr(chips.by_name(name), "family", None) == family
-
-
-def test_the_simulator_is_not_installed():
-    code = "import importlib.util as u; print('npu_sim' in str(u.find_spec('torch_npu')))"
-    assert processes.python("-c", code).stdout.strip() == "False"
-    assert "torch_npu" not in sys.modules

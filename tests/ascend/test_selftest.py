@@ -19,17 +19,15 @@ def selftest(*arguments):
         return main(["selftest", *arguments]), output.getvalue()
 
 
-@pytest.mark.releases(">=0.20")
 @pytest.mark.full("0.20.2")
 def test_a_sound_chip_passes():
     status, text = npu.run(selftest, "A2", *SMALL).value
     assert status == 0
-    assert text.endswith("Ascend910B3 (A2 profile): 15 passed, 0 failed, 1 skipped\n")
+    assert text.endswith("Ascend910B3 (A2 profile): 18 passed, 0 failed, 1 skipped\n")
 
 
-@pytest.mark.releases(">=0.20")
 def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
-    broken = dict(NPU_SIM_BROKEN="_npu_rotary_embedding")
+    broken = dict(CANN_FAULT="RopeOperation")
     status, text = npu.run(selftest, "310P", "--json", *SMALL, **broken).value
     results = json.loads(text)["results"]
     failed = [row for row in results if row["status"] == "failed"]
@@ -37,6 +35,7 @@ def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
     assert {row["spec"].partition("(")[0] for row in failed} == {"rotary_embedding"}
     assert {row["note"] for row in failed} == {"ended its process: RopeOperation setup failed!"}
     assert [row["status"] for row in results if "attention" in row["spec"]] == ["passed"] * 3
+    assert [row["status"] for row in results if "linear" in row["spec"]] == ["passed"] * 2
 
 
 def test_a_dtype_that_the_chip_lacks_is_refused():

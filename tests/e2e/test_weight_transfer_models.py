@@ -1,11 +1,11 @@
-"""Weight transfer into a mixture of experts, and on the simulated NPU."""
+"""Weight transfer into a mixture of experts, and on the published torch-npu wheel."""
 
-import sys
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from cann import ledger
 from support import engines, models, npu, trainers
 from support.trainers import PROMPTS, STEPS
 from vllm_fl.weight_transfer import WeightTransferError
@@ -28,7 +28,7 @@ def update(shape, folder, backend, workers, device="cpu", dtype="float32"):
             with pytest.raises(WeightTransferError, match=r"up_proj|does not fill"):
                 sender.send(sent | {name: sent[name][:-2]})
             sender.send(sent)
-            return device != "cpu" and sys.modules["torch_npu"]._chip.calls["hccl.broadcast"]
+            return "HcclBroadcast" in {use.kernel for use in ledger.recent}
 
         before = live.tokens()
         outcome = trainers.run(train, llm)
@@ -59,13 +59,13 @@ def test_experts_are_updated(tmp_path, shape, backend, workers):
     [
         pytest.param("A2", "nccl", 1, "npu", True, marks=pytest.mark.full("0.35.0")),
         pytest.param("A2", "nccl", 2, "npu", True, marks=pytest.mark.full),
-        pytest.param("310P", "nccl", 1, "npu", False, marks=pytest.mark.full),
-        # The simulator cannot share device memory, so the trainer's weights are on the host.
-        pytest.param("A2", "ipc", 1, "cpu", False, marks=pytest.mark.full),
+        pytest.param("310P", "nccl", 1, "npu", False, marks=pytest.mark.full("0.35.0")),
+        pytest.param("310P", "ipc", 2, "cpu", False, marks=pytest.mark.full("0.20.2")),
+        pytest.param("A2", "ipc", 1, "npu", False, marks=pytest.mark.full("0.20.2")),
     ],
 )
-def test_on_the_simulated_npu(tmp_path, chip, backend, workers, device, over_hccl):
+def test_on_the_npu(tmp_path, chip, backend, workers, device, over_hccl):
     job = ("llama", str(tmp_path), backend, workers, device, "float16")
     gap, broadcasts = npu.run(update, chip, *job, VLLM_FL_TRIAL="0").value
     assert gap < 0.03
-    assert bool(broadcasts) == over_hccl
+    assert broadcasts == over_hccl

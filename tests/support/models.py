@@ -50,6 +50,7 @@ DEEPSEEK = dict(
     qk_nope_head_dim=24,
     v_head_dim=16,
 )
+EXPERTS = dict(moe_intermediate_size=32, num_experts=8, num_experts_per_tok=2)
 SHAPES = {
     "llama": ("llama", BASE),
     "qwen2": ("qwen2", BASE),
@@ -61,9 +62,13 @@ SHAPES = {
     "bloom": ("bloom", dict(vocab_size=VOCAB, hidden_size=64, n_head=4, initializer_range=0.5)),
     "moonlight": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=1, topk_group=1, q_lora_rank=None)),
     "deepseek": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=4, topk_group=2, q_lora_rank=32)),
+    "qwen2-moe": (
+        "qwen2_moe",
+        BASE | EXPERTS | dict(shared_expert_intermediate_size=64, norm_topk_prob=False),
+    ),
     "qwen3-moe": (
         "qwen3_moe",
-        BASE | dict(moe_intermediate_size=32, num_experts=8, num_experts_per_tok=2, head_dim=16),
+        BASE | EXPERTS | dict(head_dim=16),
     ),
 }
 
@@ -117,11 +122,11 @@ def random_prompts(*lengths, seed=0):
 
 
 class Reference:
-    """transformers, in float32."""
+    """transformers, by default in float32."""
 
-    def __init__(self, model):
+    def __init__(self, model, dtype=torch.float32):
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
-            model, dtype=torch.float32, attn_implementation="eager"
+            model, dtype=dtype, attn_implementation="eager"
         ).eval()
         self.model.generation_config.eos_token_id = None
 

@@ -1,14 +1,20 @@
 """Tiny bfloat16 checkpoints with sizes that Ascend's operators take."""
 
+from vllm import __version__
 from vllm.model_executor.models import registry
 
 from support import models
 
-# Newer releases run Qwen2 on transformers' own model, whose rotary embedding is not vLLM's.
-QWEN2_IS_VLLMS = registry._VLLM_MODELS["Qwen2ForCausalLM"][0] != "transformers"
+LACKS_FIXED_MASK = __version__.startswith("0.13.")  # its torch-npu does
 
 _OVERRIDES = {"deepseek": dict(qk_rope_head_dim=16, qk_nope_head_dim=16)}
 _MISTRAL = dict(architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=24)
+
+
+def runs_on_transformers(shape):
+    """Newer releases run Qwen2 on transformers' own model, whose rotary embedding is not vLLM's."""
+    name = {"qwen2": "Qwen2ForCausalLM", "qwen2-moe": "Qwen2MoeForCausalLM"}.get(shape)
+    return bool(name) and registry._VLLM_MODELS[name][0] == "transformers"
 
 
 def tiny(shape, folder, **overrides):

@@ -1,23 +1,30 @@
-"""A worker extension that reads the simulated NPU's counters."""
+"""A worker extension that reads the ledger of the stand-in for CANN."""
 
 import torch
 import torch_npu
 
+from cann import ledger
 from support.probe import Probe
 
 
 class NPUProbe(Probe):
     def probe_npu(self):
-        """What the device did since the last call."""
+        from vllm.distributed import get_tp_group
         from vllm.utils.platform_utils import is_pin_memory_available
 
-        model = self.model_runner.get_model()
-        weight = next(p for name, p in model.named_parameters() if "o_proj" in name)
-        found = dict(calls=dict(torch_npu.calls), reads=dict(torch_npu.reads))
-        found |= dict(device=str(weight.device), dtype=str(weight.dtype))
-        found |= dict(format=torch_npu.get_npu_format(weight), pinned=is_pin_memory_available())
-        torch_npu.calls.clear()
-        torch_npu.reads.clear()
+        weights = dict(self.model_runner.get_model().named_parameters())
+        weight = next(value for name, value in weights.items() if "o_proj" in name)
+        return dict(
+            devices=[str(weight.device), str(get_tp_group().device)],
+            dtype=str(weight.dtype),
+            fractal=[name for name, x in weights.items() if torch_npu.get_npu_format(x) == 29],
+            pinned=is_pin_memory_available(),
+        )
+
+    def probe_uses(self):
+        """What the device did since the last call."""
+        found = [tuple(use) for use in ledger.recent]
+        ledger.recent.clear()
         return found
 
     def probe_collectives(self):

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 
-def python(*arguments, cwd=None, **environment):
+def python(*arguments, cwd=None, executable=sys.executable, **environment):
     return subprocess.run(
-        [sys.executable, *arguments],
+        [executable, *arguments],
         env=os.environ | environment,
         cwd=cwd,
         capture_output=True,

@@ -6,6 +6,7 @@ import tarfile
 import tempfile
 import zipfile
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from patchkit._static.sources.client import Client
@@ -19,7 +20,7 @@ def wheel(project, version):
     folder = cache_folder() / "published" / f"{project}-{version}"
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        data = _download(project, f"{project}-{version}-py3-none-any.whl")
+        data = download(project, f"{project}-{version}-py3-none-any.whl")
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
             zipfile.ZipFile(io.BytesIO(data)).extractall(f"{draft}/contents")
             with suppress(OSError):  # another run was faster
@@ -31,18 +32,19 @@ def source(project, version, path):
     """The text of one file of an sdist."""
     kept = cache_folder() / "published" / f"{project}-{version}-sdist" / path
     if not kept.exists():
-        data = _download(project, f"{project}-{version}.tar.gz")
+        data = download(project, f"{project}-{version}.tar.gz")
         with tarfile.open(fileobj=io.BytesIO(data)) as sdist, written_atomically(kept) as file:
             file.write(sdist.extractfile(f"{project}-{version}/{path}").read())
     return kept.read_text()
 
 
-def _download(project, filename):
+def download(project, filename):
+    """The first file whose name matches this glob."""
     settings = read_settings()
     client = Client(settings.certificate)
     for page in [*(f"{index}/{project}/" for index in settings.indexes), *settings.find_links]:
         for link in links_at(page, client):
-            if link.filename != filename:
+            if not fnmatch(link.filename, filename):
                 continue
             if path := local_path(link.url):
                 return path.read_bytes()

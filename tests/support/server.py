@@ -20,10 +20,10 @@ def free_port():
 
 
 @contextmanager
-def serving(model, *options, log, **environment):
+def serving(model, *options, log, python=sys.executable, **environment):
     """Yields a client, with the ``process``. That writes to ``log``, and runs in its folder."""
     port = free_port()
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, *options]
+    command = [Path(python).with_name("vllm"), "serve", model, *options]
     with log.open("w") as output:
         process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],

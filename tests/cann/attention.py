@@ -1,0 +1,161 @@
+"""The vendor's attention kernels. See ``vendor`` for where the limits come from."""
+
+import torch
+
+from cann import ledger
+from cann.calls import kernel
+from cann.operands import require
+from cann.vendor import alike, operation
+
+_OWN_MASK, _FIXED_MASK = 3, 5
+_ANY = 2**31 - 1
+_TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1)
+
+
+def _dense(operand):
+    """ATB is told no storage shape: it takes the memory for what the axes say."""
+    return operand.raw.view(operand.shape)
+
+
+def _pages(operand, heads, size):
+    """A view of an ATB cache that starts with ``[blocks, block_size]``."""
+    cache = _dense(operand)
+    require(cache.dim() == 4, "a cache has four axes")
+    if ledger.chip() == "310P":
+        require(operand.fractal, "a cache must be FRACTAL_NZ")
+        require(size % 16 == 0, "the head size must be a multiple of 16")
+        require(cache.shape[1::2] == (heads * size // 16, 16), "[blocks, hidden / 16, block, 16]")
+        cache = cache.transpose(1, 2)
+    else:
+        require(not operand.fractal and cache.shape[2:] == (heads, size), "[blocks, block, N, D]")
+    require(cache.shape[1] % 16 == 0, "the block size must be a multiple of 16")
+    return cache
+
+
+def _context(pages, blocks, length, heads):
+    count = -(-length // pages.shape[1])
+    require(blocks.dtype == torch.int32, "block_table must be int32")
+    require(0 < count <= len(blocks), "block_table is too narrow, or a context is empty")
+    require(0 <= blocks[:count].min() <= blocks[:count].max() < len(pages), "no such block")
+    return pages[blocks[:count]].flatten(0, 1)[:length].reshape(length, heads, -1).float()
+
+
+def _attend(query, key, value, scale, bias=0):
+    require(query.shape[1] % key.shape[1] == 0, "the key heads must divide the query heads")
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale + bias
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+def _band(queries, keys, before=_ANY, after=0):
+    distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    return torch.where((distance <= before) & (distance >= -after), 0.0, -torch.inf)
+
+
+@operation("ReshapeAndCacheOperation", "")
+def write_cache(key, value, key_cache, value_cache, slots, *_):
+    alike(key, value, key_cache, value_cache)
+    slots = slots.value
+    require(slots.dtype == torch.int32, "slots must be int32")
+    require(len(key.shape) == 3 and len(slots) == key.shape[0], "one slot for each of [T, N, D]")
+    for rows, cache in ((key.value, key_cache), (value.value, value_cache)):
+        pages = _pages(cache, *rows.shape[1:])
+        blocks, size = pages.shape[:2]
+        require(0 <= slots.min() <= slots.max() < blocks * size, "no such slot")
+        pages[slots // size, slots % size] = rows.reshape(-1, *pages.shape[2:])
+
+
+@operation("PagedAttentionOperation", "ifii")
+def paged(heads, scale, kv_heads, mask_type, query, key_cache, value_cache, table, lengths, *rest):
+    *masking, out = rest
+    alike(query, key_cache, value_cache, out)
+    require(len(query.shape) == 3 and query.shape[1] == heads, "query must be [T, N, D]")
+    require(out.shape == query.shape, "out must be like query")
+    tokens, _, size = query.shape
+    keys, values = (_pages(cache, kv_heads, size) for cache in (key_cache, value_cache))
+    require(size <= 256 and keys.shape[1] * size <= 128 * 128, "block_size * head_size <= 16384")
+    require(lengths.dtype == torch.int32, "context_lens must be int32")
+    require(bool(lengths.on_host) != (ledger.chip() == "310P"), "context_lens is misplaced")
+    counts, bias = [1] * tokens, lambda rows, length: 0
+    if mask_type:
+        counts, bias = _masking(mask_type, tokens, *masking)
+    require(table.shape[0] == lengths.shape[0] == len(counts) <= 2000, "one row each, up to 2,000")
+    require(sum(counts) == tokens, "the lengths must add up to the queries")
+    start = 0
+    for blocks, length, count in zip(table.value, lengths.value.tolist(), counts, strict=True):
+        require(count <= length, "a request has more queries than keys")
+        rows = slice(start, start + count)
+        context = (_context(pages, blocks, length, kv_heads) for pages in (keys, values))
+        out.value[rows] = _attend(query.value[rows], *context, scale, bias(rows, length))
+        start += count
+
+
+def _masking(mask_type, tokens, mask, counts):
+    require(ledger.chip() == "310P" and mask.dtype == torch.float16, "a float16 mask, on the 310P")
+    require(counts.on_host and counts.dtype == torch.int32, "seq_len is int32, on the host")
+    values = _dense(mask)
+    if mask_type == _FIXED_MASK:
+        require(not mask.fractal and (values < -1000).equal(_TRIANGLE), "needs the 2,048 triangle")
+        return counts.value.tolist(), lambda rows, length: _band(rows.stop - rows.start, length)
+    require(mask_type == _OWN_MASK and mask.fractal, "the mask must be FRACTAL_NZ")
+    require(mask.shape[::3] == (1, 16), "the mask is [1, keys / 16, tokens, 16]")
+    require(mask.shape[2] == -(-tokens // 16) * 16, "the mask's tokens are padded to 16")
+    bias = values[0].transpose(0, 1).flatten(1).float()
+    return counts.value.tolist(), lambda rows, length: bias[rows, :length]
+
+
+@kernel("ttt000t0dd--is-i---o", "FlashAttentionScore")
+def flash(query, key, value, mask, scale, kept, heads, layout, sparse_mode):
+    """What ``scaled_dot_product_attention`` becomes."""
+    require(
+        (layout, sparse_mode, kept) == ("BNSD", 0, 1), "the stand-in takes only BNSD with its mask"
+    )
+    alike(query, key, value)
+    bias = torch.zeros(len(query), heads, query.shape[2], key.shape[2], dtype=torch.float32)
+    if mask is not None:
+        require(mask.shape[-2:] == bias.shape[-2:], "the mask needs a row for each query")
+        bias.masked_fill_(mask, -torch.inf)
+    requests = zip(*(x.transpose(1, 2).float() for x in (query, key, value)), bias, strict=True)
+    return torch.stack([_attend(*x, scale, own) for *x, own in requests]).transpose(1, 2)
+
+
+_FUSED = "ttt0ttt0000000t000000000{}idiisii-i----{}oo"
+
+
+@kernel(_FUSED.format("", ""), "FusedInferAttentionScoreV2")
+@kernel(_FUSED.format("000", ""), "FusedInferAttentionScoreV3")
+@kernel(_FUSED.format("0000000", "--"), "FusedInferAttentionScoreV5")
+def fused(
+    query, keys, values, mask, counts, lengths, table, heads, scale, before, after, layout,
+    kv_heads, sparse_mode, block_size,
+):  # fmt: skip
+    (key,), (value,) = keys, values
+    require(layout == "BSH" and table is not None, "the stand-in takes only paged BSH")
+    alike(query, key, value)
+    require(all(x.is_contiguous() and x.dim() == 3 for x in (query, key, value)), "dense, 3 axes")
+    batch, queries, hidden = query.shape
+    kv_heads, size = kv_heads or heads, hidden // heads
+    require(heads <= 256 and heads // kv_heads <= 64, "N <= 256, 64 to a key head")
+    require(size <= 512 and size % 16 == 0 and hidden < 65535, "D <= 512, aligned to 16")
+    require(key.shape == value.shape == (len(key), block_size, kv_heads * size), "[blocks, B, H]")
+    require(len(table) == len(lengths) == batch, "one row for each request")
+    needed = sum(-(-length // block_size) for length in lengths)
+    require(needed <= len(key), "the cache has fewer blocks than the batch refers to")
+    if queries == 1:  # the incremental kernel, which ignores sparse_mode and the query lengths
+        require(block_size % 16 == 0 and block_size <= 512, "block_size is 16 to 512")
+        require(key.numel() <= _ANY and max(lengths) <= 262144, "too large")
+        require(mask is None, "the stand-in takes masks only for several queries")
+        counts, sparse_mode = [1] * batch, 0
+    else:
+        require(block_size in (128, 256, 384, 512), "block_size is a multiple of 128, up to 512")
+        require(sparse_mode in (3, 4), "the stand-in has only the sparse modes 3 and 4")
+        require(mask is not None and mask.equal(_TRIANGLE), "needs the 2,048 triangle")
+        counts = counts or [queries] * batch
+    output = torch.full_like(query, torch.nan)  # nothing is promised of the padding
+    for row, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        require(count <= min(queries, length), "a request has too many queries")
+        bias = _band(count, length, *((before, after) if sparse_mode == 4 else ()))
+        context = (_context(x, table[row], length, kv_heads) for x in (key, value))
+        by_head = query[row, :count].unflatten(1, (heads, size))
+        output[row, :count] = _attend(by_head, *context, scale, bias).flatten(1)
+    return output, None

@@ -1,0 +1,40 @@
+"""Ways for a chip to go wrong, each switched on by its name in ``CANN_FAULT``.
+
+The name of an ATB operation, such as ``RopeOperation``, makes that one fail.
+"""
+
+import os
+
+from cann import aclnn  # noqa: F401
+from cann.calls import CALLS
+
+
+def is_on(name):
+    return os.environ.get("CANN_FAULT") == name
+
+
+def _fault(name, kernel):
+    """The function spoils the operands that the kernel has just written."""
+
+    def register(spoil):
+        signature, sound = CALLS[f"{kernel}GetWorkspaceSize"]
+
+        def launch(*arguments):
+            sound(*arguments)
+            if is_on(name):
+                spoil(*arguments)
+
+        CALLS[f"{kernel}GetWorkspaceSize"] = signature, launch
+
+    return register
+
+
+@_fault("long copy", "aclnnInplaceCopy")
+def _clear_the_next_integer(target, source):
+    if len(target.shape) == 1 and not target.dtype.is_floating_point:
+        target.raw[target.offset + target.shape[0] :][:1] = 0
+
+
+@_fault("fractal product", "aclnnMatmulWeightNz")
+def _lose_a_column(x, weight, out):
+    out.value[..., -1] = 0
