@@ -105,6 +105,7 @@ def start(model, options):
 
 
 @pytest.mark.full("0.35.0")
+@pytest.mark.releases(">=0.20")  # the older torch-npu takes another kernel than the faulty one
 def test_a_wrong_fractal_product_is_caught_and_the_weights_stay_plain(tmp_path):
     model = npu_models.tiny("mistral", tmp_path)
     faulty = dict(

@@ -147,9 +147,10 @@ class TorchAttention(compat.AttentionImpl):
         if self.soft_cap is None and self.slopes is None and queries == 1:
             # The heads that share a key head become its queries, so keys are read once.
             grouped = query.view(requests, self.num_kv_heads, -1, self.head_size)
-            result = F.scaled_dot_product_attention(
-                grouped, key, value, call.visible, scale=self.scale
-            )
+            visible = call.visible
+            if visible is not None:  # an NPU's kernel wants a row of the mask for each query
+                visible = visible.expand(-1, -1, grouped.shape[2], -1)
+            result = F.scaled_dot_product_attention(grouped, key, value, visible, scale=self.scale)
             return result.flatten(1, 2)
         query = query.unflatten(0, (requests, queries)).transpose(1, 2)
         if self.soft_cap is None and self.slopes is None:
