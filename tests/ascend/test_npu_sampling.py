@@ -78,8 +78,9 @@ def add(has_index_add):
 
     tensors.has_index_add = has_index_add
     table = torch.zeros(2, 5, device="npu")[:, :3]
-    rows, columns = torch.tensor([[1, 0, 1], [2, 0, 2]], device="npu")
-    tensors.add_at(table, rows, columns, torch.tensor([1.0, 2.0, 4.0], device="npu"))
+    # The last four are out of range, as stop_token_ids may be.
+    rows, columns = torch.tensor([[1, 0, 1, 0, 0, 1, 1], [2, 0, 2, 5, -1, 3, -5]], device="npu")
+    tensors.add_at(table, rows, columns, torch.tensor([1, 2, 4, *[-torch.inf] * 4], device="npu"))
     return table.tolist()
 
 

@@ -27,15 +27,15 @@ def top_k_top_p(
     if p is not None:
         below = ascending.masked_fill(ascending < least, -torch.inf).softmax(dim=1).cumsum(dim=1)
         dropped = (below <= 1 - p[:, None]).sum(dim=1, keepdim=True, dtype=torch.float32)
-        least = take(ascending, dropped.int().clamp(max=size - 1))
+        least = take(ascending, dropped.int())
     return logits.masked_fill_(logits < least, -torch.inf)
 
 
 def count_tokens(tokens: Tensor, vocab_size: int, num_seqs: int) -> tuple[Tensor, Tensor]:
-    """Padding is the token ``vocab_size``."""
-    counts = torch.zeros(num_seqs, vocab_size + 1, dtype=torch.float32, device=tokens.device)
+    """Padding is the token ``vocab_size``, which is passed over."""
+    counts = torch.zeros(num_seqs, vocab_size, dtype=torch.float32, device=tokens.device)
     add_at(counts, row_numbers(tokens), tokens, counts.new_ones(()))
-    return counts[:, :vocab_size], counts[:, :vocab_size] > 0
+    return counts, counts > 0
 
 
 def count_in_floats(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from vllm_fl.twins.tensors import assign_where, gather
+from vllm_fl.twins.tensors import assign_where, gather, known_all_false
 
 _CERTAIN = 1e9
 
@@ -49,6 +49,8 @@ def end_reasoning(
     began = cached_last_start[requests]
     reasoning = (began >= 0) & (began > cached_last_end[requests])
     over = (budget >= 0) & reasoning & (length - began - start_len >= budget)
+    if known_all_false(over):
+        return
 
     written = torch.zeros_like(length)
     for count in range(1, marker.shape[0]):

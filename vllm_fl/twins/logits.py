@@ -48,7 +48,7 @@ def bincount(
 
     seen = membership(tokens, in_prompt, 32 * prompt_bin_mask.shape[1]).unflatten(1, (-1, 32))
     prompt_bin_mask[requests] |= (seen * bit_values(seen.device)).sum(dim=-1).int()
-    add_at(output_bin_counts, requests[:, None], torch.where(in_output, tokens, 0), in_output)
+    add_at(output_bin_counts, requests[:, None], tokens, in_output)
 
 
 def penalties(
@@ -96,10 +96,12 @@ def bias_logits(
         logits.masked_fill_(restricted & ~allowed, -torch.inf)
 
     biased = first(num_logit_bias[requests], bias.shape[1])
-    tokens = torch.where(biased, bias_token_ids[requests], 0)
-    add_at(logits, row_numbers(logits), tokens, torch.where(biased, bias[requests], 0))
+    biases = torch.where(biased, bias[requests], 0)
+    add_at(logits, row_numbers(logits), bias_token_ids[requests], biases)
 
     too_early = (pos + 1 < min_lens[requests])[:, None]
+    if known_all_false(too_early):
+        return
     stops = too_early & listed(stop_token_ids, num_stop_token_ids)
     if check_all_masked_rows:
         # A grammar that allows nothing but stopping outranks min_tokens.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from vllm_fl.twins.tensors import assign_where, first, gather, segments, take
+from vllm_fl.twins.tensors import assign_where, first, gather, outside, segments, take
 
 
 def topk_log_softmax(output: Tensor, logits: Tensor, topk_ids: Tensor) -> None:
@@ -14,7 +14,8 @@ def topk_log_softmax(output: Tensor, logits: Tensor, topk_ids: Tensor) -> None:
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     """The function that launches that kernel, which the first runner borrows."""
-    return take(logits.log_softmax(dim=1, dtype=torch.float32), token_ids)
+    found = take(logits.log_softmax(dim=1, dtype=torch.float32), token_ids)
+    return found.masked_fill_(outside(logits, token_ids), -torch.inf)
 
 
 def ranks(output: Tensor, logits: Tensor, token_ids: Tensor) -> None:

@@ -44,19 +44,27 @@ def gather(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def take(table: Tensor, columns: Tensor) -> Tensor:
-    """``table.gather(1, columns)``, for a table as wide as the vocabulary."""
+    """``table.gather(1, columns)``, for a table as wide as the vocabulary. It clamps likewise."""
     flat, places = _flat(table, row_numbers(columns), columns)
     return flat.index_select(0, places.flatten()).view(places.shape)
 
 
 def add_at(table: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> None:
-    """``table[rows, columns] += values``, also where a place comes up several times."""
+    """``table[rows, columns] += values``, also where a place comes up several times.
+
+    Columns out of range are passed over: not every vLLM checks the token ids of a request.
+    """
     flat, places = _flat(table, rows, columns)
-    values = values.to(table.dtype).expand(places.shape).flatten()
+    values = values.to(table.dtype).expand(places.shape)
+    values = values.masked_fill(outside(table, columns), 0).flatten()
     if has_index_add:
         flat.index_add_(0, places.flatten(), values)
     else:
         flat.index_put_((places.flatten(),), values, accumulate=True)
+
+
+def outside(table: Tensor, columns: Tensor) -> Tensor:
+    return (columns < 0) | (columns >= table.shape[1])
 
 
 def row_numbers(table: Tensor) -> Tensor:
@@ -66,6 +74,7 @@ def row_numbers(table: Tensor) -> Tensor:
 def _flat(table: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     step, across = table.stride()
     span = (len(table) - 1) * step + (table.shape[1] - 1) * across + 1
+    columns = columns.clamp(0, table.shape[1] - 1)  # or it would reach another request's row
     return table.as_strided((span,), (1,)), rows.long() * step + columns * across
 
 
@@ -90,7 +99,7 @@ def first(count: Tensor, width: int) -> Tensor:
 def membership(ids: Tensor, listed: Tensor, vocab_size: int) -> Tensor:
     """A ``[rows, vocab_size]`` mask of each row's listed ids."""
     hits = torch.zeros(len(ids), vocab_size, dtype=torch.float32, device=ids.device)
-    add_at(hits, row_numbers(ids), torch.where(listed, ids, 0), listed)
+    add_at(hits, row_numbers(ids), ids, listed)
     return hits > 0
 
 
