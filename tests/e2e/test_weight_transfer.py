@@ -389,6 +389,25 @@ def test_a_reload_in_place_cannot_be_taken_back(live):
     assert_update_lands(live)
 
 
+@only("llm")
+def test_a_reload_from_disk_repairs_and_a_wrong_path_costs_nothing(live, tmp_path):
+    def reload(path):
+        live.target.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
+
+    before = live.tokens()
+    with pytest.raises(Exception, match=r"Cannot find any model weights.*no weight has changed"):
+        reload(tmp_path)
+    assert live.tokens() == before
+
+    with pytest.raises(Exception, match="open_reload left"):
+        call_workers(live.target, "open_reload", NORM)
+    assert_serves_nothing(live, "must be sent again")
+    reload(live.model)
+    live.target.reset_prefix_cache()
+    assert live.tokens() == models.Reference(live.model).greedy(PROMPTS, STEPS)
+    assert_update_lands(live)
+
+
 @only("nccl")
 def test_an_extension_may_not_receive_past_the_coordinator(live):
     before, (weights, _) = live.tokens(), new_weights(live)

@@ -5,6 +5,7 @@ Every vLLM process imports this at start-up, so each function imports what it ne
 
 from __future__ import annotations
 
+import copy
 import importlib
 from collections.abc import Iterable
 from contextlib import suppress
@@ -79,6 +80,16 @@ def abort_reload(model: torch.nn.Module, vllm_config: Any, device: torch.device)
         changed = {n for n in names if _has_loaded(model.get_submodule(n.rpartition(".")[0]))}
         _reload().finalize_layerwise_reload(model, vllm_config.model_config)
         return changed
+
+
+def find_checkpoint(vllm_config: Any, path: str | None) -> None:
+    """Raises what ``reload_weights`` would for a path without weights, before a reload is open."""
+    from vllm.model_executor.model_loader import get_model_loader
+
+    config = copy.copy(vllm_config.model_config)
+    if path is not None:
+        config.model, config.model_weights, config.revision = path, "", None
+    get_model_loader(vllm_config.load_config).download_model(config)
 
 
 def required_parameters(model: torch.nn.Module) -> set[str]:

@@ -6,7 +6,11 @@ Nothing would check those weights, hold requests meanwhile, or drop the prefix c
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import wraps
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer.errors import WeightTransferError, describe
@@ -21,7 +25,7 @@ class Reply(NamedTuple):
     value: Any
     refusal: str | None
     changed: set[str]
-    """The parameters that a refused call has written."""
+    """The parameters that a refused call has written, or a checkpoint has replaced whole."""
 
 
 def guarded(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Reply:
@@ -32,8 +36,13 @@ def guarded(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Reply:
     model = worker.model_runner.get_model()
     was_reloading = compat.is_reloading(model)
     value = failure = None
+    replaced: set[str] = set()
     try:
-        value = run_method(worker, method, args, kwargs)
+        if method == "reload_weights" and not args and kwargs.get("weights_iterator") is None:
+            with _reading_checkpoint(worker, kwargs.get("weights_path"), replaced):
+                value = run_method(worker, method, args, kwargs)
+        else:
+            value = run_method(worker, method, args, kwargs)
     except Exception as error:
         failure = error
     if compat.is_reloading(model) and not was_reloading:
@@ -42,4 +51,24 @@ def guarded(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Reply:
         return Reply(None, cause, compat.abort_reload(model, worker.vllm_config, worker.device))
     if failure is not None and not isinstance(failure, WeightTransferError):
         raise failure
-    return Reply(value, str(failure) if failure else None, set())
+    return Reply(value, str(failure) if failure else None, set() if failure else replaced)
+
+
+@contextmanager
+def _reading_checkpoint(worker: Any, path: str | None, replaced: set[str]) -> Iterator[None]:
+    """vLLM's own reload from disk: a wrong path must cost nothing, and a right one repairs."""
+    try:
+        compat.find_checkpoint(worker.vllm_config, path)
+    except Exception as error:
+        raise WeightTransferError(f"{describe(error)}; no weight has changed") from None
+    model = worker.model_runner.get_model()
+    load_weights = model.load_weights
+
+    @wraps(load_weights)
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        names = load_weights(*args, **kwargs)
+        replaced.update(names or ())
+        return names
+
+    with patch.object(model, "load_weights", noting):
+        yield

@@ -83,7 +83,7 @@ class Coordinator:
             self._drop_caches()
         self._everywhere("close")
         self._update = None
-        self._damaged -= update.parameters
+        self.record_repair(update.parameters)
 
     @property
     def half_updated(self) -> bool:
@@ -108,6 +108,9 @@ class Coordinator:
         if parameters:
             self._damaged |= parameters
             self._cause = f"an update broke off ({cause})"
+
+    def record_repair(self, parameters: set[str]) -> None:
+        self._damaged -= parameters
 
     @property
     def _loading(self) -> bool:

@@ -88,6 +88,7 @@ def _unless_refused(coordinator: Coordinator, replies: list[bypass.Reply]) -> li
     if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
         coordinator.record_damage({name for reply in replies for name in reply.changed}, refusal)
         raise WeightTransferError(refusal)
+    coordinator.record_repair(set.intersection(*(reply.changed for reply in replies)))
     return [reply.value for reply in replies]
 
 
