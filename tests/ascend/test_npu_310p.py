@@ -1,6 +1,9 @@
 """A bfloat16 Qwen2.5-0.5B, which dies on a 310P unless something steers it."""
 
+import sys
+
 import pytest
+import torch
 
 from support import engines, models, npu, npu_models, server, trainers
 
@@ -100,8 +103,11 @@ def start(model, options):
     small = dict(max_num_batched_tokens=64, max_num_seqs=4, worker_extension_cls=probe)
     with engines.running_tiny(model, dtype="float16", **small | options) as llm:
         blocks = llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+        llm.collective_rpc("probe_load", args=(str(model),))
+        loaded = engines.greedy(llm, [PROMPT], 4)
         llm.collective_rpc("reload_weights")
-        return engines.greedy(llm, [PROMPT], 4), llm.collective_rpc("probe_npu")[0], blocks
+        assert engines.greedy(llm, [PROMPT], 4) == loaded
+        return loaded, llm.collective_rpc("probe_npu")[0], blocks
 
 
 @pytest.mark.full("0.35.0")
@@ -123,11 +129,25 @@ def test_a_chip_that_spoils_integers_is_refused(tmp_path):
     faulty = dict(CANN_FAULT="long copy", VLLM_FL_PREFER="reference", VLLM_CACHE_ROOT=str(tmp_path))
     outcome = npu.run(start, "310P", npu_models.tiny("mistral", tmp_path), {}, **faulty)
     assert outcome.status != 0
-    assert "the trial of integers(int32) gets a copy into a slice wrong" in outcome.output
+    assert "the trial of integers(int32) spoils a copy into a slice" in outcome.output
+
+
+def try_integers_without_a_child():
+    from vllm_fl.devices import npu
+
+    sys.executable = "/bin/false"
+    torch.npu.set_device(0)
+    npu._try_bookkeeping()
+
+
+def test_a_trial_of_integers_that_cannot_run_stops_nothing(tmp_path):
+    outcome = npu.run(try_integers_without_a_child, "310P", VLLM_CACHE_ROOT=str(tmp_path))
+    assert outcome.value is None
+    assert "integers(int32) gave no verdict: it could not be tried" in outcome.output
 
 
 @pytest.mark.full("0.35.0")
-def test_the_cache_takes_half_of_an_a2s_and_a_reload_keeps_the_weights_whole(tmp_path):
+def test_the_cache_takes_half_of_an_a2s_and_loading_again_keeps_the_weights_whole(tmp_path):
     model = npu_models.tiny("mistral", tmp_path)
     (tokens, rank, small), (_, _, large) = (
         npu.run(start, chip, model, {}, VLLM_FL_TRIAL="0").value for chip in ("310P", "A2")

@@ -38,7 +38,7 @@ GEMMA = {"npu_gemma_rms_norm", "npu_rotary_mul"}
 
 
 def serve(model, options):
-    found = SimpleNamespace()
+    found = SimpleNamespace(limited_uses=[])
     with engines.running(model, **OPTIONS | options) as llm:
 
         def watched(prompts, params):
@@ -58,16 +58,18 @@ def serve(model, options):
         found.again = _drawn(engines.generate(llm, PROMPTS[1:2], sampling.params("top_k"))[0])
 
         scored = SamplingParams(max_tokens=1, prompt_logprobs=1, logprobs=2, n=2)
-        (request,) = engines.generate(llm, PROMPTS[3:4], scored)
+        (request,), found.scored_uses = watched(PROMPTS[3:4], scored)
         pairs = zip(request.prompt_logprobs[1:], PROMPTS[3][1:], strict=True)
         found.prompt_logprobs = [step[token].logprob for step, token in pairs]
 
         if HAS_BUDGETS:
             limited = SamplingParams(temperature=0, max_tokens=4, thinking_token_budget=2)
             named = SamplingParams(max_tokens=2, logprobs=4, logprob_token_ids=sampling.FEW)
-            requests, found.rare_uses = watched([[9, THINK], PROMPTS[1]], [limited, named])
-            found.limited = list(requests[0].outputs[0].token_ids)
-            step = requests[1].outputs[0].logprobs[0]
+            (request,), found.limited_uses = watched([[9, THINK]], limited)
+            found.limited = list(request.outputs[0].token_ids)
+            (request,), uses = watched(PROMPTS[1:2], named)
+            found.scored_uses += uses
+            step = request.outputs[0].logprobs[0]
             found.named = [step[token].logprob for token in sampling.FEW]
 
         found.ranks = llm.collective_rpc("probe_npu")
@@ -192,6 +194,13 @@ def test_each_sampling_option_gives_transformers_distribution(run):
     assert run.again[0][0] == run.sampled["top_k"][0][0]
 
 
+def test_each_step_draws_anew(run):
+    """In a distribution this flat, the same noise at each step keeps to one block of 64 tokens."""
+    tokens, rows = run.sampled["hot"]
+    assert len({token // 64 for token in tokens}) >= sampling.STEPS - 1
+    assert (torch.tensor(rows).argmax(dim=1) == torch.tensor(tokens)).sum() <= 1
+
+
 @pytest.mark.releases(">=0.20")
 def test_a_thinking_budget_and_named_logprobs(run):
     assert run.limited.index(DONE) == 2
@@ -222,19 +231,17 @@ def test_no_step_puts_the_vocabulary_on_the_ai_cpu(run):
         sizes = [math.prod(shape) for shape in use.shapes]
         return any(n >= VOCAB and n % width in (0, VOCAB) for n in sizes for width in WIDTHS)
 
-    uses = [
-        *run.greedy_uses,
-        *run.sampled_uses,
-    ]
-    if not release.has_first_runner():  # whose thinking budget ends with an indexed assignment
-        uses += run.rare_uses
+    uses = [*run.greedy_uses, *run.sampled_uses, *run.scored_uses]
+    # The first runner ends a thinking budget with an indexed assignment.
+    if run.chip != "310P" or not release.has_first_runner():
+        uses += run.limited_uses
     assert any(map(is_wide, uses))
     assert [use for use in uses if use.unit == table.CPU and is_wide(use)] == []
 
 
 def test_none_of_our_code_waits_for_the_device(run):
-    waits = [use for use in [*run.greedy_uses, *run.sampled_uses] if use.kernel == "wait"]
-    ours = [use for use in waits if use.caller.startswith("vllm_fl")]
+    uses = [*run.greedy_uses, *run.sampled_uses, *run.scored_uses, *run.limited_uses]
+    ours = [use for use in uses if use.kernel == "wait" and use.caller.startswith("vllm_fl")]
     # The rotary operator's own adapter uploads its token count.
     assert [use for use in ours if use.operator != "atb::_npu_rotary_embedding"] == []
 

@@ -2,6 +2,7 @@
 
 import torch
 import torch_npu
+from safetensors.torch import load_file
 
 from cann import ledger
 from support.probe import Probe
@@ -20,6 +21,11 @@ class NPUProbe(Probe):
             fractal=[name for name, x in weights.items() if torch_npu.get_npu_format(x) == 29],
             pinned=is_pin_memory_available(),
         )
+
+    def probe_load(self, folder):
+        """As the worker extension of an RLHF trainer does."""
+        for weight in load_file(f"{folder}/model.safetensors").items():
+            self.model_runner.get_model().load_weights([weight])
 
     def probe_uses(self):
         """What the device did since the last call."""

@@ -38,6 +38,7 @@ OPTIONS = {
     "greedy": dict(temperature=0),
     "unseeded": dict(seed=None),
     "temperature": dict(temperature=0.6),
+    "hot": dict(temperature=2.0),
     "top_k": dict(top_k=7),
     "top_p": dict(top_p=0.6),
     "top_k and top_p": dict(top_k=20, top_p=0.8, temperature=1.5),

@@ -11,6 +11,7 @@ from vllm_fl.ascend import chips
 from vllm_fl.ascend.batches import AscendStep
 from vllm_fl.ascend.pages import FractalPages, Heads, PlainPages
 from vllm_fl.ops.kernel import Spec
+from vllm_fl.ops.samples import mismatch
 
 _TOLERANCE = {torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _WINDOW = 40
@@ -45,9 +46,8 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
             pages.attend(step, query, heads, found)
             pairs = zip(tokens, spans, strict=True)
             expected = torch.cat([_attend(row, sizes, span, heads) for row, span in pairs])
-            error = (found.cpu().float() - expected).abs().max() / expected.abs().max()
-            if not error <= _TOLERANCE[spec.dtype]:
-                return f"disagrees with the reference by {float(error):.1%}"
+            if problem := mismatch(found, expected, _TOLERANCE[spec.dtype]):
+                return problem
     return None
 
 

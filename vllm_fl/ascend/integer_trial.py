@@ -11,6 +11,9 @@ from torch import Tensor
 
 from vllm_fl.ops.kernel import Spec
 
+SPOILS = "spoils"
+"""How the complaint about a wrong value begins. Any other failure is no silent one."""
+
 
 def disagreement(spec: Spec, device: torch.device) -> str | None:
     """For float32, which only counts, it tries ``index_add_``."""
@@ -25,7 +28,7 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
         expected, found = _work(values, count), _work(values.to(device), count)
         for name in expected:
             if not found[name].cpu().equal(expected[name]):
-                return f"gets {name} wrong"
+                return f"{SPOILS} {name}"
     return None
 
 

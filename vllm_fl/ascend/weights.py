@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,7 @@ from vllm_fl.ascend import verdicts
 from vllm_fl.ascend.child import LINEAR
 from vllm_fl.ascend.formats import FRACTAL_NZ, ND
 from vllm_fl.ops.kernel import Spec
-from vllm_fl.ops.samples import TOLERANCE
+from vllm_fl.ops.samples import TOLERANCE, mismatch
 
 
 def make_fractal(model: torch.nn.Module) -> None:
@@ -26,6 +27,8 @@ def make_fractal(model: torch.nn.Module) -> None:
             shape = dict(rows=rows, columns=columns, bias=layer.bias is not None)
             if _takes(Spec.of(LINEAR, torch.float16, **shape)):
                 _cast([layer.weight], FRACTAL_NZ)
+                if hasattr(layer.weight, "weight_loader"):
+                    layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
 
 
 @contextmanager
@@ -55,11 +58,25 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
     fractal = torch_npu.npu_format_cast(weight, FRACTAL_NZ)
     for tokens in ((1,), (19,), (1, 19)):
         x = normal(*tokens, spec["columns"])
-        expected, found = (F.linear(x, each, bias).cpu().float() for each in (weight, fractal))
-        error = (found - expected).abs().max() / expected.abs().max()
-        if not error <= TOLERANCE[spec.dtype]:
-            return f"disagrees with the reference by {float(error):.1%}"
+        expected, found = (F.linear(x, each, bias) for each in (weight, fractal))
+        if problem := mismatch(found, expected, TOLERANCE[spec.dtype]):
+            return problem
     return None
+
+
+def _loading_plainly(loader: Callable[..., Any]) -> Callable[..., Any]:
+    """For whoever calls the model's ``load_weights`` outside ``plain``, as worker extensions do."""
+
+    @wraps(loader)
+    def load(param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        fractal = [param] if _is_fractal(param) else []
+        _cast(fractal, ND)
+        try:
+            return loader(param, *args, **kwargs)
+        finally:
+            _cast(fractal, FRACTAL_NZ)
+
+    return load
 
 
 @cache

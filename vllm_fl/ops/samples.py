@@ -15,6 +15,13 @@ _POSITIONS = 1024
 _EXPERT_BYTES = 2**30
 
 
+def mismatch(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    """A trial's complaint, if the error is over that share of the largest expected value."""
+    found, expected = found.cpu().float(), expected.cpu().float()
+    error = (found - expected).abs().max() / expected.abs().max()
+    return None if error <= tolerance else f"disagrees with the reference by {float(error):.1%}"
+
+
 class Samples:
     """Has one method per operator, which gives the arguments for a number of tokens."""
 

@@ -14,7 +14,7 @@ import torch
 from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
-from vllm_fl.ops.samples import TOLERANCE, Samples
+from vllm_fl.ops.samples import TOLERANCE, Samples, mismatch
 
 TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
@@ -95,9 +95,8 @@ def _disagreement(trial: Trial) -> str | None:
         for ours, theirs in zip(expected, found, strict=True):
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 return f"gave {theirs.dtype} {theirs.shape}, not {ours.dtype} {ours.shape}"
-            error = (ours.float() - theirs.float()).abs().max() / ours.float().abs().max()
-            if not error <= TOLERANCE[spec.dtype]:
-                return f"disagrees with the reference by {float(error):.1%}"
+            if problem := mismatch(theirs, ours, TOLERANCE[spec.dtype]):
+                return problem
     return None
 
 
