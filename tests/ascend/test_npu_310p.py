@@ -91,7 +91,11 @@ def test_vllm_serve_answers_with_no_flag(tmp_path, chip):
     trainers.add_tokenizer(model)
     with server.serving(model, log=log, python=npu.python(), **variables) as http:
         (choice,) = http.post("/v1/completions", json=body).json()["choices"]
-    assert [choice["token_ids"]] == models.Reference(model).greedy([PROMPT], 4)
+    answer = choice["token_ids"]
+    logits = models.Reference(model).logits(PROMPT + answer)[len(PROMPT) - 1 : -1]
+    gaps = logits.amax(dim=1) - logits[range(4), answer]
+    # The A2 computes in bfloat16, whose logits are 1/32 apart here, so a near tie may turn.
+    assert gaps.max() <= (0.1 if chip == "A2" else 0)
     npu.assert_reviewed(npu.uses(noted), chip)
     assert "is dropped" not in log.read_text()
     if chip == "310P":

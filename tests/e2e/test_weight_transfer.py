@@ -394,6 +394,7 @@ def test_a_reload_from_disk_repairs_and_a_wrong_path_costs_nothing(live, tmp_pat
     def reload(path):
         live.target.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
 
+    assert_update_lands(live)  # so that a weight which the reload drops shows
     before = live.tokens()
     with pytest.raises(Exception, match=r"Cannot find any model weights.*no weight has changed"):
         reload(tmp_path)

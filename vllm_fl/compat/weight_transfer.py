@@ -44,9 +44,14 @@ def updates_are_framed() -> bool:
     return hasattr(EngineClient, "start_weight_update")
 
 
-def start_reload(model: torch.nn.Module) -> None:
+def drop_stale_loaders(model: torch.nn.Module) -> None:
+    """Call it before any loading outside an open reload."""
     for parameter in model.parameters():
         _loading_at_once(parameter)
+
+
+def start_reload(model: torch.nn.Module) -> None:
+    drop_stale_loaders(model)
     reload = _reload()
     (getattr(reload, "start_reload", None) or reload.initialize_layerwise_reload)(model)
 

@@ -35,6 +35,8 @@ def guarded(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> Reply:
     worker.weight_transfer_engine.barred = True
     model = worker.model_runner.get_model()
     was_reloading = compat.is_reloading(model)
+    if not was_reloading:
+        compat.drop_stale_loaders(model)
     value = failure = None
     replaced: set[str] = set()
     try:
