@@ -17,8 +17,8 @@ from pathlib import Path
 
 from _loopback import LOOPBACK
 
+from patchkit._static.files.trees import module_name
 from patchkit._static.sources import find_releases
-from patchkit._static.trees import module_name
 
 PATCHES, ROUNDS = 50, 3
 FOLDERS = ("vllm/v1", "vllm/model_executor/layers", "vllm/distributed", "vllm/config")
@@ -30,7 +30,7 @@ DRIFT = """
 import ast, hashlib, inspect, json, time
 from bench_patches import PATCHES
 start = time.process_time()
-from patchkit._checks.live import check_drift
+from patchkit._runtime.applying.checks import check_drift
 assert not any(check_drift(PATCHES, patch) for patch in PATCHES)
 print(time.process_time() - start)
 """

@@ -15,7 +15,7 @@ from typing import Any
 
 from patchkit._declare import Patch, PatchSet, Phase
 from patchkit._runtime.engine import Engine, active_engines
-from patchkit._runtime.report import Status
+from patchkit._runtime.reporting.report import Status
 
 __all__ = ["applied", "no_leaks"]
 

@@ -14,7 +14,7 @@ from patchkit._checks.signatures import Parameters, mismatches
 from patchkit._declare import Target
 
 
-class Landing(NamedTuple):
+class Candidate(NamedTuple):
     """A callable about to be put in a slot."""
 
     target: Target
@@ -41,44 +41,44 @@ class Landing(NamedTuple):
         return self.new.form
 
 
-def check_signature(landing: Landing) -> Iterator[Finding]:
+def check_signature(candidate: Candidate) -> Iterator[Finding]:
     """The new callable must take every call that the original takes."""
-    original, new = landing.original, landing.new
-    if original is None or (original.form == "property") != (landing.form == "property"):
+    original, new = candidate.original, candidate.new
+    if original is None or (original.form == "property") != (candidate.form == "property"):
         return
-    problems = [*_async_problems(landing, original), *_parameter_problems(landing, original)]
+    problems = [*_async_problems(candidate, original), *_parameter_problems(candidate, original)]
     if problems:
         certain = original.exact and new.exact
         yield Finding(
             Kind.SIGNATURE,
-            f"{landing.subject} does not fit {landing.target.qualname} in {landing.host}"
+            f"{candidate.subject} does not fit {candidate.target.qualname} in {candidate.host}"
             f"{'' if certain else ', unless a decorator or a base class changes either'}: "
             f"it {', and '.join(problems)}",
             certain,
         )
 
 
-def _async_problems(landing: Landing, original: Routine) -> Iterator[str]:
-    if landing.new.is_async and not original.is_async:
+def _async_problems(candidate: Candidate, original: Routine) -> Iterator[str]:
+    if candidate.new.is_async and not original.is_async:
         yield "is async, which the original is not"
     # A plain hook may hand on the original's coroutine.
-    elif original.is_async and not landing.new.is_async and not landing.is_hook:
+    elif original.is_async and not candidate.new.is_async and not candidate.is_hook:
         yield "is not async, as the original is"
 
 
-def _parameter_problems(landing: Landing, original: Routine) -> list[str]:
-    if original.signature is None or landing.new.signature is None:
+def _parameter_problems(candidate: Candidate, original: Routine) -> list[str]:
+    if original.signature is None or candidate.new.signature is None:
         return []
-    in_class = landing.owner is not None
+    in_class = candidate.owner is not None
     wanted = Parameters(original.signature, _bound(original.form, in_class))
-    supplied = _bound(landing.form, in_class)
-    if landing.is_hook:
+    supplied = _bound(candidate.form, in_class)
+    if candidate.is_hook:
         # A hook is handed the original, and then the instance unless the original is a class.
         instance = 0 if original.form == "class" else supplied
-        supplied = 1 + instance + (landing.new.form == "class")
-    offered = Parameters(landing.new.signature, supplied)
+        supplied = 1 + instance + (candidate.new.form == "class")
+    offered = Parameters(candidate.new.signature, supplied)
     if not offered.can_bind:
-        first = ["the original", "the instance"] if landing.is_hook else ["the instance"]
+        first = ["the original", "the instance"] if candidate.is_hook else ["the instance"]
         return [f"has no parameter for {' and '.join(first[:supplied])}"]
     return [] if wanted.only_forwards else mismatches(wanted, offered)
 
@@ -89,34 +89,34 @@ def _bound(form: Form, in_class: bool) -> int:
 
 
 def check_attributes(
-    landing: Landing, added: Collection[str], neighbours: Callable[[], Iterable[CodeType]]
+    candidate: Candidate, added: Collection[str], neighbours: Callable[[], Iterable[CodeType]]
 ) -> Iterator[Finding]:
     """Whatever a method reads from ``self`` must be there.
 
     ``added`` holds the targets that other patches add. ``neighbours`` gives the code of the
     method's own module, where a hook on ``__init__`` may set what the method reads.
     """
-    owner, code = landing.owner, landing.new.code
-    if owner is None or code is None or landing.form in ("staticmethod", "class"):
+    owner, code = candidate.owner, candidate.new.code
+    if owner is None or code is None or candidate.form in ("staticmethod", "class"):
         return
-    position = int(landing.is_hook)
+    position = int(candidate.is_hook)
     # By name alone, since the patch that adds it may reach the class or a base by another path.
     members = {t.name for t in map(Target.parse, added) if len(t.path) > 1 and not t.is_entry}
     use = self_use(code, position)
     for name in use.needs:
-        if name == landing.target.name or name in members:
+        if name == candidate.target.name or name in members:
             continue
         provided = owner.provides(name)
         if provided is None and name in use.calls and name.startswith("_"):
             provided = False if owner.lacks_private_method(name) else None
         if provided or any(stores(neighbour, name) for neighbour in neighbours()):
             continue
-        reads = f"{landing.subject} reads {code.co_varnames[position]}.{name}"
+        reads = f"{candidate.subject} reads {code.co_varnames[position]}.{name}"
         if provided is None:
-            doubt = f"{reads}, which the source of {owner.name} does not show in {landing.host}"
+            doubt = f"{reads}, which the source of {owner.name} does not show in {candidate.host}"
             yield Finding(Kind.MISSING_ATTRIBUTE, doubt, certain=False)
         else:
-            lacks = f"{reads}, which {owner.name} lacks in {landing.host}"
+            lacks = f"{reads}, which {owner.name} lacks in {candidate.host}"
             hint = nearest(name, owner.attributes())
             yield Finding(Kind.MISSING_ATTRIBUTE, with_hint(lacks, hint))
 

@@ -14,13 +14,13 @@ from patchkit._errors import UsageError
 from patchkit._static.audit.emit import declarations
 from patchkit._static.audit.judge import audit
 from patchkit._static.audit.project import scan_project
-from patchkit._static.audit.rows import Outcome, Row
-from patchkit._static.gate.results import Verdict
-from patchkit._static.reading import host_packages
+from patchkit._static.audit.rows import Judgement, Row
+from patchkit._static.gate.results import GateVerdict
 from patchkit._static.report.cells import tally
 from patchkit._static.report.github import annotation
 from patchkit._static.report.terminal import paint
 from patchkit._static.sources import Release, find_releases
+from patchkit._static.symbols.releases import host_packages
 
 _STDOUT = "-"
 
@@ -91,7 +91,7 @@ def _emit(rows: Sequence[Row], args: argparse.Namespace) -> None:
     say(f"wrote {args.emit}")
 
 
-def _entry(row: Row, outcome: Outcome) -> dict[str, object]:
+def _entry(row: Row, outcome: Judgement) -> dict[str, object]:
     return {
         "file": row.file,
         "line": row.site.line,
@@ -103,8 +103,8 @@ def _entry(row: Row, outcome: Outcome) -> dict[str, object]:
     }
 
 
-def _notable(rows: Sequence[Row], everything: bool = False) -> Iterator[tuple[Row, Outcome]]:
-    wanted = set(Verdict) if everything else {Verdict.BROKEN, Verdict.UNKNOWN}
+def _notable(rows: Sequence[Row], everything: bool = False) -> Iterator[tuple[Row, Judgement]]:
+    wanted = set(GateVerdict) if everything else {GateVerdict.BROKEN, GateVerdict.UNKNOWN}
     return ((row, o) for row in rows for o in row.outcomes if o.verdict in wanted)
 
 

@@ -9,10 +9,10 @@ from patchkit._cli.against import add_against, add_lock, say, sets_of_one_host
 from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
+from patchkit._static.files.lockfile import Lock, read_lock
 from patchkit._static.gate.advice import advise
 from patchkit._static.gate.check import check_set
 from patchkit._static.gate.results import Matrix, Result
-from patchkit._static.lockfile import Lock, read_lock
 from patchkit._static.report import github, markdown, page, terminal
 from patchkit._static.sources import find_releases
 

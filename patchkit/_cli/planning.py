@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from patchkit._declare import Host, Patch, PatchSet, Replace, Target
 from patchkit._errors import UsageError
 from patchkit._plan import Decision, Settings, Verdict, find_host, make_plan
-from patchkit._plan.doubts import warn_of_doubts
+from patchkit._plan.input_warnings import warn_of_doubts
 
 
 @dataclass(frozen=True)

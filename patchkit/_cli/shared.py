@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 
 from patchkit._declare import PatchSet, Ref
 from patchkit._errors import UsageError
-from patchkit._plan.doubts import ENTRY_POINT_GROUP, installed_sets
+from patchkit._plan.input_warnings import ENTRY_POINT_GROUP, installed_sets
 
 EXIT_OK = 0
 EXIT_FINDINGS = 1

@@ -11,7 +11,7 @@ from itertools import combinations
 from patchkit import _status_files as files
 from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, load_sets, print_json, print_table
 from patchkit._errors import UsageError
-from patchkit._runtime.report import Status
+from patchkit._runtime.reporting.report import Status
 
 
 @dataclass(frozen=True)

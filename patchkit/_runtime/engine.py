@@ -12,15 +12,15 @@ from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Phase
 from patchkit._errors import RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Decision, Settings, Verdict, digest, find_host, make_plan
-from patchkit._plan.doubts import warn_of_doubts
-from patchkit._runtime.copies import rebind_copies
-from patchkit._runtime.landing import Setting
-from patchkit._runtime.lifecycle import Changes, Lifecycle
+from patchkit._plan.input_warnings import warn_of_doubts
+from patchkit._runtime.applying.lifecycle import Changes, Lifecycle
+from patchkit._runtime.applying.prepare import Setting
+from patchkit._runtime.applying.progress import Progress
+from patchkit._runtime.copies.rebind import rebind_copies
+from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK
-from patchkit._runtime.progress import Progress
-from patchkit._runtime.publish import Publisher
-from patchkit._runtime.report import Outcome, Report, Status
-from patchkit._runtime.watcher import WATCHER
+from patchkit._runtime.reporting.publish import Publisher
+from patchkit._runtime.reporting.report import Outcome, Report, Status
 
 _log = get_logger("patchkit")
 _numbers = itertools.count()

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 LOCK = threading.RLock()
 
-_LOADED_ON_FIRST_USE = ("structlog", "wrapt", "patchkit._checks.live")
+_LOADED_ON_FIRST_USE = ("structlog", "wrapt", "patchkit._runtime.applying.checks")
 
 
 def _before_fork() -> None:

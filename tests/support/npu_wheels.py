@@ -5,7 +5,7 @@ import json
 import re
 import zipfile
 
-from patchkit._static.storage import cache_folder, written_atomically
+from patchkit._static.files.storage import cache_folder, written_atomically
 from support import published
 
 # The libraries hold each schema as the string that they register it with.

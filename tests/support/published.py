@@ -9,10 +9,10 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from patchkit._static.files.storage import cache_folder, written_atomically
 from patchkit._static.sources.client import Client
 from patchkit._static.sources.configuration import read_settings
 from patchkit._static.sources.index import links_at, local_path
-from patchkit._static.storage import cache_folder, written_atomically
 
 
 def wheel(project, version):

@@ -18,13 +18,13 @@ from types import FunctionType, ModuleType
 from patchkit import Patch, Replace
 from patchkit._checks import objects, rules
 from patchkit._checks.bytecode import nested, self_use
-from patchkit._checks.live import check_landing
 from patchkit._declare import Target
-from patchkit._static import classes
-from patchkit._static.excerpt import excerpt
-from patchkit._static.fingerprint import fingerprint
-from patchkit._static.reading import read
+from patchkit._runtime.applying.checks import check_landing
+from patchkit._static.parsing.excerpt import excerpt
+from patchkit._static.parsing.fingerprint import fingerprint
 from patchkit._static.sources import find_releases
+from patchkit._static.symbols import classes
+from patchkit._static.symbols.releases import read
 
 ENTRANCES = (
     "vllm.entrypoints.llm",
@@ -121,8 +121,11 @@ def try_copies_on_source(found_methods, facts):
         found = facts.find(target)
         new = objects.routine_of(copy_of(member, function, function.__code__))
         original = classes.routine_of(facts.resolver, found)
-        landing = rules.Landing(target, "vllm", new, original, facts.owner(target))
-        findings = [*rules.check_signature(landing), *rules.check_attributes(landing, (), tuple)]
+        candidate = rules.Candidate(target, "vllm", new, original, facts.owner(target))
+        findings = [
+            *rules.check_signature(candidate),
+            *rules.check_attributes(candidate, (), tuple),
+        ]
         alarms += [finding.message for finding in findings if finding.certain]
         if statement := excerpt(facts.resolver.module(target.module).text, target.path):
             excerpts += 1

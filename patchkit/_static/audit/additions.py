@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from patchkit._declare import Target
-from patchkit._static.audit.rows import Outcome, Row
-from patchkit._static.gate.results import Verdict
+from patchkit._static.audit.rows import Judgement, Row
+from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.names import spelling
 from patchkit._static.plugin.sites import Site
 
@@ -37,7 +37,7 @@ def spare_additions(rows: Collection[Row], own_attributes: Collection[str]) -> N
             row.outcomes = [_spared(row, o) if _is_new(row, o) else o for o in row.outcomes]
 
 
-def _is_new(row: Row, outcome: Outcome) -> bool:
+def _is_new(row: Row, outcome: Judgement) -> bool:
     older = row.outcomes[: row.outcomes.index(outcome)]
     return outcome.adds and row.site.kind == "patch" and not any(o.present for o in older)
 
@@ -53,6 +53,6 @@ def _class_of(row: Row) -> tuple[str, Target]:
     return row.file, Target(row.target.module, row.target.owner_path)
 
 
-def _spared(row: Row, outcome: Outcome) -> Outcome:
+def _spared(row: Row, outcome: Judgement) -> Judgement:
     message = f"{outcome.release} has no {row.target}, so this adds it, which may be meant"
-    return outcome._replace(verdict=Verdict.UNKNOWN, message=message)
+    return outcome._replace(verdict=GateVerdict.UNKNOWN, message=message)

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from patchkit._declare import Target
 from patchkit._declare.target import is_dotted_name
 from patchkit._static.audit.rows import Row
-from patchkit._static.gate.results import Verdict
+from patchkit._static.gate.results import GateVerdict
+from patchkit._static.parsing.syntax import dotted
 from patchkit._static.plugin.names import spelling
 from patchkit._static.plugin.sites import Site
-from patchkit._static.syntax import dotted
 
 _HEADER = '''"""Starter declarations, written by `patchkit audit`.
 
@@ -21,7 +21,7 @@ For each patch: say why it is needed, then delete the hand-made one, because imp
 that a Ref names would apply that too.
 """
 '''
-_WORKS = (Verdict.OK, Verdict.UNKNOWN)
+_WORKS = (GateVerdict.OK, GateVerdict.UNKNOWN)
 
 
 def declarations(rows: Sequence[Row], name: str, host: str) -> str:
@@ -72,7 +72,7 @@ def _change(row: Row) -> str | None:
         )
     value = _value(site)
     is_new = all(outcome.present is False for outcome in row.outcomes)
-    adds = is_new and not any(outcome.verdict is Verdict.BROKEN for outcome in row.outcomes)
+    adds = is_new and not any(outcome.verdict is GateVerdict.BROKEN for outcome in row.outcomes)
     return f"{'Add' if adds else 'Replace'}({value})" if value else None
 
 

@@ -9,15 +9,15 @@ from patchkit._checks.hints import with_hint
 from patchkit._declare import AliasModule, Host, Patch, Target, in_range
 from patchkit._static.audit.additions import blind_writes, spare_additions
 from patchkit._static.audit.project import ImportRoot
-from patchkit._static.audit.rows import Outcome, Row
-from patchkit._static.classes import node_routine, routine_of
+from patchkit._static.audit.rows import Judgement, Row
 from patchkit._static.gate.replacements import named_symbol
-from patchkit._static.gate.results import Verdict
+from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.reach import Exposure, Reach, entry_points, exposure_of
 from patchkit._static.plugin.sites import Site, Unit
-from patchkit._static.reading import read
-from patchkit._static.source import SourceFacts
 from patchkit._static.sources import Release
+from patchkit._static.symbols.classes import node_routine, routine_of
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.releases import read
 
 
 def audit(
@@ -51,7 +51,7 @@ def _worth_showing(rows: Collection[Row]) -> Iterator[Row]:
     seen = {(row.file, row.target) for row in rows if row.site.how == "import"}
     reads = [row for row in rows if row.site.how == "attribute"]
     shown = set()
-    for verdict in (Verdict.BROKEN, Verdict.UNKNOWN):
+    for verdict in (GateVerdict.BROKEN, GateVerdict.UNKNOWN):
         for row in reads:
             fails = any(o.verdict is verdict and o.present is False for o in row.outcomes)
             if fails and (row.file, row.target) not in seen:
@@ -108,25 +108,25 @@ class _Judge:
             target = inner
         return target
 
-    def outcome(self, site: Site, target: Target | None) -> Outcome:
+    def outcome(self, site: Site, target: Target | None) -> Judgement:
         release, exposure = self._release, self.exposures[site]
         if target is None or exposure is Exposure.NEVER_RUNS:
             present = self._facts.find(target).exists if target else None
-            return Outcome(release, Verdict.OUT_OF_RANGE, present=present)
+            return Judgement(release, GateVerdict.OUT_OF_RANGE, present=present)
         found = self._facts.find(target)
         present = found.exists or self._facts.exists(target)
         if present:
             return self._fit(site, target)
         if site.how == "module":
             message = f"{release} has no {target}, so this provides it"
-            return Outcome(release, Verdict.OK, message, present)
+            return Judgement(release, GateVerdict.OK, message, present)
         if site.kind == "import" and rules.is_added(target, self._provided):
-            return Outcome(release, Verdict.OK, "the plugin provides it", present)
+            return Judgement(release, GateVerdict.OK, "the plugin provides it", present)
         if present is None:
-            return Outcome(release, Verdict.UNKNOWN, found.doubt)
+            return Judgement(release, GateVerdict.UNKNOWN, found.doubt)
         if self._may_be_installed(site, target):
             message = f"{release} has no {target.module}, but the plugin may put it in sys.modules"
-            return Outcome(release, Verdict.UNKNOWN, message, present)
+            return Judgement(release, GateVerdict.UNKNOWN, message, present)
         return self._missing(site, target)
 
     def _may_be_installed(self, site: Site, target: Target) -> bool:
@@ -138,38 +138,40 @@ class _Judge:
         is_spelt = any(spelling in scan.module.text for scan in others for spelling in spellings)
         return is_spelt and any(scan.installs_unnamed_modules for scan in self._root.scans)
 
-    def _missing(self, site: Site, target: Target) -> Outcome:
+    def _missing(self, site: Site, target: Target) -> Judgement:
         message = f"{self._release} has no {target}"
         if self.exposures[site] is Exposure.HANDLED:
             message += ", and the code allows for that"
-            return Outcome(self._release, Verdict.OUT_OF_RANGE, message, present=False)
+            return Judgement(self._release, GateVerdict.OUT_OF_RANGE, message, present=False)
         holder = Target(target.module, target.owner_path)
         adds = str(target) in self._provided and bool(self._facts.exists(holder))
         message = with_hint(message, self._facts.hint(target))
         return self._trouble(site, message, certain=True)._replace(present=False, adds=adds)
 
-    def _fit(self, site: Site, target: Target) -> Outcome:
+    def _fit(self, site: Site, target: Target) -> Judgement:
         """Whether the function that a site installs takes the calls and finds what it reads."""
         plugin, facts = self._root.plugin.facts, self._facts
         new = node_routine(site.function, site.module.path) if site.function else None
         if site.source and plugin.covers(site.source):
             new = routine_of(plugin.resolver, plugin.find(site.source), with_code=True)
         if new is None:
-            return Outcome(self._release, Verdict.OK, present=True)
+            return Judgement(self._release, GateVerdict.OK, present=True)
         original = routine_of(facts.resolver, facts.find(target))
-        landing = rules.Landing(target, str(self._release), new, original, facts.owner(target))
+        candidate = rules.Candidate(target, str(self._release), new, original, facts.owner(target))
         findings = [
-            *rules.check_signature(landing),
-            *rules.check_attributes(landing, self._provided, lambda: [site.module.code]),
+            *rules.check_signature(candidate),
+            *rules.check_attributes(candidate, self._provided, lambda: [site.module.code]),
         ]
         if not findings:
-            return Outcome(self._release, Verdict.OK, present=True)
+            return Judgement(self._release, GateVerdict.OK, present=True)
         certain = [finding for finding in findings if finding.certain]
         message = "; ".join(finding.message for finding in certain or findings)
         return self._trouble(site, message, bool(certain))._replace(present=True)
 
-    def _trouble(self, site: Site, message: str, certain: bool) -> Outcome:
+    def _trouble(self, site: Site, message: str, certain: bool) -> Judgement:
         if self.exposures[site] is Exposure.MAY_FAIL:
             message += " (under a condition that cannot be decided)"
             certain = False
-        return Outcome(self._release, Verdict.BROKEN if certain else Verdict.UNKNOWN, message)
+        return Judgement(
+            self._release, GateVerdict.BROKEN if certain else GateVerdict.UNKNOWN, message
+        )

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from patchkit._errors import UsageError
+from patchkit._static.files.trees import Folder, Tree, module_name
 from patchkit._static.plugin.reach import Plugin
 from patchkit._static.plugin.scanner import Owns
 from patchkit._static.plugin.sites import Scan
 from patchkit._static.sources.archives import open_archive
-from patchkit._static.trees import Folder, Tree, module_name
 
 _NOT_SOURCE = frozenset({"__pycache__", "node_modules", "site-packages"})
 

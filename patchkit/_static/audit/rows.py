@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from patchkit._declare import Target
-from patchkit._static.gate.results import Verdict
+from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.sites import Site
 from patchkit._static.sources import Release
 
 
-class Outcome(NamedTuple):
+class Judgement(NamedTuple):
     release: Release
-    verdict: Verdict
+    verdict: GateVerdict
     message: str = ""
     present: bool | None = None
     """Whether the release has the target."""
@@ -27,4 +27,4 @@ class Row:
     site: Site
     file: str
     target: Target
-    outcomes: list[Outcome]
+    outcomes: list[Judgement]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from patchkit._static.gate.results import Matrix, Result, Verdict
+from patchkit._static.gate.results import GateVerdict, Matrix, Result
 
 
 class Advice(NamedTuple):
@@ -19,7 +19,7 @@ def advise(matrix: Matrix) -> Iterator[Advice]:
     for id, row in matrix.rows.items():
         declared = matrix.patch_set[id].versions
         named = f"its range ({declared or 'any'})"
-        if broken := _labels([r for r in row if r.verdict is Verdict.BROKEN]):
+        if broken := _labels([r for r in row if r.verdict is GateVerdict.BROKEN]):
             message = f"{named} is too wide: it is broken on {matrix.spell(broken)}{_bounds(row)}"
             yield Advice(id, "too-wide", broken, message)
         if fitting := _labels([r for r in row if _would_fit(r, matrix)]):
@@ -48,7 +48,7 @@ def _would_fit(result: Result, matrix: Matrix) -> bool:
 def _bounds(row: list[Result]) -> str:
     """The limits that would leave out the broken releases, where they lie at the ends."""
     checked = [result for result in row if result.applies and result.release.number]
-    sound = [index for index, r in enumerate(checked) if r.verdict is not Verdict.BROKEN]
+    sound = [index for index, r in enumerate(checked) if r.verdict is not GateVerdict.BROKEN]
     if not sound or sound[-1] - sound[0] >= len(sound):
         return ""
     limits = [f">={checked[sound[0]].release.number}"] if sound[0] else []

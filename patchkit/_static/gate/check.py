@@ -9,18 +9,18 @@ from patchkit._checks import rules
 from patchkit._checks.findings import Finding, Kind
 from patchkit._checks.hints import with_hint
 from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Target, Wrap, in_range
-from patchkit._static.classes import routine_of
+from patchkit._static.files.lockfile import Lock
 from patchkit._static.gate.drift import Drift
-from patchkit._static.gate.replacements import Replacements
+from patchkit._static.gate.replacements import ReplacementReader
 from patchkit._static.gate.results import Matrix, Result
-from patchkit._static.lockfile import Lock
-from patchkit._static.reading import host_packages, read
-from patchkit._static.source import SourceFacts
 from patchkit._static.sources import Release, Say
+from patchkit._static.symbols.classes import routine_of
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.releases import host_packages, read
 
 
 def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say) -> Matrix:
-    replacements, drift = Replacements(host_packages(releases)), Drift(releases, say)
+    replacements, drift = ReplacementReader(host_packages(releases)), Drift(releases, say)
     rows: dict[str, list[Result]] = {patch.id: [] for patch in patch_set}
     for release in releases:
         with read(release) as facts:
@@ -38,7 +38,11 @@ class _Checker:
     """Checks patches against one release."""
 
     def __init__(
-        self, patch_set: PatchSet, release: Release, facts: SourceFacts, replacements: Replacements
+        self,
+        patch_set: PatchSet,
+        release: Release,
+        facts: SourceFacts,
+        replacements: ReplacementReader,
     ) -> None:
         self._release, self._facts, self._replacements = release, facts, replacements
         self._adders = [
@@ -94,7 +98,7 @@ class _Checker:
         host = Host(self._release.host, self._release.version)
         replacement = self._replacements.read(patch, host, facts, added)
         if target and replacement.routine:
-            landing = rules.Landing(
+            candidate = rules.Candidate(
                 target,
                 label,
                 replacement.routine,
@@ -102,8 +106,8 @@ class _Checker:
                 facts.owner(target),
                 is_hook=isinstance(patch.change, Wrap),
             )
-            yield from rules.check_signature(landing)
+            yield from rules.check_signature(candidate)
             neighbours = cache(lambda: list(replacement.neighbours))
-            yield from rules.check_attributes(landing, added, neighbours)
+            yield from rules.check_attributes(candidate, added, neighbours)
         yield from rules.check_uses(patch.used_targets, facts, added, label)
         yield from replacement.findings

@@ -12,11 +12,11 @@ from packaging.version import Version
 from patchkit._checks.findings import Finding, Kind
 from patchkit._declare import Patch, Target, release_of
 from patchkit._errors import UsageError
-from patchkit._static.lockfile import Records, reviewed_symbols
-from patchkit._static.source import Body, SourceFacts
+from patchkit._static.files.lockfile import Records, reviewed_symbols
+from patchkit._static.files.storage import keep_body, kept_body
 from patchkit._static.sources import Release, Say
 from patchkit._static.sources.fetch import index_releases
-from patchkit._static.storage import keep_body, kept_body
+from patchkit._static.symbols.facts import Body, SourceFacts
 
 
 def first_body(places: Sequence[Target], facts: SourceFacts) -> tuple[Target, Body] | None:

@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 from patchkit._checks.hints import with_hint
 from patchkit._declare import Patch, PatchSet, Target, in_range
 from patchkit._errors import UsageError
+from patchkit._static.files.lockfile import Lock, Records, read_lock, reviewed_symbols
+from patchkit._static.files.storage import keep_body, written_atomically
 from patchkit._static.gate.drift import first_body
-from patchkit._static.lockfile import Lock, Records, read_lock, reviewed_symbols
-from patchkit._static.reading import read
-from patchkit._static.source import SourceFacts
 from patchkit._static.sources import Release
-from patchkit._static.storage import keep_body, written_atomically
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.releases import read
 
 
 class Entry(NamedTuple):

@@ -12,15 +12,15 @@ from patchkit._checks.findings import Finding, Kind
 from patchkit._checks.hints import with_hint
 from patchkit._checks.rules import is_added
 from patchkit._declare import AliasModule, Host, Patch, Ref, Target, payload
-from patchkit._static import classes
+from patchkit._static.files.trees import ImportPath
 from patchkit._static.plugin.reach import Exposure, Plugin, Reach
 from patchkit._static.plugin.scanner import Owns
-from patchkit._static.source import SourceFacts
-from patchkit._static.things import Defined
-from patchkit._static.trees import ImportPath
+from patchkit._static.symbols import classes
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.lookups import Defined
 
 
-class Replacement(NamedTuple):
+class ReplacementFacts(NamedTuple):
     routine: Routine | None
     neighbours: Iterable[CodeType]
     """The code of its module; produced on demand, and only once."""
@@ -36,7 +36,7 @@ def named_symbol(patch: Patch) -> Target | None:
     return Target.parse(value.path) if isinstance(value, Ref) else None
 
 
-class Replacements:
+class ReplacementReader:
     """Reads replacements from source, because importing one would import the host."""
 
     def __init__(self, is_host: Owns) -> None:
@@ -45,17 +45,17 @@ class Replacements:
 
     def read(
         self, patch: Patch, host: Host, facts: SourceFacts, added: Collection[str]
-    ) -> Replacement:
+    ) -> ReplacementFacts:
         symbol = named_symbol(patch)
         if symbol is None:
             value = payload(patch.change)
-            return Replacement(objects.routine_of(value), objects.module_code(value), [])
+            return ReplacementFacts(objects.routine_of(value), objects.module_code(value), [])
         plugin = None if facts.covers(symbol) else self._plugin(symbol)
         source = plugin.facts if plugin else facts
         found = source.find(symbol)
         if plugin and symbol.module in plugin.resolver.unreadable:
             problem = plugin.resolver.unreadable[symbol.module]
-            return Replacement(None, (), [Finding(Kind.MISSING_IMPORT, problem)])
+            return ReplacementFacts(None, (), [Finding(Kind.MISSING_IMPORT, problem)])
         findings = []
         if found.exists is False:
             where = "does not exist" if plugin else f"is not in {host}"
@@ -67,7 +67,7 @@ class Replacements:
         if plugin:
             findings += _missing_imports(plugin, symbol, host, facts, added)
         homes = (thing.module for thing in found.things if isinstance(thing, Defined))
-        return Replacement(
+        return ReplacementFacts(
             classes.routine_of(source.resolver, found, with_code=True),
             (module.code for module in homes),
             findings,

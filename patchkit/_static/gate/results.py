@@ -13,7 +13,7 @@ from patchkit._declare.patch import StringEnum
 from patchkit._static.sources import Release
 
 
-class Verdict(StringEnum):
+class GateVerdict(StringEnum):
     OK = "ok"
     BROKEN = "broken"
     DRIFTED = "drifted"
@@ -22,7 +22,7 @@ class Verdict(StringEnum):
 
     @property
     def fails(self) -> bool:
-        return self in (Verdict.BROKEN, Verdict.DRIFTED)
+        return self in (GateVerdict.BROKEN, GateVerdict.DRIFTED)
 
 
 @dataclass(frozen=True)
@@ -49,13 +49,13 @@ class Result:
         return any(finding.kind is Kind.OBSOLETE for finding in self.findings)
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> GateVerdict:
         if not self.applies:
-            return Verdict.OUT_OF_RANGE
+            return GateVerdict.OUT_OF_RANGE
         kinds = {finding.kind for finding in self.findings} - {Kind.OBSOLETE}
         if kinds:
-            return Verdict.DRIFTED if kinds == {Kind.BODY_CHANGED} else Verdict.BROKEN
-        return Verdict.UNKNOWN if self.doubts else Verdict.OK
+            return GateVerdict.DRIFTED if kinds == {Kind.BODY_CHANGED} else GateVerdict.BROKEN
+        return GateVerdict.UNKNOWN if self.doubts else GateVerdict.OK
 
 
 class Matrix(NamedTuple):

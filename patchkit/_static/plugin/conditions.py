@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from packaging.version import Version
 
 from patchkit._declare import Host, release_of
-from patchkit._static.modules import Module
-from patchkit._static.resolver import Resolver
-from patchkit._static.scopes import assigned_value
-from patchkit._static.syntax import last_name, literal_key
-from patchkit._static.things import Defined, Outside
+from patchkit._static.parsing.modules import Module
+from patchkit._static.parsing.scopes import assigned_value
+from patchkit._static.parsing.syntax import last_name, literal_key
+from patchkit._static.symbols.lookups import Defined, Outside
+from patchkit._static.symbols.resolver import Resolver
 
 Relation = Callable[[Version, Version], bool]
 

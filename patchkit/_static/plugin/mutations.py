@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from patchkit._declare import Target
+from patchkit._static.parsing.syntax import last_name
 from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
 from patchkit._static.plugin.sites import How
-from patchkit._static.syntax import last_name
 
 _MOCK_PATCH = Target("unittest.mock", ("patch",))
 _MOCK_PATCH_OBJECT = Target("unittest.mock", ("patch", "object"))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from patchkit._declare import Target
 from patchkit._declare.target import is_dotted_name
+from patchkit._static.parsing.syntax import Function, last_name, literal_key
 from patchkit._static.plugin.sites import Guard
-from patchkit._static.syntax import Function, last_name, literal_key
 
 SYS_MODULES = Target("sys", ("modules",))
 

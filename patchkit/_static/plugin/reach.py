@@ -8,13 +8,13 @@ from enum import IntEnum
 from functools import cache
 
 from patchkit._declare import Host, Target
-from patchkit._static.modules import Module
+from patchkit._static.files.trees import Tree
+from patchkit._static.parsing.modules import Module
 from patchkit._static.plugin.conditions import Conditions, all_of, negated
 from patchkit._static.plugin.scanner import Owns, scan
 from patchkit._static.plugin.sites import Branch, Edge, Guard, Handled, Scan, Site, Unit
-from patchkit._static.resolver import Resolver
-from patchkit._static.source import SourceFacts
-from patchkit._static.trees import Tree
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.resolver import Resolver
 
 _CATCH_ALL = frozenset({"Exception", "BaseException"})
 

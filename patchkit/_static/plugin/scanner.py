@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from types import UnionType
 
 from patchkit._declare import Target
-from patchkit._static.modules import Module
+from patchkit._static.parsing.modules import Module
+from patchkit._static.parsing.scopes import assignment_targets, imported_names
+from patchkit._static.parsing.syntax import Function, absolute_module, dotted, last_name
 from patchkit._static.plugin import mutations
 from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
 from patchkit._static.plugin.sites import (
@@ -23,8 +25,6 @@ from patchkit._static.plugin.sites import (
     Site,
     Unit,
 )
-from patchkit._static.scopes import assignment_targets, imported_names
-from patchkit._static.syntax import Function, absolute_module, dotted, last_name
 
 Owns = Callable[[str], bool]
 """Tells whether a top-level package belongs to the host, or to the plugin."""

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from patchkit._declare import Target
-from patchkit._static.modules import Module
-from patchkit._static.syntax import Function
+from patchkit._static.parsing.modules import Module
+from patchkit._static.parsing.syntax import Function
 
 How = Literal["import", "attribute", "assignment", "entry", "module"]
 

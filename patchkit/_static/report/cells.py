@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from patchkit._checks.findings import Kind
-from patchkit._static.gate.results import Matrix, Result, Verdict
+from patchkit._static.gate.results import GateVerdict, Matrix, Result
 
 _ORDER = ("broken", "drifted", "obsolete", "unknown", "ok", "out-of-range")
 _STATUS = {Kind.BODY_CHANGED: "drifted", Kind.OBSOLETE: "obsolete"}
@@ -26,11 +26,11 @@ class Detail(NamedTuple):
 
 def status_of(result: Result) -> str:
     """The verdict, except that a patch which is fine only for being needless says so."""
-    return "obsolete" if result.verdict is Verdict.OK and result.is_obsolete else result.verdict
+    return "obsolete" if result.verdict is GateVerdict.OK and result.is_obsolete else result.verdict
 
 
 def cell(result: Result) -> str:
-    return "-" if result.verdict is Verdict.OUT_OF_RANGE else str(status_of(result))
+    return "-" if result.verdict is GateVerdict.OUT_OF_RANGE else str(status_of(result))
 
 
 def title(matrix: Matrix) -> str:

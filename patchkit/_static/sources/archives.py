@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 
 from patchkit._declare import Host
 from patchkit._errors import UsageError
+from patchkit._static.files.trees import COMPILED_SUFFIXES, Tree
 from patchkit._static.sources.release import Release
-from patchkit._static.trees import COMPILED_SUFFIXES, Tree
 
 MEGABYTE = 2**20
 LARGEST_FILE = 32 * MEGABYTE

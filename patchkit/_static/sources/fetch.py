@@ -12,13 +12,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from patchkit._errors import UsageError
+from patchkit._static.files.storage import cache_folder, written_atomically
 from patchkit._static.sources.archives import open_archive
 from patchkit._static.sources.client import Client, without_credentials
 from patchkit._static.sources.configuration import IndexSettings, read_settings
 from patchkit._static.sources.download import remote_archive
 from patchkit._static.sources.index import Link, links_at, local_path, wheels_by_version
 from patchkit._static.sources.release import Release, Say
-from patchkit._static.storage import cache_folder, written_atomically
 
 
 def index_releases(host: str, wanted: SpecifierSet, say: Say) -> list[Release]:

@@ -11,8 +11,8 @@ from packaging.utils import canonicalize_name
 
 from patchkit._declare import Host
 from patchkit._errors import UsageError
+from patchkit._static.files.trees import Folder
 from patchkit._static.sources.release import Release
-from patchkit._static.trees import Folder
 
 _VERSION_IN_CODE = re.compile(r"""^__version__\b[^\n"']*=\s*["']([^"'\n]+)["']""", re.M)
 _VERSION_IN_PROJECT = re.compile(

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from patchkit._declare import release_of
-from patchkit._static.trees import Tree
+from patchkit._static.files.trees import Tree
 
 Say = Callable[[str], None]
 """Takes a line of progress, or a warning."""

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from patchkit import Replace, Wrap
-from patchkit._static.excerpt import excerpt
-from patchkit._static.fingerprint import fingerprint
+from patchkit._static.parsing.excerpt import excerpt
+from patchkit._static.parsing.fingerprint import fingerprint
 from support.toy_host import patch, tag
 
 OLD = "class Scheduler:\n    def update(self):\n        return True\ndef f():\n    return 1"

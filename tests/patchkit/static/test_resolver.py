@@ -1,8 +1,8 @@
 import pytest
 
 from patchkit._declare import Target
-from patchkit._static.source import SourceFacts
-from patchkit._static.trees import Folder
+from patchkit._static.files.trees import Folder
+from patchkit._static.symbols.facts import SourceFacts
 from support.toy_releases import write_files
 
 FILES = {

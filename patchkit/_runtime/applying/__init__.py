@@ -1,0 +1,1 @@
+"""Takes each planned patch from pending to applied, skipped or failed."""

@@ -1,0 +1,115 @@
+"""The checks that the engine runs before a patch lands.
+
+They run inside import hooks, so they import nothing of the host, and every process pays for them,
+so whole files are parsed only where neither live objects nor an excerpt give the answer.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from types import FunctionType
+
+from patchkit._checks import objects, rules
+from patchkit._checks.findings import Finding
+from patchkit._declare import Patch, PatchSet, Target, Wrap
+from patchkit._errors import UsageError
+from patchkit._static.files.lockfile import read_lock, reviewed_symbols
+from patchkit._static.symbols.installed import InstalledSource
+
+__all__ = ["Finding", "check_drift", "check_landing", "explain_missing"]
+
+
+def check_landing(
+    patch: Patch,
+    target: Target,
+    owner: object,
+    original: object,
+    value: object,
+    *,
+    added: Collection[str],
+    host: str,
+) -> list[Finding]:
+    """The reasons to refuse a patch; none where it fits, or where the facts leave it open.
+
+    ``original`` is the raw object in the slot, or any placeholder where the patch adds one.
+    """
+    findings = list(rules.check_uses(patch.used_targets, _RunningHost(), added, host))
+    new = objects.routine_of(value)
+    if new is not None:
+        candidate = rules.Candidate(
+            target,
+            host,
+            new,
+            objects.routine_of(original),
+            objects.LiveClass(owner) if isinstance(owner, type) else None,
+            is_hook=isinstance(patch.change, Wrap),
+        )
+        findings += rules.check_signature(candidate)
+        findings += rules.check_attributes(candidate, added, lambda: objects.module_code(value))
+    return [finding for finding in findings if finding.certain]
+
+
+def explain_missing(target: Target, *, host_package: str) -> str:
+    """A clause that says where a missing name lives now, or names the nearest; else nothing."""
+    moved = InstalledSource().moved(target, host_package)
+    return moved or objects.nearest_loaded(target) or InstalledSource().nearest(target)
+
+
+def check_drift(
+    patch_set: PatchSet, patch: Patch, target: Target | None = None, *, host: str | None = None
+) -> str | None:
+    """A warning if a body that the patch replaces or uses is not one of those reviewed.
+
+    ``target`` is the place where the patch landed, and ``host`` how to name the release.
+    """
+    if patch_set.lock_path is None:
+        return None
+    try:
+        recorded = read_lock(patch_set.lock_path).records(patch_set.name, patch.id)
+    except UsageError as error:
+        return f"drift cannot be judged: {error}"
+    source, changed = InstalledSource(), []
+    for places in reviewed_symbols(patch, target):
+        known = {mark for place in places for mark in recorded.get(str(place), {}).values()}
+        for place in places if known else ():
+            mark = source.fingerprint(_definition_of(place))
+            if mark is not None:
+                changed += [] if mark in known else [str(place)]
+                break
+    if not changed:
+        return None
+    return (
+        f"the body of {' and '.join(changed)} in {host or patch_set.host} is not one that was "
+        "reviewed; `patchkit check` shows what changed"
+    )
+
+
+def _definition_of(place: Target) -> Target:
+    """Where an imported function comes from, which spares parsing all of its importer."""
+    value = _global(place.module, ".".join(place.path))
+    if type(value) is FunctionType and not place.is_entry:
+        module, name = value.__module__, value.__qualname__
+        if _global(module, name) is value:
+            return Target.parse(f"{module}:{name}")
+    return place
+
+
+def _global(module: str, name: str) -> object:
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+class _RunningHost:
+    """Facts from the modules that are loaded, and from source for those that are not."""
+
+    def exists(self, symbol: Target) -> bool | None:
+        found = objects.loaded(symbol)
+        if found is not None:
+            return found
+        source = InstalledSource()
+        if symbol.module in sys.modules and not source.exists(Target(symbol.module)):
+            return None  # made at run time, so no source speaks for it
+        return source.exists(symbol)
+
+    def hint(self, symbol: Target) -> str:
+        return explain_missing(symbol, host_package=symbol.module.partition(".")[0])

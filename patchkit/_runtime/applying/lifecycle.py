@@ -1,0 +1,294 @@
+"""Moves planned patches to applied, skipped or failed, as their modules arrive.
+
+Several threads, or a hook inside a landing's own imports, may work on one patch at once. Each does
+the slow part without the lock; the first to reach the lock commits, and the others find it done.
+"""
+
+from __future__ import annotations
+
+import heapq
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from patchkit._declare import AliasModule, PatchSet
+from patchkit._errors import Refusal, RequiredPatchError, describe_error
+from patchkit._log import get_logger
+from patchkit._plan import Verdict
+from patchkit._runtime.applying.locate import NotYet, first_module, module_names, waiting_out_cycles
+from patchkit._runtime.applying.prepare import Landing, Obsolete, Setting, prepare
+from patchkit._runtime.applying.progress import Progress
+from patchkit._runtime.attributes.access import ABSENT
+from patchkit._runtime.copies.rebind import rebind_copies
+from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
+from patchkit._runtime.imports.inspection import spec_of
+from patchkit._runtime.imports.watcher import WATCHER
+from patchkit._runtime.lock import LOCK
+from patchkit._runtime.reporting.report import Status
+
+_log = get_logger("patchkit")
+
+
+@dataclass(eq=False)
+class Transaction:
+    """What lands together or not at all: a group, or one patch."""
+
+    members: list[Progress] = field(default_factory=list)
+
+    @property
+    def pending(self) -> list[Progress]:
+        return [member for member in self.members if member.status is Status.PENDING]
+
+
+@dataclass
+class Changes:
+    """What one run over the pending patches has done."""
+
+    touched: dict[Progress, None] = field(default_factory=dict)
+    errors: list[RequiredPatchError] = field(default_factory=list)
+    """Raised by other patches, inside the imports that ours made."""
+
+
+class Lifecycle:
+    def __init__(self, patch_set: PatchSet, on_import: Callable[[str], None]) -> None:
+        self.records = {p.id: Progress(p, position) for position, p in enumerate(patch_set.ordered)}
+        self._on_import = on_import
+        self._units: dict[str, Transaction] = {}
+        self._dependants: defaultdict[str, list[Transaction]] = defaultdict(list)
+        self._by_module: defaultdict[str, dict[Transaction, None]] = defaultdict(dict)
+        self._stalled: dict[Transaction, str] = {}
+        groups: defaultdict[str, Transaction] = defaultdict(Transaction)
+        for id, record in self.records.items():
+            unit = self._units[id] = (
+                groups[record.patch.group] if record.patch.group else Transaction()
+            )
+            unit.members.append(record)
+            for other in record.patch.requires:
+                self._dependants[other].append(unit)
+
+    def advance_all(self, setting: Setting) -> Changes:
+        return self._advance(self._units.values(), setting)
+
+    def advance_after_import(self, module: str, setting: Setting) -> Changes:
+        with LOCK:
+            units = list(self._by_module.get(module, ()))
+            for unit in units:
+                self._restart_if_executed_again(unit, module)
+            stalled = self._stalled.items()
+            units += [unit for unit, name in stalled if not WATCHER.is_half_imported(name)]
+        return self._advance(units, setting)
+
+    def stop(self) -> None:
+        WATCHER.forget(self._on_import)
+        self._by_module.clear()
+        self._stalled.clear()
+
+    def _restart_if_executed_again(self, unit: Transaction, module: str) -> None:
+        spec = spec_of(module)
+        if all(member.executions.get(module, spec) is spec for member in unit.members):
+            return
+        for member in reversed(unit.members):
+            if member.is_final and not isinstance(member.effect, ModuleAlias):
+                slot = member.effect.slot if member.effect else None
+                member.stale_original = slot.original if slot and slot.has_copies else ABSENT
+                member.withdraw()
+                member.status, member.obsolete = Status.PENDING, False
+            member.executions.clear()
+        rebind_copies(WATCHER.is_fresh)
+
+    def _advance(self, units: Iterable[Transaction], setting: Setting) -> Changes:
+        changes = Changes()
+        queue = sorted({unit.members[0].position: unit for unit in units}.items())
+        queued = {position for position, _ in queue}
+        while queue:
+            position, unit = heapq.heappop(queue)
+            queued.remove(position)
+            if not (members := unit.pending):
+                continue
+            changes.touched.update(dict.fromkeys(members))
+            self._attempt(unit, setting, changes)
+            for member in members:
+                if member.status is Status.PENDING:
+                    continue
+                for dependant in self._dependants.get(member.patch.id, ()):
+                    if (position := dependant.members[0].position) not in queued:
+                        queued.add(position)
+                        heapq.heappush(queue, (position, dependant))
+        return changes
+
+    def _attempt(self, unit: Transaction, setting: Setting, changes: Changes) -> None:
+        self._stalled.pop(unit, None)
+        if not self._prerequisites_hold(unit):
+            return
+        members = unit.pending
+        if not members:
+            return
+        member = members[0]
+        try:
+            for member in members:
+                self._watch(unit, member)
+            if len(members) > 1:
+                self._await_first_module(members)
+                for member in members:
+                    self._import_module(member)
+            for member in members:
+                self._land(unit, member, setting)
+        except NotYet as delay:
+            if self._postpone(unit, delay):
+                self._attempt(unit, setting, changes)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, RequiredPatchError):
+                changes.errors.append(error)
+            if not self._fail(unit, member, error, setting):
+                self._attempt(unit, setting, changes)
+        except BaseException:
+            with LOCK:
+                self._roll_back(unit)
+            raise
+        else:
+            self._conclude(unit)
+
+    def _prerequisites_hold(self, unit: Transaction) -> bool:
+        with LOCK:
+            needs = [
+                (member, self.records[id])
+                for member in unit.pending
+                for id in member.patch.requires
+                if self._units[id] is not unit
+            ]
+            outcomes = [(member, other, other.outcome().status) for member, other in needs]
+            unmet = [entry for entry in outcomes if entry[2] is not Status.APPLIED]
+            if not unmet:
+                return True
+            needy, other, status = min(unmet, key=lambda entry: entry[2] is Status.PENDING)
+            reason = f"requires {other.patch.id}, which is {status}"
+            for member in unit.pending:
+                member.reason = reason if member is needy else _by_group(member, needy, reason)
+                if status is not Status.PENDING:
+                    hindrance = Verdict.FAILED if status is Status.FAILED else other.hindrance
+                    member.skip(member.reason, hindrance)
+            return False
+
+    def _watch(self, unit: Transaction, member: Progress) -> None:
+        if not isinstance(member.patch.change, AliasModule):
+            for name in module_names(member.patch):
+                self._by_module[name][unit] = None
+                WATCHER.watch(name, self._on_import)
+                if name in sys.modules:
+                    member.executions[name] = spec_of(name)
+
+    def _await_first_module(self, members: list[Progress]) -> None:
+        """A group stays lazy until the host imports one of its modules."""
+        if any(isinstance(member.patch.change, AliasModule) for member in members):
+            return
+        awaited = [first_module(member.patch) for member in members]
+        if all(name and name not in sys.modules for name in awaited):
+            raise NotYet(str(awaited[0]))
+
+    def _import_module(self, member: Progress) -> None:
+        if isinstance(member.patch.change, AliasModule):
+            return
+        while member.status is Status.PENDING and (name := first_module(member.patch)):
+            if name not in sys.modules:
+                with waiting_out_cycles():
+                    WATCHER.load(name)
+            if WATCHER.is_half_imported(name):
+                raise NotYet(name)
+
+    def _land(self, unit: Transaction, member: Progress, setting: Setting) -> None:
+        def is_open() -> bool:
+            return member.status is Status.PENDING and member.effect is None
+
+        if not is_open():
+            return
+        try:
+            effect = _prepare(member, setting)
+        except Obsolete as cause:
+            with LOCK:
+                if is_open():
+                    member.obsolete, member.reason = True, str(cause)
+            return
+        with LOCK:
+            if not is_open():
+                return
+            if isinstance(effect, Landing):
+                effect.commit(member.stale_original)
+            else:
+                ALIASES.add(effect)
+            member.effect, member.stale_original = effect, ABSENT
+        if isinstance(effect, ModuleAlias) and effect.plain_parent:
+            WATCHER.watch(effect.plain_parent, effect.open_parent)
+            effect.open_parent(effect.plain_parent)
+        self._watch(unit, member)
+
+    def _conclude(self, unit: Transaction) -> None:
+        with LOCK:
+            members = unit.pending
+            if all(member.effect or member.obsolete for member in members):
+                for member in members:
+                    if member.effect:
+                        member.status, member.reason = Status.APPLIED, ""
+                    else:
+                        member.status = Status.SKIPPED
+
+    def _postpone(self, unit: Transaction, delay: NotYet) -> bool:
+        """Leave a unit pending. True if its module has arrived meanwhile, on another thread."""
+        with LOCK:
+            if not unit.pending:
+                return False
+            self._roll_back(unit)
+            for member in unit.pending:
+                member.reason = str(delay)
+            self._by_module[delay.module][unit] = None
+            if delay.is_half_imported:
+                self._stalled[unit] = delay.module
+        WATCHER.watch(delay.module, self._on_import)
+        return WATCHER.has_arrived(delay.module)
+
+    def _fail(
+        self, unit: Transaction, culprit: Progress, error: BaseException, setting: Setting
+    ) -> bool:
+        """Fail a unit. False if it only ran into another thread's work on the same patch."""
+        cause = str(error) if isinstance(error, Refusal) else describe_error(error)
+        reason = f"{cause.rstrip('.')}; {_consequence(culprit, setting)}"
+        with LOCK:
+            if isinstance(error, Refusal) and culprit.effect and unit.pending:
+                return False
+            self._roll_back(unit)
+            for member in unit.pending:
+                member.status = Status.FAILED
+                member.reason = (
+                    reason if member is culprit else _by_group(member, culprit, "failed")
+                )
+        if error.__cause__ or not isinstance(error, Refusal):
+            _log.debug(f"{culprit.patch.id} raised", exc_info=error.__cause__ or error)
+        return True
+
+    def _roll_back(self, unit: Transaction) -> None:
+        for member in reversed(unit.pending):
+            member.withdraw()
+            member.obsolete = False
+
+
+def _prepare(member: Progress, setting: Setting) -> Landing | ModuleAlias:
+    patch = member.patch
+    if not isinstance(patch.change, AliasModule):
+        return prepare(patch, member.position, setting)
+    name = patch.targets[0].module
+    alias = ALIASES.prepare(f"{patch.id} (set {setting.patch_set.name})", name, patch.change.real)
+    if alias is None:
+        raise Obsolete(f"no longer needed: {name} can be imported in {setting.host}")
+    return alias
+
+
+def _by_group(member: Progress, cause: Progress, what: str) -> str:
+    return f"lands in the group {member.patch.group} with {cause.patch.id}, which {what}"
+
+
+def _consequence(record: Progress, setting: Setting) -> str:
+    host = setting.host
+    stays = "the host's own code stays"
+    if record.patch.versions and host.release is None:
+        return f"{stays} (if {host.name} is not {record.patch.versions}, set PATCHKIT_HOST_VERSION)"
+    return stays

@@ -1,0 +1,61 @@
+"""An engine's mutable record of each patch."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+
+from patchkit._declare import Patch
+from patchkit._plan import Verdict
+from patchkit._runtime.applying.prepare import Landing
+from patchkit._runtime.attributes.access import ABSENT
+from patchkit._runtime.imports.aliases import ModuleAlias
+from patchkit._runtime.reporting.report import Outcome, Status
+
+
+@dataclass(eq=False)
+class Progress:
+    patch: Patch
+    position: int
+    status: Status = Status.SKIPPED
+    reason: str = "apply has not been called"
+    hindrance: Verdict | None = None
+    """For a patch that is skipped because of another: the verdict at the root of the chain."""
+
+    premature: bool = True
+    obsolete: bool = False
+    effect: Landing | ModuleAlias | None = None
+    """What to undo. The members of a group have one before they count as applied."""
+
+    executions: dict[str, object] = field(default_factory=dict)
+    """The spec of each module that it was tried against. A reload brings a new one."""
+
+    stale_original: object = ABSENT
+
+    @property
+    def is_final(self) -> bool:
+        """Whether planning again has no say any more."""
+        return self.status in (Status.APPLIED, Status.FAILED) or self.obsolete
+
+    def skip(self, reason: str, hindrance: Verdict | None) -> None:
+        """Skip the patch; a required one that a failure has kept from landing has failed itself."""
+        has_failed = hindrance is Verdict.FAILED and self.patch.required
+        self.status = Status.FAILED if has_failed else Status.SKIPPED
+        self.reason, self.hindrance = reason, hindrance
+
+    def withdraw(self) -> None:
+        effect, self.effect = self.effect, None
+        if effect:
+            effect.withdraw()
+
+    def outcome(self) -> Outcome:
+        """The state now: whether an applied patch is still in effect is looked up afresh."""
+        id, effect = self.patch.id, self.effect
+        if self.status is not Status.APPLIED or effect is None:
+            return Outcome(id, self.status, self.reason, premature=self.premature)
+        if isinstance(effect, Landing) and (module := effect.location.module) not in sys.modules:
+            return Outcome(id, Status.PENDING, f"waits for {module} to be imported again")
+        if displacement := effect.displacement():
+            return Outcome(id, Status.DISPLACED, f"{displacement}; the patch has no effect there")
+        warnings = effect.layer.warnings if isinstance(effect, Landing) else ()
+        return Outcome(id, Status.APPLIED, warnings=tuple(warnings))

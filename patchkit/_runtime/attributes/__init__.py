@@ -1,0 +1,1 @@
+"""One attribute or mapping entry: reading it, writing it, and building what goes into it."""

@@ -1,0 +1,100 @@
+"""Raw access to one attribute or mapping entry, with no descriptor or default in between."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any, Final
+
+from patchkit._errors import Refusal
+from patchkit._runtime.imports.inspection import namespace_of
+
+ABSENT: Final[Any] = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
+
+
+def is_class(value: object) -> bool:
+    # isinstance would ask the object for its __class__, which wakes lazy proxies.
+    return issubclass(type(value), type)
+
+
+def is_module(value: object) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def class_lookup(classes: tuple[type, ...], name: Any) -> Any:
+    return next((vars(cls)[name] for cls in classes if name in vars(cls)), ABSENT)
+
+
+def same(left: object, right: object) -> bool:
+    """Identity, or equal text: a mapping such as ``os.environ`` returns a new string each time."""
+    return left is right or (type(left) is type(right) is str and left == right)
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    owner: Any
+    name: Any
+    is_entry: bool = False
+
+    @property
+    def key(self) -> tuple[int, object, bool]:
+        return id(self.owner), self.name, self.is_entry
+
+    @property
+    def in_class(self) -> bool:
+        return not self.is_entry and is_class(self.owner)
+
+    @property
+    def in_module(self) -> bool:
+        return not self.is_entry and is_module(self.owner)
+
+    def read(self) -> Any:
+        """What the owner itself holds."""
+        if self.is_entry:
+            # Not get(), which a mapping with defaults may answer for any key.
+            return self.owner[self.name] if self.name in self.owner else ABSENT  # noqa: SIM401
+        if self.in_class:
+            return vars(self.owner).get(self.name, ABSENT)
+        if self._is_member():
+            return getattr(self.owner, self.name, ABSENT)
+        return namespace_of(self.owner).get(self.name, ABSENT)
+
+    def inherited(self) -> Any:
+        return class_lookup(self.owner.__mro__[1:], self.name) if self.in_class else ABSENT
+
+    def visible(self) -> Any:
+        """What the owner holds or inherits. This runs none of the host's code."""
+        own = self.read()
+        return self.inherited() if own is ABSENT else own
+
+    def find(self) -> Any:
+        """Like ``visible``, but also asks a module's ``__getattr__`` or an instance's class."""
+        found = self.visible()
+        if found is ABSENT and not (self.is_entry or self.in_class):
+            return getattr(self.owner, self.name, ABSENT)
+        return found
+
+    def write(self, value: object) -> None:
+        """Store a value, or remove the name for ``ABSENT``."""
+        if same(self.read(), value):
+            return
+        if self.in_class or self._is_member():
+            if value is ABSENT:
+                delattr(self.owner, self.name)
+            else:
+                setattr(self.owner, self.name, value)
+        else:
+            mapping = self.owner if self.is_entry else vars(self.owner)
+            if value is ABSENT:
+                del mapping[self.name]
+            else:
+                mapping[self.name] = value
+        if not same(self.read(), value):
+            raise Refusal(f"its {type(self.owner).__name__} does not keep what is assigned to it")
+
+    def _is_member(self) -> bool:
+        """Whether the value lives in ``__slots__`` or a C field instead of a ``__dict__``."""
+        if self.is_entry or type(self.owner) is ModuleType:
+            return False
+        descriptor = class_lookup(type(self.owner).__mro__, self.name)
+        return isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType)

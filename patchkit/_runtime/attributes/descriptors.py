@@ -1,0 +1,121 @@
+"""Keeps a target's kind: a static method stays one, and so do class methods and properties."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import (
+    ClassMethodDescriptorType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+from patchkit._errors import Refusal
+from patchkit._runtime.attributes.access import Place, is_class
+from patchkit._runtime.attributes.wrappers import Function
+
+LruCache = type(functools.lru_cache(len))
+_DEEPEST = 100
+_TAKE_SELF_FIRST = (FunctionType, LruCache, MethodDescriptorType, WrapperDescriptorType)
+
+
+def as_replacement(place: Place, original: Any, value: Any) -> Any:
+    """Dress a bare function the way the class member that it replaces was dressed."""
+    if not place.in_class:
+        return value
+    if isinstance(value, functools.cached_property):
+        return _cached_property(place, value.func)
+    if isinstance(original, classmethod) and type(value) is MethodType and is_class(value.__self__):
+        return classmethod(value.__func__)
+    if type(value) not in (FunctionType, LruCache):
+        return value
+    if isinstance(original, classmethod | ClassMethodDescriptorType):
+        return classmethod(value)
+    if isinstance(original, property):
+        return original.getter(value)
+    if isinstance(original, functools.cached_property):
+        return _cached_property(place, value)
+    if isinstance(original, staticmethod) or (callable(original) and not _binds(original)):
+        return staticmethod(value)
+    return value
+
+
+def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]) -> Any:
+    """Wrap the function inside ``original``, and dress the result the same way."""
+    if isinstance(original, property) and original.fget is not None:
+        return original.getter(wrap(original.fget))
+    if isinstance(original, functools.cached_property):
+        return _cached_property(place, wrap(original.func))
+    if type(original) in (staticmethod, classmethod):
+        return type(original)(wrap(original.__func__))
+    # What follows also meets other people's proxies, which claim the class of what they wrap.
+    if place.in_class and isinstance(original, staticmethod):
+        return staticmethod(wrap(original.__get__(None, place.owner)))
+    if place.in_class and isinstance(original, classmethod | ClassMethodDescriptorType):
+        return classmethod(wrap(_unbound(original, lambda cls: original.__get__(None, cls))))
+    _require_function(place, original)
+    if not place.in_class or type(original) in _TAKE_SELF_FIRST:
+        return wrap(original)
+    if not _binds(original):
+        return staticmethod(wrap(original))
+    return wrap(_unbound(original, lambda self: original.__get__(self, type(self))))
+
+
+def _require_function(place: Place, original: object) -> None:
+    if is_class(original) and not place.is_entry:
+        raise Refusal(
+            f"{place.name} is a class, and a function in its place would break isinstance and "
+            "subclassing (wrap its __init__, or replace it with a subclass)"
+        )
+    if not callable(original) or hasattr(original.__class__, "__getitem__"):
+        raise Refusal(
+            f"{place.name} is a {type(original).__name__}, which a function cannot stand in for "
+            "(use Replace)"
+        )
+
+
+def _binds(value: object) -> bool:
+    return hasattr(type(value), "__get__") and not isinstance(value, MethodType | functools.partial)
+
+
+def _unbound(descriptor: Any, bind: Callable[[Any], Function]) -> Function:
+    """A function that takes ``self`` first and goes through the descriptor's own binding."""
+
+    def call(first: object, /, *args: Any, **kwargs: Any) -> Any:
+        return bind(first)(*args, **kwargs)
+
+    async def call_async(first: object, /, *args: Any, **kwargs: Any) -> Any:
+        return await bind(first)(*args, **kwargs)
+
+    model = getattr(descriptor, "__func__", descriptor)
+    chosen = call_async if inspect.iscoroutinefunction(model) else call
+    return functools.update_wrapper(chosen, model, updated=())
+
+
+def _cached_property(place: Place, function: Function) -> functools.cached_property[Any]:
+    cached = functools.cached_property(function)
+    cached.__set_name__(place.owner, place.name)
+    return cached
+
+
+def inner_layers(value: object) -> list[object]:
+    """A value and everything that it declares itself to wrap, outermost first."""
+    chain = [value]
+    while len(chain) < _DEEPEST and (inner := _inside(chain[-1])) is not None:
+        chain.append(inner)
+    return chain
+
+
+def _inside(value: Any) -> object:
+    kind = type(value)
+    if kind in (staticmethod, classmethod, MethodType):
+        return value.__func__
+    if issubclass(kind, property):
+        return value.fget
+    if issubclass(kind, functools.cached_property | functools.partial):
+        return value.func
+    return getattr(value, "__wrapped__", None) if hasattr(kind, "__get__") else None

@@ -1,0 +1,1 @@
+"""The import system: learning that a module has run, asking about modules, and aliasing them."""

@@ -1,0 +1,177 @@
+"""Tells the engines when a module has been executed.
+
+wrapt's post-import hooks do the ordinary work. They fire once, never for a reload or a namespace
+package, and too early for a half-imported module; this module fills those gaps.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from patchkit._errors import RequiredPatchError
+from patchkit._runtime.imports.inspection import (
+    OwnFinder,
+    ask_finders,
+    import_locks,
+    is_importing,
+    spec_of,
+)
+from patchkit._runtime.lock import LOCK
+
+Listener = Callable[[str], None]
+
+
+class Watcher(OwnFinder):
+    def __init__(self) -> None:
+        self._listeners: dict[str, list[Listener]] = {}
+        self._armed: set[str] = set()
+        self._executed: list[str] = []
+        self._importing_at_fork: set[str] = set()
+
+    def watch(self, name: str, listener: Listener) -> None:
+        """Call ``listener(name)`` whenever the module's body has run, from now on."""
+        if name not in sys.modules:
+            # Not in find_spec, which holds the import lock and may be serving wrapt's own imports.
+            self.load("wrapt")
+        with LOCK:
+            listeners = self._listeners.setdefault(name, [])
+            is_new = listener not in listeners
+            if is_new:
+                listeners.append(listener)
+                self.install()
+        if is_new and name not in sys.modules:
+            _let_other_thread_register(name)
+        if self.is_half_imported(name):
+            _report_end_of_import(spec_of(name))
+
+    def forget(self, listener: Listener) -> None:
+        with LOCK:
+            self._listeners = {
+                name: remaining
+                for name, listeners in self._listeners.items()
+                if (remaining := [other for other in listeners if other != listener])
+            }
+            if not self._listeners:
+                self.uninstall()
+
+    def is_half_imported(self, name: str) -> bool:
+        # The interpreter's own flag is still up while the hooks run.
+        return is_importing(name) and name not in self._executed
+
+    def has_arrived(self, name: str) -> bool:
+        return sys.modules.get(name) is not None and not self.is_half_imported(name)
+
+    def is_fresh(self, name: str) -> bool:
+        """Whether the module's body has run but its importer has yet to see it."""
+        return name in self._executed and is_importing(name)
+
+    def load(self, name: str) -> None:
+        """Import a module, or wait for the thread that is doing so, if that thread still exists."""
+        if not (name in self._importing_at_fork and is_importing(name)):
+            # Unlike import_module, this settles for the half-imported module in a deadlock.
+            __import__(name)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._listeners:
+            return None
+        if name not in sys.modules and name not in self._armed:
+            import wrapt
+
+            self._armed.add(name)
+            wrapt.register_post_import_hook(lambda module: self._fired(name), name)
+        spec = ask_finders(name, path, target, but=Watcher)
+        if spec is not None and spec.loader is None:
+            _report_end_of_import(spec)
+        elif spec is not None and target is not None:
+            spec.loader = _ReloadLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def _fired(self, name: str) -> None:
+        self._armed.discard(name)
+        self.notify(name)
+
+    def notify(self, name: str) -> None:
+        if name not in sys.modules:
+            return
+        failures = []
+        self._executed.append(name)
+        try:
+            for listener in tuple(self._listeners.get(name, ())):
+                try:
+                    listener(name)
+                except RequiredPatchError as error:
+                    failures.append(error)
+        finally:
+            self._executed.remove(name)
+        if failures:
+            raise failures[0]
+
+    def after_fork(self) -> None:
+        if self._listeners:
+            self._importing_at_fork = set(filter(is_importing, list(sys.modules)))
+
+
+class _ReloadLoader:
+    """Stands in for a module's loader for the length of one reload."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        name = module.__spec__.name
+        self._loader.exec_module(module)
+        WATCHER.notify(name)
+
+
+class _ReportingSpec(ModuleSpec):
+    """The class of a spec until its import ends.
+
+    A module that is already running is past every finder and loader. The only thing still to come
+    is that importlib lowers the spec's ``_initializing`` flag.
+    """
+
+    def __setattr__(self, attribute: str, value: object) -> None:
+        try:
+            if attribute == "_initializing" and not value:
+                object.__setattr__(self, "__class__", ModuleSpec)
+                WATCHER.notify(self.name)
+        except RequiredPatchError:
+            # As after any failed import, so that a second attempt does not pass unpatched.
+            sys.modules.pop(self.name, None)
+            raise
+        finally:
+            object.__setattr__(self, attribute, value)
+
+
+def _report_end_of_import(spec: ModuleSpec) -> None:
+    if type(spec) is ModuleSpec:
+        spec.__class__ = _ReportingSpec
+
+
+def _let_other_thread_register(name: str) -> None:
+    """Wait briefly for an import that has passed the finders but is not yet in ``sys.modules``."""
+    for _ in range(100):
+        reference = import_locks().get(name)
+        owner = getattr(reference and reference(), "owner", None)
+        if name in sys.modules or owner in (None, threading.get_ident()):
+            return
+        time.sleep(0.001)
+
+
+WATCHER = Watcher()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=WATCHER.after_fork)

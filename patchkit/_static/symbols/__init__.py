@@ -1,0 +1,1 @@
+"""What a name refers to, followed across the files of a package."""
