@@ -65,7 +65,7 @@ def main():
     import transformers
     import vllm
 
-    from vllm_fl.devices import host
+    from vllm_fl.devices.cpu import host
 
     threads = int(os.environ.get("OMP_NUM_THREADS") or host.cores())
     llm = vllm.LLM(MODEL, dtype="float32")

@@ -29,12 +29,13 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 import torch
 import torch.distributed as dist
 
-from vllm_fl.weight_transfer import CollectiveSender, IPCSender, broadcasts, control, ipc
-from vllm_fl.weight_transfer.collective import TrainerGroup, WorkerGroup
+from vllm_fl.weight_transfer import CollectiveSender, IPCSender
 from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
-from vllm_fl.weight_transfer.memory import SharedMemory
-from vllm_fl.weight_transfer.senders import DEFAULT_BUFFER_SIZE
 from vllm_fl.weight_transfer.specs import Spec, Weight
+from vllm_fl.weight_transfer.trainer.senders import DEFAULT_BUFFER_SIZE
+from vllm_fl.weight_transfer.transport import broadcasts, control, ipc
+from vllm_fl.weight_transfer.transport.collective import TrainerGroup, WorkerGroup
+from vllm_fl.weight_transfer.transport.memory import SharedMemory
 
 LOOPBACK = "127.0.0.1"
 TIMEOUT = 120

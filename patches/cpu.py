@@ -33,7 +33,7 @@ PATCHES = [
     Patch(
         id="cpu.matrix-product",
         target="vllm.model_executor.layers.utils:default_unquantized_gemm",
-        change=Replace(Ref("vllm_fl.cpu.linear:gemm")),
+        change=Replace(Ref("vllm_fl.devices.cpu.linear:gemm")),
         versions=">=0.13",
         phase="worker",
         guard=on_cpu,

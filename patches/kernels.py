@@ -10,7 +10,7 @@ PATCHES = [
     Patch(
         id="kernels.topk-softmax",
         target="vllm._custom_ops:topk_softmax",
-        change=Replace(Ref("vllm_fl.moe.router:topk_softmax")),
+        change=Replace(Ref("vllm_fl.layers.router:topk_softmax")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -21,7 +21,7 @@ PATCHES = [
     Patch(
         id="kernels.topk-sigmoid",
         target="vllm._custom_ops:topk_sigmoid",
-        change=Replace(Ref("vllm_fl.moe.router:topk_sigmoid")),
+        change=Replace(Ref("vllm_fl.layers.router:topk_sigmoid")),
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,

@@ -11,7 +11,7 @@ PATCHES = [
     Patch(
         id="moe.grouped-topk-router",
         target=_ROUTER,
-        change=Wrap(Ref("vllm_fl.moe.router:compute_routing")),
+        change=Wrap(Ref("vllm_fl.layers.router:compute_routing")),
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
@@ -22,7 +22,7 @@ PATCHES = [
     Patch(
         id="moe.grouped-topk",
         target=f"{_MOE}.fused_moe:grouped_topk",
-        change=Wrap(Ref("vllm_fl.moe.router:grouped_topk")),
+        change=Wrap(Ref("vllm_fl.layers.router:grouped_topk")),
         versions=">=0.13,<0.15",
         phase="worker",
         guard=without_vllm_kernels,
@@ -32,7 +32,7 @@ PATCHES = [
     Patch(
         id="moe.float32-gate",
         target=f"{_MOE}.router.gate_linear:GateLinear.set_out_dtype",
-        change=Wrap(Ref("vllm_fl.moe.router:keep_float32")),
+        change=Wrap(Ref("vllm_fl.layers.router:keep_float32")),
         versions=">=0.17",
         phase="worker",
         guard=without_vllm_kernels,

@@ -7,7 +7,7 @@ PATCHES = [
     Patch(
         id="placement.process-groups",
         target="vllm.distributed.parallel_state:GroupCoordinator.__init__",
-        change=Wrap(Ref("vllm_fl.devices.placement:build_group")),
+        change=Wrap(Ref("vllm_fl.shims.placement:build_group")),
         versions=">=0.24",
         phase="worker",
         guard=without_vllm_kernels,

@@ -7,8 +7,8 @@ CLEAN_UP = "vLLM's clean-up calls this, also in processes that have no worker."
 
 # For each prefix of ids: its guard, and its counterpart of torch.cuda.
 _DEVICES = {
-    "cpu": (on_cpu, "vllm_fl.devices.cpu_module"),
-    "npu": (on_ascend, "vllm_fl.ascend.forwarders"),
+    "cpu": (on_cpu, "vllm_fl.devices.cpu.torch_module"),
+    "npu": (on_ascend, "vllm_fl.devices.ascend.forwarders"),
 }
 # These hand streams to each other, and none of them takes CUDA's.
 _STREAM_GROUPS = {

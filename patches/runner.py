@@ -28,7 +28,7 @@ PATCHES = [
     Patch(
         id="runner.slot-mapping",
         target="vllm.v1.worker.block_table:BlockTable.compute_slot_mapping",
-        change=Replace(Ref("vllm_fl.twins.block_tables:compute_slot_mapping")),
+        change=Replace(Ref("vllm_fl.triton_fallbacks.block_tables:compute_slot_mapping")),
         versions=">=0.19,<0.34",
         phase="worker",
         guard=off_cuda,
@@ -39,7 +39,7 @@ PATCHES = [
     Patch(
         id="runner.grammar-bitmask",
         target="vllm.v1.worker.gpu_model_runner:apply_grammar_bitmask",
-        change=Replace(Ref("vllm_fl.twins.logits:mask_by_grammar")),
+        change=Replace(Ref("vllm_fl.triton_fallbacks.logits:mask_by_grammar")),
         versions=">=0.13,<0.34",
         phase="worker",
         guard=off_cuda,
@@ -50,7 +50,7 @@ PATCHES = [
     Patch(
         id="runner.named-logprobs",
         target="vllm.v1.sample.sampler:compute_token_logprobs",
-        change=Replace(Ref("vllm_fl.twins.logprobs:compute_token_logprobs")),
+        change=Replace(Ref("vllm_fl.triton_fallbacks.logprobs:compute_token_logprobs")),
         versions=">=0.20,<0.22",
         phase="worker",
         guard=off_cuda,
@@ -84,7 +84,7 @@ PATCHES = [
     Patch(
         id="runner.pointer-tables",
         target="vllm.v1.worker.gpu.block_table:BlockTables._make_ptr_tensor",
-        change=Replace(Ref("vllm_fl.twins.block_tables:hold_tensors")),
+        change=Replace(Ref("vllm_fl.triton_fallbacks.block_tables:hold_tensors")),
         versions=">=0.34",
         phase="worker",
         guard=off_cuda,

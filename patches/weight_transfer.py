@@ -1,7 +1,7 @@
 """vLLM's ``nccl`` and ``ipc`` weight transfer need CUDA. Elsewhere the same settings get ours.
 
 None of these is ``required``, so that none can stop an engine that takes no updates. Where weight
-transfer is configured, ``vllm_fl.weight_transfer.required`` insists on them.
+transfer is configured, ``vllm_fl.weight_transfer.engine.required`` insists on them.
 """
 
 from patchkit import Patch, Ref, Replace, Wrap
@@ -30,7 +30,7 @@ def _in_core(name: str, method: str, hook: str, why: str) -> Patch:
     return Patch(
         id=f"weights.{name}",
         target=f"vllm.v1.engine.core:EngineCore.{method}",
-        change=Wrap(Ref(f"{_OURS}.core:{hook}")),
+        change=Wrap(Ref(f"{_OURS}.engine.core:{hook}")),
         versions=">=0.16",
         guard=off_cuda,
         group="weights.core",
@@ -43,7 +43,7 @@ def _in_front_end(name: str, method: str, why: str) -> Patch:
     return Patch(
         id=f"weights.{name}",
         target=f"vllm.v1.engine.async_llm:AsyncLLM.{method}",
-        change=Wrap(Ref(f"{_OURS}.health:{method}")),
+        change=Wrap(Ref(f"{_OURS}.engine.health:{method}")),
         versions=">=0.16",
         guard=off_cuda,
         group="weights.front-end",
@@ -60,21 +60,21 @@ PATCHES = [
     _swap(
         "nccl-engine",
         'factory:WeightTransferEngineFactory._registry["nccl"]',
-        "names:collective_engine",
+        "engine.names:collective_engine",
         ">=0.16",
         "The backend nccl broadcasts over HCCL on Ascend, and over gloo on the CPU.",
     ),
     _swap(
         "ipc-engine",
         'factory:WeightTransferEngineFactory._registry["ipc"]',
-        "names:ipc_engine",
+        "engine.names:ipc_engine",
         ">=0.17",
         "The backend ipc shares NPU memory on Ascend, and host memory on the CPU.",
     ),
     _swap(
         "nccl-trainer",
         'factory:WeightTransferTrainerFactory._registry["nccl"]',
-        "names:collective_trainer",
+        "engine.names:collective_trainer",
         ">=0.28",
         "The trainer's engine must match the one that the backend nccl loads.",
         "nccl-engine",
@@ -82,7 +82,7 @@ PATCHES = [
     _swap(
         "ipc-trainer",
         'factory:WeightTransferTrainerFactory._registry["ipc"]',
-        "names:ipc_trainer",
+        "engine.names:ipc_trainer",
         ">=0.27",
         "The trainer's engine must match the one that the backend ipc loads.",
         "ipc-engine",
@@ -90,7 +90,7 @@ PATCHES = [
     _swap(
         "nccl-init-method",
         "nccl_engine:NCCLWeightTransferEngine.trainer_init",
-        "trainer_calls:open_group",
+        "trainer.calls:open_group",
         ">=0.16,<0.28",
         _TRAINER_CALL,
         "nccl-engine",
@@ -98,7 +98,7 @@ PATCHES = [
     _swap(
         "nccl-init-function",
         "nccl_common:trainer_init",
-        "trainer_calls:open_group",
+        "trainer.calls:open_group",
         ">=0.25",
         _TRAINER_CALL,
         "nccl-engine",
@@ -106,7 +106,7 @@ PATCHES = [
     _swap(
         "nccl-send-keywords",
         "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
-        "trainer_calls:broadcast",
+        "trainer.calls:broadcast",
         ">=0.16,<0.17",
         _TRAINER_CALL,
         "nccl-init-method",
@@ -114,7 +114,7 @@ PATCHES = [
     _swap(
         "nccl-send",
         "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
-        "trainer_calls:broadcast_weights",
+        "trainer.calls:broadcast_weights",
         ">=0.17,<0.28",
         _TRAINER_CALL,
         "nccl-init-method",
@@ -125,7 +125,7 @@ PATCHES = [
             f"{_VLLM}.packed_tensor:packed_nccl_broadcast_producer",
             f"{_VLLM}.packed_tensor:packed_broadcast_producer",
         ),
-        change=Wrap(Ref(f"{_OURS}.trainer_calls:broadcast_packed")),
+        change=Wrap(Ref(f"{_OURS}.trainer.calls:broadcast_packed")),
         versions=">=0.16",
         guard=off_cuda,
         requires=["weights.nccl-engine"],
@@ -135,7 +135,7 @@ PATCHES = [
     _swap(
         "ipc-send",
         "ipc_engine:IPCWeightTransferEngine.trainer_send_weights",
-        "trainer_calls:share_weights",
+        "trainer.calls:share_weights",
         ">=0.17,<0.27",
         _TRAINER_CALL,
         "ipc-engine",

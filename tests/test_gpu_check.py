@@ -74,7 +74,7 @@ def test_anything_less_is_no_pass(check, script, status, fault):
 
 
 def test_a_rehearsal_never_passes(check):
-    status, report = check("--rehearse", machine=dict(platform="vllm_fl.platforms.cpu.CPU"))
+    status, report = check("--rehearse", machine=dict(platform="vllm_fl.devices.cpu.platform.CPU"))
     assert (status, report["faults"]) == (1, ["no GPU was used"])
 
 

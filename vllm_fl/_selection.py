@@ -13,11 +13,11 @@ from patchkit import env_list, get_logger
 from vllm_fl import _machine
 
 _PLATFORM_CLASSES = {
-    "ascend": "vllm_fl.platforms.npu.NPUPlatform",
-    "cpu": "vllm_fl.platforms.cpu.CPUPlatform",
-    "cuda": "vllm_fl.platforms.cuda.CUDAPlatform",
+    "ascend": "vllm_fl.devices.ascend.platform.NPUPlatform",
+    "cpu": "vllm_fl.devices.cpu.platform.CPUPlatform",
+    "cuda": "vllm_fl.devices.cuda.platform.CUDAPlatform",
 }
-_NATIVE_CUDA_CLASS = "vllm_fl.platforms.cuda_native.NativeCUDAPlatform"
+_NATIVE_CUDA_CLASS = "vllm_fl.devices.cuda.native_platform.NativeCUDAPlatform"
 _REFUSED_CLASS = "vllm_fl.platforms.refused.RefusedPlatform"
 _CHOICES = ("auto", "ascend", "cuda", "cpu", "off")
 _OUR_NAME = "fl"

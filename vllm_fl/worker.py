@@ -11,10 +11,10 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 from vllm_fl import _patching
 from vllm_fl._log import info_once
 from vllm_fl.compat import worker as compat
-from vllm_fl.devices import placement
-from vllm_fl.devices.base import Device
-from vllm_fl.ops.setup import WorkerOperators
-from vllm_fl.weight_transfer.worker import WeightTransferMixin
+from vllm_fl.device.runtime import Device
+from vllm_fl.layers.setup import WorkerOperators
+from vllm_fl.shims import placement
+from vllm_fl.weight_transfer.engine.worker import WeightTransferMixin
 
 
 class FLWorker(WeightTransferMixin, Worker):

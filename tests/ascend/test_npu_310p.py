@@ -137,7 +137,7 @@ def test_a_chip_that_spoils_integers_is_refused(tmp_path):
 
 
 def try_integers_without_a_child():
-    from vllm_fl.devices import npu
+    from vllm_fl.devices.ascend import device as npu
 
     sys.executable = "/bin/false"
     torch.npu.set_device(0)

@@ -74,7 +74,7 @@ def test_an_unknown_chip_gets_the_careful_profile(tmp_path):
 
 
 def configure_renamed(folder):
-    from vllm_fl.ascend import chips
+    from vllm_fl.devices.ascend import chips
 
     chips.by_name = lambda name: None  # torch_npu knows the name, and we do not
     return configure(folder)

@@ -13,7 +13,7 @@ from vllm_fl.ops.samples import TOLERANCE, Samples, typical_specs
 
 pytestmark = pytest.mark.vllm
 
-VENDOR, REFERENCE = "vllm_fl.ops.backends.ascend", "vllm_fl.ops.backends.reference"
+VENDOR, REFERENCE = "vllm_fl.devices.ascend.kernels", "vllm_fl.ops.backends.reference"
 HALF = torch.float16
 
 
@@ -35,7 +35,7 @@ def waits():
 
 
 def try_kernels(specs):
-    from vllm_fl.ascend.child import activate
+    from vllm_fl.devices.ascend.child import activate
 
     activate(0)
     kernels = backends.kernels(VENDOR)
@@ -71,9 +71,10 @@ def pretend_cann(release):
 
 def attend(spec, window, cann="9.1.0"):
     """Three requests, through prefills, later chunks and decodes. Gives the largest error."""
-    from vllm_fl.ascend import attention_trial, pages
-    from vllm_fl.ascend.batches import AscendStep
-    from vllm_fl.ascend.child import activate
+    from vllm_fl.devices.ascend import pages
+    from vllm_fl.devices.ascend.batches import AscendStep
+    from vllm_fl.devices.ascend.child import activate
+    from vllm_fl.ops.attention import trial as attention_trial
 
     activate(0)
     pretend_cann(cann)
@@ -105,7 +106,7 @@ def attend(spec, window, cann="9.1.0"):
 
 
 def refusal(spec):
-    from vllm_fl.ascend import pages
+    from vllm_fl.devices.ascend import pages
 
     return pages.refusal(spec)
 
@@ -172,9 +173,9 @@ def test_a_cann_before_9_1_gets_no_fixed_mask():
 
 def mask_memory(tokens, context, cann):
     """The peak while a step is planned, in bytes for each pair of a query and a key."""
-    from vllm_fl.ascend import attention_trial
-    from vllm_fl.ascend.batches import AscendStep
-    from vllm_fl.ascend.child import activate
+    from vllm_fl.devices.ascend.batches import AscendStep
+    from vllm_fl.devices.ascend.child import activate
+    from vllm_fl.ops.attention import trial as attention_trial
 
     activate(0)
     pretend_cann(cann)
@@ -221,7 +222,7 @@ def test_no_vendor_kernel_waits_where_the_reference_experts_do():
 
 
 def try_in_child(patience):
-    from vllm_fl.ascend.child import Child
+    from vllm_fl.devices.ascend.child import Child
 
     child = Child(patience)
     verdict = child.run(trial.Trial(rotary(HALF, 64, 64, True), VENDOR, "npu:0", None))

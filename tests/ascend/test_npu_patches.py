@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import processes
-from vllm_fl.ascend import chips
+from vllm_fl.devices.ascend import chips
 
 
 def listed(platform, release):

@@ -17,7 +17,7 @@ def probabilities(size):
 
 
 def draw(size):
-    from vllm_fl.ascend import sampling
+    from vllm_fl.devices.ascend import sampling
 
     rows, counting = probabilities(size).npu().expand(200, -1), torch.arange(DRAWS).view(-1, 200)
     same = torch.full((200,), -7)
@@ -36,7 +36,7 @@ def test_draws_follow_the_probabilities(size):
 
 
 def draw_with_generators():
-    from vllm_fl.ascend.sampling import random_sample
+    from vllm_fl.devices.ascend.sampling import random_sample
 
     def seeded(seed):
         return torch.Generator("npu").manual_seed(seed)
@@ -59,7 +59,7 @@ FILLS = [(0, [2, 0, 2], 7), (-1, [-1, 3], -9), (1, [], 1)]
 
 
 def fill():
-    from vllm_fl.ascend.fills import index_fill_
+    from vllm_fl.devices.ascend.fills import index_fill_
 
     tensors = [torch.arange(15, dtype=torch.int32).view(3, 5).npu() for _ in FILLS]
     for tensor, (dim, index, value) in zip(tensors, FILLS, strict=True):
@@ -74,7 +74,7 @@ def test_the_310ps_index_fill_equals_torchs():
 
 
 def add(has_index_add):
-    from vllm_fl.twins import tensors
+    from vllm_fl.triton_fallbacks import tensors
 
     tensors.has_index_add = has_index_add
     table = torch.zeros(2, 5, device="npu")[:, :3]
@@ -92,7 +92,7 @@ def test_counting_works_also_where_index_add_failed_its_trial(has_index_add):
 
 
 def record_on_a_generic_stream():
-    from vllm_fl.ascend.events import Event
+    from vllm_fl.devices.ascend.events import Event
 
     torch.npu.set_device(0)
     event = Event()

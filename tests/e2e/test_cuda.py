@@ -7,7 +7,7 @@ from vllm import SamplingParams
 from support import engines, models
 from support.processes import python, result
 from vllm_fl import _machine
-from vllm_fl.devices import cuda
+from vllm_fl.devices.cuda import device as cuda
 
 pytestmark = [pytest.mark.engine, pytest.mark.gpu]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from support import engines, models
-from vllm_fl.devices.cpu import CPU
+from vllm_fl.devices.cpu.device import CPU
 
 pytestmark = pytest.mark.engine
 

@@ -20,8 +20,8 @@ from support import engines, models, processes, published, trainers
 from support.trainers import PROMPTS, STEPS, Refused
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer import WeightTransferError
-from vllm_fl.weight_transfer.clients import client_for
 from vllm_fl.weight_transfer.specs import Spec, columns
+from vllm_fl.weight_transfer.trainer.clients import client_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.17")]
 

@@ -189,7 +189,7 @@ def rotary_with_flashinfer():
 def on_the_host():
     from vllm.platforms import current_platform
 
-    from vllm_fl.ops import layers
+    from vllm_fl.layers import fused as layers
 
     with (
         mock.patch.object(layers, "resolve"),

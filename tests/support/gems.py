@@ -23,7 +23,7 @@ from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from vllm_fl._errors import SetupError
-from vllm_fl.devices.cpu import CPU
+from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.ops import Mode, OpManager, Spec, aten, aten_trial, trial
 from vllm_fl.ops.backends import flagos
 from vllm_fl.ops.policy import Policy

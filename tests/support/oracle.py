@@ -15,7 +15,7 @@ import torch
 from vllm import SamplingParams
 
 from support import engines, models
-from vllm_fl.twins import block_tables, registry
+from vllm_fl.triton_fallbacks import block_tables, registry
 
 VOCAB = 1100  # more than one block of the sampling kernels, and no multiple of 32
 effective = collections.Counter()

@@ -28,7 +28,7 @@ class Probe:
 
     def probe_cpu_kernels(self):
         """Whether every layer has decoded with our kernel, and whether both products build."""
-        from vllm_fl import cpu
+        from vllm_fl.devices.cpu import compiled as cpu
 
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         decoded = {"_scoring" in vars(layer.impl) for layer in layers if hasattr(layer, "impl")}

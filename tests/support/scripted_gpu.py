@@ -12,7 +12,7 @@ TESTS = [f"tests/e2e/test_cuda.py::test_{name}" for name in ("one", "two")]
 
 
 def probe():
-    facts = dict(card="H100", GiB=80, platform="vllm_fl.platforms.cuda.CUDAPlatform")
+    facts = dict(card="H100", GiB=80, platform="vllm_fl.devices.cuda.platform.CUDAPlatform")
     Path(arguments[-1]).write_text(json.dumps(facts | script.get("machine", {})))
 
 

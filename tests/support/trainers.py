@@ -19,7 +19,7 @@ import torch
 
 from support import engines, models
 from support.server import free_port
-from vllm_fl.weight_transfer.clients import client_for
+from vllm_fl.weight_transfer.trainer.clients import client_for
 
 # Long enough to fill blocks of the prefix cache.
 PROMPTS = models.random_prompts(5, 70)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.config import VllmConfig, set_current_vllm_config
 
-from vllm_fl.attention.backend import TorchAttention
-from vllm_fl.attention.cpu import CPUAttention
-from vllm_fl.attention.plan import Step
+from vllm_fl.devices.cpu.attention import CPUAttention
+from vllm_fl.layers.attention import TorchAttention
+from vllm_fl.ops.attention.plan import Step
 
 pytestmark = pytest.mark.vllm
 

@@ -6,7 +6,8 @@ from vllm.engine.arg_utils import EngineArgs
 
 import vllm_fl
 from support import engines, models
-from vllm_fl.devices import cpu, host
+from vllm_fl.devices.cpu import device as cpu
+from vllm_fl.devices.cpu import host
 
 pytestmark = pytest.mark.vllm
 

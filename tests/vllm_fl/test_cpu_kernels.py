@@ -8,7 +8,7 @@ pytestmark = pytest.mark.vllm
 
 MULTIPLY = """
 import torch
-from vllm_fl.cpu import linear
+from vllm_fl.devices.cpu.compiled import linear
 
 with torch.profiler.profile() as profile:
     y = linear.gemm(None, torch.ones(1, 256), torch.ones(256, 256))

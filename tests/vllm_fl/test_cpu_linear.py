@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.processes import python
-from vllm_fl.cpu import linear
+from vllm_fl.devices.cpu import linear
 
 pytestmark = pytest.mark.vllm
 
@@ -75,7 +75,7 @@ def test_a_changed_weight_is_followed(compiled):
 
 INTERRUPTED = """
 import signal, torch
-from vllm_fl.cpu import linear
+from vllm_fl.devices.cpu.compiled import linear
 
 linear._WIDE_TOKENS = 64  # as without AVX2, so that every product has its turn
 signal.signal(signal.SIGALRM, lambda *_: None)

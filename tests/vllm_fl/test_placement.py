@@ -5,7 +5,7 @@ from vllm.engine.arg_utils import EngineArgs
 
 from support import engines, models
 from vllm_fl import _log
-from vllm_fl.devices import placement
+from vllm_fl.shims import placement
 
 pytestmark = [pytest.mark.vllm, pytest.mark.releases(">=0.24")]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.processes import python, result
-from vllm_fl.twins import logprobs, registry
+from vllm_fl.triton_fallbacks import logprobs, registry
 
 pytestmark = pytest.mark.vllm
 

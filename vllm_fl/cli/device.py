@@ -9,7 +9,7 @@ from vllm_fl import _selection
 from vllm_fl._errors import SetupError
 
 if TYPE_CHECKING:
-    from vllm_fl.devices.base import Device
+    from vllm_fl.device.runtime import Device
 
 
 def current_device() -> Device:

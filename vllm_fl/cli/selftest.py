@@ -12,7 +12,7 @@ from vllm_fl._errors import SetupError
 from vllm_fl.cli.device import current_device
 
 if TYPE_CHECKING:
-    from vllm_fl.devices.base import Device
+    from vllm_fl.device.runtime import Device
     from vllm_fl.ops import Spec
 
 
@@ -104,9 +104,10 @@ def _specs(dtype: Any, size: int) -> list[Spec]:
 def _ascend(device: Device, dtypes: list[Any]) -> Iterator[Result]:
     import torch
 
-    from vllm_fl.ascend import attention_trial, chips, integer_trial, pages, weights
-    from vllm_fl.ascend.child import ATTENTION, INTEGERS, LINEAR
+    from vllm_fl.devices.ascend import chips, integer_trial, pages, weights
+    from vllm_fl.devices.ascend.child import ATTENTION, INTEGERS, LINEAR
     from vllm_fl.ops import Spec
+    from vllm_fl.ops.attention import trial as attention_trial
 
     for dtype in dtypes:
         for heads, kv_heads, size in ((14, 2, 64), (8, 8, 128), (4, 1, 256)):

@@ -19,7 +19,7 @@ from vllm_fl.ops.store import VerdictStore
 from vllm_fl.ops.trial import Trial, Verdict
 
 if TYPE_CHECKING:
-    from vllm_fl.devices.base import Device
+    from vllm_fl.device.runtime import Device
 
 Verdicts = dict[str, Verdict]
 

@@ -9,9 +9,9 @@ from vllm.platforms.interface import Platform
 from patchkit import ENVIRONMENT_VARIABLES
 from vllm_fl import _patching
 from vllm_fl.compat import release
-from vllm_fl.devices.base import Device
+from vllm_fl.device.runtime import Device
 from vllm_fl.guards import OWN_VARIABLES
-from vllm_fl.weight_transfer.required import require_patches
+from vllm_fl.weight_transfer.engine.required import require_patches
 
 
 class FLPlatform(Platform):

@@ -9,15 +9,14 @@ import torch
 from vllm.platforms.interface import PlatformEnum
 
 from vllm_fl._log import info_once
-from vllm_fl.compat import release
-from vllm_fl.platforms import unsupported
+from vllm_fl.compat import release, unsupported
 from vllm_fl.platforms.base import FLPlatform
 
 
 class PortablePlatform(FLPlatform):
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
-    attention_backend = "vllm_fl.attention.backend.TorchAttentionBackend"
+    attention_backend = "vllm_fl.layers.attention.TorchAttentionBackend"
     attention_backend_name = "CUSTOM"
 
     @property
@@ -108,7 +107,7 @@ class PortablePlatform(FLPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_fl.twins import registry
+        from vllm_fl.triton_fallbacks import registry
 
         registry.register()
 

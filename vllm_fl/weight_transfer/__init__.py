@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_fl.weight_transfer.errors import WeightTransferError
 
 if TYPE_CHECKING:
-    from vllm_fl.weight_transfer.senders import CollectiveSender, IPCSender
+    from vllm_fl.weight_transfer.trainer.senders import CollectiveSender, IPCSender
 
 __all__ = ["CollectiveSender", "IPCSender", "WeightTransferError"]
 
@@ -18,6 +18,6 @@ __all__ = ["CollectiveSender", "IPCSender", "WeightTransferError"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from vllm_fl.weight_transfer import senders
+    from vllm_fl.weight_transfer.trainer import senders
 
     return getattr(senders, name)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from vllm import _custom_ops
 
-from vllm_fl.ops.backends import cuda
+from vllm_fl.devices.cuda import kernels as cuda
 from vllm_fl.shims.runner import weak_ref_tensor
 
 pytestmark = pytest.mark.vllm

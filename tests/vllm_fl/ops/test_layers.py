@@ -6,7 +6,7 @@ import pytest
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
-from vllm_fl.ops import layers
+from vllm_fl.layers import fused as layers
 
 pytestmark = pytest.mark.vllm
 

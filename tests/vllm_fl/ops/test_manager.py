@@ -8,7 +8,7 @@ import torch
 
 from vllm_fl import _log, cli
 from vllm_fl._errors import SetupError
-from vllm_fl.devices.cpu import CPU
+from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.ops import Mode, OpManager, Spec, store
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.samples import Samples, typical_specs

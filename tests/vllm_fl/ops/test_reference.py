@@ -7,8 +7,9 @@ import pytest
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
-from vllm_fl.moe import router
-from vllm_fl.ops import Spec, layers
+from vllm_fl.layers import fused as layers
+from vllm_fl.layers import router
+from vllm_fl.ops import Spec
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.samples import Samples
 

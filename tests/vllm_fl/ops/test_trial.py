@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from vllm_fl import _log
-from vllm_fl.devices.cpu import CPU
+from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.ops import OpManager, Spec, backends, store, trial
 from vllm_fl.ops.backends import flagos, reference
 from vllm_fl.ops.kernel import Kernel, UnavailableError

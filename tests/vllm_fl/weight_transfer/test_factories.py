@@ -85,7 +85,8 @@ def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
 
 def test_start_up_loads_no_engine():
     script = (
-        "import sys, json, vllm_fl.weight_transfer.names, vllm_fl.weight_transfer.core;"
+        "import sys, json, vllm_fl.weight_transfer.engine.names;"
+        "import vllm_fl.weight_transfer.engine.core;"
         "print('RESULT', json.dumps([m for m in ('torch', 'vllm') if m in sys.modules]))"
     )
     assert processes.result(processes.python("-c", script)) == []

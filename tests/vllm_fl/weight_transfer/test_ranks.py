@@ -5,8 +5,9 @@ import torch
 import torch.distributed as dist
 
 from support.trainers import FORK
-from vllm_fl.weight_transfer import ipc, trainer_calls
-from vllm_fl.weight_transfer.memory import SharedMemory
+from vllm_fl.weight_transfer.trainer import calls as trainer_calls
+from vllm_fl.weight_transfer.transport import ipc
+from vllm_fl.weight_transfer.transport.memory import SharedMemory
 
 pytestmark = pytest.mark.vllm
 

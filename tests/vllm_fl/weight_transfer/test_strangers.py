@@ -13,9 +13,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_fl.weight_transfer import CollectiveSender, WeightTransferError, broadcasts, control
-from vllm_fl.weight_transfer.collective import TrainerGroup, WorkerGroup
+from vllm_fl.weight_transfer import CollectiveSender, WeightTransferError
 from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
+from vllm_fl.weight_transfer.transport import broadcasts, control
+from vllm_fl.weight_transfer.transport.collective import TrainerGroup, WorkerGroup
 
 pytestmark = pytest.mark.vllm
 

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from vllm_fl.weight_transfer import WeightTransferError, broadcasts, control, ipc
-from vllm_fl.weight_transfer.buffers import Buffers
-from vllm_fl.weight_transfer.collective import TrainerGroup, WorkerGroup
+from vllm_fl.weight_transfer import WeightTransferError
 from vllm_fl.weight_transfer.errors import TIMEOUT_VARIABLE, time_limit
 from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
-from vllm_fl.weight_transfer.memory import SharedMemory, attach
 from vllm_fl.weight_transfer.specs import Spec, as_bytes, columns
+from vllm_fl.weight_transfer.transport import broadcasts, control, ipc
+from vllm_fl.weight_transfer.transport.buffers import Buffers
+from vllm_fl.weight_transfer.transport.collective import TrainerGroup, WorkerGroup
+from vllm_fl.weight_transfer.transport.memory import SharedMemory, attach
 
 pytestmark = pytest.mark.vllm
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vllm_fl.ops.kernel import Kernel, UnavailableError
 
 if TYPE_CHECKING:
-    from vllm_fl.devices.base import Device
+    from vllm_fl.device.runtime import Device
 
 NAMES = ("vendor", "flagos", "reference")
 

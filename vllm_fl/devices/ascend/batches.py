@@ -1,0 +1,119 @@
+"""Cuts a step into the batches that Ascend's attention operators take, from host values alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_fl.device.copies import upload
+from vllm_fl.ops.attention.plan import Step
+
+_MOST_REQUESTS = 2000  # the 310P's limit
+_FREE_PADDING = 32
+
+
+@dataclass
+class AscendStep(Step):
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """What the first layer worked out, for the others."""
+
+
+class Run(NamedTuple):
+    """One request's queries. Its context starts at the first block that any of them sees."""
+
+    request: int
+    first_token: int
+    queries: int
+    first_block: int
+    blocks: int
+    keys: int
+
+
+class Batch:
+    def __init__(self, runs: list[Run], step: Step, pages_per_block: int) -> None:
+        self.runs = runs
+        self.queries = [run.queries for run in runs]
+        self.keys = [run.keys for run in runs]
+        self.device = step.block_table.device
+        columns = torch.tensor(runs, device="cpu").split(1, dim=1)
+        request, self._first_token, self._queries, first_block, blocks, self._keys = columns
+        entries = first_block + torch.minimum(_count(int(blocks.max())), blocks - 1)
+        table = step.block_table[
+            tuple(upload(x, self.device) for x in (request.expand_as(entries), entries))
+        ]
+        self.table = (table * pages_per_block).int()
+
+    @cached_property
+    def tokens(self) -> slice | Tensor:
+        """The step's rows that hold the queries."""
+        rows = (self._first_token + _count(max(self.queries)))[self._is_query(max(self.queries))]
+        first = int(rows[0])
+        if rows.equal(first + _count(len(rows))):
+            return slice(first, first + len(rows))
+        return upload(rows, self.device)
+
+    def positions(self) -> Tensor:
+        """Of each query within its context, on the host."""
+        width = max(self.queries)
+        return (self._keys - self._queries + _count(width))[self._is_query(width)]
+
+    def padding(self, width: int) -> tuple[Tensor, Tensor]:
+        """The step's rows for ``[requests, width]`` queries, and where the real ones then lie."""
+        rows = self._first_token + torch.minimum(_count(width), self._queries - 1)
+        real = self._is_query(width).flatten().nonzero().flatten()
+        return upload(rows, self.device), upload(real, self.device)
+
+    def _is_query(self, width: int) -> Tensor:
+        return _count(width) < self._queries
+
+
+def _count(end: int) -> Tensor:
+    return torch.arange(end, device="cpu")
+
+
+def split(step: Step, window: int | None) -> tuple[list[Run], list[Run]]:
+    """The runs of one query that sees its whole context, and those that need a mask."""
+    plain: list[Run] = []
+    masked: list[Run] = []
+    for request, length in enumerate(step.lengths):
+        start, stop = step.query_starts[request : request + 2]
+        queries = min(stop - start, length)  # a warm-up batch may claim more
+        if queries <= 0:
+            continue
+        first_key = 0 if window is None else max(0, length - queries - window + 1)
+        first_block = first_key // step.block_size
+        keys = length - first_block * step.block_size
+        run = Run(request, start, queries, first_block, -(-keys // step.block_size), keys)
+        (plain if queries == 1 and keys <= (window or keys) else masked).append(run)
+    return plain, masked
+
+
+def packed(runs: list[Run]) -> Iterator[list[Run]]:
+    for start in range(0, len(runs), _MOST_REQUESTS):
+        yield runs[start : start + _MOST_REQUESTS]
+
+
+def alike(runs: list[Run], most_blocks: int) -> Iterator[list[Run]]:
+    """Runs that are cheap to pad to one length.
+
+    The fused operator also wants no more blocks in a batch than the cache has, which requests
+    that share a prefix could exceed.
+    """
+    batch: list[Run] = []
+    blocks = 0
+    for run in sorted(runs, key=lambda run: -run.queries):
+        longest = batch[0].queries if batch else run.queries
+        wasteful = longest - run.queries > max(_FREE_PADDING, longest // 4)
+        # A crowd of decodes would make even a short padding dear.
+        if batch and (wasteful or run.queries == 1 < longest or blocks + run.blocks > most_blocks):
+            yield batch
+            batch, blocks = [], 0
+        batch.append(run)
+        blocks += run.blocks
+    if batch:
+        yield batch

@@ -1,0 +1,139 @@
+"""Runs kernel trials in a child process, since an operator that fails may end its process."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+import torch
+
+from vllm_fl.devices.ascend import chips
+from vllm_fl.ops import trial as trials
+from vllm_fl.ops.trial import Trial, Verdict
+
+ATTENTION, LINEAR, INTEGERS = "attention", "linear", "integers"
+"""The ``op`` of a ``Spec`` that the ``disagreement`` of the trial's own module tries."""
+
+_PATIENCE = 300.0
+
+
+class Child:
+    """Starts at the first trial and serves the next ones too, until one fails or it is closed."""
+
+    def __init__(self, patience: float = _PATIENCE) -> None:
+        self._patience = patience
+        self._process: subprocess.Popen[bytes] | None = None
+        self._has_rotary_table = False
+
+    def run(self, trial: Trial) -> Verdict:
+        rotary = trial.spec.op == "rotary_embedding" and trial.module.endswith(".kernels")
+        if rotary and self._has_rotary_table:  # the ATB operator keeps the first one for good
+            self.close()
+        self._has_rotary_table |= rotary
+        started = self._process is not None
+        try:
+            if not started:
+                self._start(trial.device)
+                started = True
+            self._pipe.send(trial)
+            verdict = self._receive()
+        except TimeoutError:
+            verdict = Verdict(f"gave no answer in {self._patience:g} s", lasting=False)
+        except (EOFError, OSError):
+            verdict = self._post_mortem(started)
+        if verdict.problem:
+            self.close()  # the device's state is not to be trusted after an error
+        return verdict
+
+    def close(self) -> None:
+        if self._process is None:
+            return
+        self._pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(min(self._patience, 20))
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+        self._process, self._has_rotary_table = None, False
+        atexit.unregister(self.close)
+
+    def _start(self, device: str) -> None:
+        index = torch.device(device).index
+        index = chips.npu().current_device() if index is None else index
+        self._pipe, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # It must import what we do, and nothing from the working folder unless we would.
+        code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as child; "
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"{code}child.serve({theirs.fileno()}, {index})"],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+        atexit.register(self.close)
+        self._receive()
+
+    def _receive(self) -> Verdict:
+        if not self._pipe.poll(self._patience):
+            raise TimeoutError
+        verdict: Verdict = self._pipe.recv()
+        return verdict
+
+    def _post_mortem(self, started: bool) -> Verdict:
+        if self._process is None:
+            return Verdict("could not be tried, since no process could be started", lasting=False)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(20)
+        status = self._process.returncode
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        named = [line for line in lines if re.search(r"Operation \w+ failed|aclnn\w+ failed", line)]
+        cause = (named or lines or [f"exit status {status}"])[-1].strip()[:300]
+        if not started:
+            return Verdict(
+                f"could not be tried, since the child did not start: {cause}", None, False
+            )
+        # A kill came from outside, most likely for want of memory.
+        return Verdict(f"ended its process: {cause}", lasting=status != -signal.SIGKILL)
+
+
+def serve(descriptor: int, index: int) -> None:
+    pipe = Connection(descriptor)
+    activate(index)
+    pipe.send(Verdict())
+    with suppress(EOFError, ConnectionError):
+        while True:
+            trial = pipe.recv()
+            verdict = _try(trial)
+            if verdict.problem is None:
+                chips.npu().synchronize()  # a late failure must not be laid on the next trial
+            pipe.send(verdict)
+
+
+def activate(index: int) -> None:
+    """Set a process up to compute, the same in a worker and in its child."""
+    npu = chips.npu()
+    npu.set_device(index)
+    npu.set_compile_mode(jit_compile=False)  # or some chips compile an operator for each new shape
+    if chips.current().fractal:
+        npu.config.allow_internal_format = True
+
+
+def _try(trial: Trial) -> Verdict:
+    if trial.spec.op not in (ATTENTION, LINEAR, INTEGERS):
+        return trials.run(trial)
+    try:
+        disagreement = importlib.import_module(trial.module).disagreement
+        with torch.inference_mode():
+            return Verdict(disagreement(trial.spec, torch.device(trial.device)))
+    except Exception as error:
+        return trials.failure(error, trial.device)

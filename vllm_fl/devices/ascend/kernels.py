@@ -1,0 +1,189 @@
+"""Adapters for torch_npu's kernels, each within the limits that the vendor documents."""
+
+from __future__ import annotations
+
+import torch
+import torch_npu
+from torch import Tensor
+
+from vllm_fl.devices.ascend import chips
+from vllm_fl.ops.backends import reference
+from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch_npu.npu_rms_norm(x, weight, eps)[0]
+
+
+def fused_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
+    return normed, total
+
+
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if chips.current() in (chips.A2, chips.A3) and x.numel():
+        return torch_npu.npu_gemma_rms_norm(x.contiguous(), weight, eps)[0]
+    return rms_norm(x, 1 + weight, eps)
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    # Checked at each call, because a gate is chosen before its size is known.
+    if chips.current() is chips.P310 and x.shape[-1] % 32:
+        return reference.silu_and_mul(x)
+    return torch_npu.npu_swiglu(x)
+
+
+_atb_table: Tensor | None = None
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
+) -> tuple[Tensor, Tensor]:
+    """Gives the kernels only the features that rotate: they take those for the whole head."""
+    global _atb_table
+    chip, width = chips.current(), cos_sin.shape[1]
+    # The ATB operator keeps the first table that it sees for the life of the process, and Gemma 3
+    # has two. Any other goes to a kernel that is handed its cosines and sines.
+    atb = chip.atb and width % 16 == 0 and query.dtype != torch.float32
+    if atb and _atb_table is None:
+        _atb_table = cos_sin
+    atb = atb and cos_sin is _atb_table
+    if not atb and chip is chips.P310 and not (neox and width in (64, 128)):
+        return reference.rotary_embedding(positions, query, key, cos_sin, neox)
+
+    q, k = query[..., :width].contiguous(), key[..., :width].contiguous()
+    if atb:
+        torch_npu._npu_rotary_embedding(positions, q.flatten(1), k.flatten(1), width, cos_sin, neox)
+    else:
+        q, k = _rotate(q, k, cos_sin.index_select(0, positions), neox)
+    if width == query.shape[-1]:
+        return q, k
+    return torch.cat((q, query[..., width:]), dim=-1), torch.cat((k, key[..., width:]), dim=-1)
+
+
+def _rotate(query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool) -> tuple[Tensor, Tensor]:
+    cos, sin = (
+        torch.stack((half, half), dim=-2 if neox else -1).flatten(-2)
+        for half in cos_sin[None, :, None].chunk(2, dim=-1)
+    )
+    mode = "half" if neox else "interleave"
+    if chips.current() in (chips.A2, chips.A3):
+        query, key = (torch_npu.npu_rotary_mul(x[None], cos, sin, mode) for x in (query, key))
+    else:
+        query, key = torch_npu.npu_apply_rotary_pos_emb(
+            query[None], key[None], cos, sin, layout="BSND", rotary_mode=mode
+        )
+    return query[0], key[0]
+
+
+def topk_routing(
+    logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    if bias is not None or scoring != "softmax":
+        return grouped_topk(logits, bias, top_k, scoring, renormalize, scale, 1, 1)
+    weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=top_k)
+    return _weigh(weights, renormalize, scale), ids
+
+
+def grouped_topk(
+    logits: Tensor,
+    bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+) -> tuple[Tensor, Tensor]:
+    weights, ids, _ = torch_npu.npu_moe_gating_top_k(
+        logits,
+        top_k,
+        bias=bias,
+        k_group=top_groups,
+        group_count=groups,
+        group_select_mode=int(bias is not None),
+        norm_type=int(scoring == "sigmoid"),
+        routed_scaling_factor=scale,
+    )
+    if scoring == "sigmoid" and renormalize:
+        return weights, ids
+    # The kernel has no switch for renormalizing, so otherwise only its choice is kept.
+    return _weigh(reference.score(logits, scoring).gather(1, ids.long()), renormalize, scale), ids
+
+
+def _weigh(weights: Tensor, renormalize: bool, scale: float) -> Tensor:
+    if renormalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return weights if scale == 1 else weights * scale
+
+
+def fused_experts(
+    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
+) -> Tensor:
+    """The group sizes stay on the device, so nothing waits for it."""
+    # As floats, since the chip sorts integers on its slow AI CPU. Padding rows have the expert -1.
+    experts, order = ids.flatten().float().clamp(min=0).sort()
+    every_expert = torch.arange(len(w13), dtype=experts.dtype, device=x.device)
+    ends = (experts <= every_expert[:, None]).sum(dim=1)
+    hidden = _by_expert(x.index_select(0, order // ids.shape[1]), w13, ends)
+    hidden = (
+        silu_and_mul(hidden) if activation == "silu" else reference.activate(hidden, activation)
+    )
+    rows = _by_expert(hidden, w2, ends)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
+    return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
+
+
+def _by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    return torch_npu.npu_grouped_matmul(
+        [rows], [weights.mT], group_list=ends, split_item=2, group_type=0
+    )[0]
+
+
+def _rotary_limits(spec: Spec) -> str | None:
+    width = spec["rotary_dim"]
+    if chips.current() is chips.P310 and width % 16:
+        return "needs a rotary dimension that is a multiple of 16 on this chip"
+    return None if width < 896 else "needs a rotary dimension below 896"
+
+
+def _routing_limits(spec: Spec) -> str | None:
+    if chips.current() is chips.P310:
+        return "does not route in float32 on this chip"
+    groups, top_groups = (
+        (spec["groups"], spec["top_groups"]) if spec.op == "grouped_topk" else (1, 1)
+    )
+    in_group = spec["experts"] // groups
+    if in_group <= 2 or -(-in_group // 32) * 32 * groups > 2048:
+        return "needs groups of 3 experts or more, and 2,048 at most with each padded to 32"
+    return None if spec["top_k"] <= min(1024, in_group * top_groups) else "takes no such top-k"
+
+
+def _expert_limits(spec: Spec) -> str | None:
+    sizes = (spec["size"], 2 * spec["inner"])
+    if spec["experts"] > 1024 or max(sizes) >= 65_536:
+        return "takes 1,024 experts at most, with sizes below 65,536"
+    if chips.current() is chips.P310 and any(size % 16 for size in sizes):
+        return "needs sizes that are multiples of 16 on this chip"
+    return None
+
+
+def load() -> list[Kernel]:
+    chip = chips.current()
+    if chip is chips.CAREFUL:
+        raise UnavailableError("the careful profile uses no vendor operator")
+    half, single = torch.float16, torch.float32
+    floats = (half, single, torch.bfloat16) if chip.bfloat16 else (half, single)
+    narrowed = (half,) if chip is chips.P310 else floats
+    return [
+        Kernel("rms_norm", rms_norm, floats),
+        Kernel("fused_add_rms_norm", fused_add_rms_norm, floats),
+        Kernel("gemma_rms_norm", gemma_rms_norm, floats),
+        Kernel("silu_and_mul", silu_and_mul, floats),
+        Kernel("rotary_embedding", rotary_embedding, narrowed, _rotary_limits, in_place=True),
+        Kernel("topk_routing", topk_routing, (single,), _routing_limits),
+        Kernel("grouped_topk", grouped_topk, (single,), _routing_limits),
+        Kernel("fused_experts", fused_experts, narrowed, _expert_limits),
+    ]

@@ -1,0 +1,273 @@
+"""A KV cache in the form that a chip's attention operators read, and the calls to them."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+from torch import Tensor
+
+from vllm_fl.device.copies import upload
+from vllm_fl.devices.ascend import batches, chips
+from vllm_fl.devices.ascend.batches import AscendStep, Batch, Run
+from vllm_fl.devices.ascend.formats import FRACTAL_NZ
+from vllm_fl.ops.attention.plan import put_rows
+from vllm_fl.ops.kernel import Spec
+
+_CAUSAL, _BAND = 3, 4  # the fused operator's sparse modes
+_HIDDEN = -10_000.0  # as the vendor advises: infinity could leave a block's softmax at NaN
+
+
+class Heads(NamedTuple):
+    number: int
+    scale: float
+    window: int | None
+
+
+Call = Callable[["Pages", Tensor, Heads, Tensor], None]
+"""Takes a layer's cache, queries, heads and output. The layers of a step share it."""
+
+
+def refusal(spec: Spec) -> str | None:
+    """Why the chip's operators do not take such a layer, or ``None``."""
+    chip = chips.current()
+    heads, size, block = spec["heads"], spec["head_size"], spec["block_size"]
+    largest = 256 if chip.fractal else 512
+    if chip is chips.CAREFUL:
+        return "the careful profile uses no vendor operator"
+    if spec.dtype != torch.float16 and not (spec.dtype == torch.bfloat16 and chip.bfloat16):
+        return f"its operators do not take {str(spec.dtype).removeprefix('torch.')}"
+    if size % 16 or size > largest:
+        return f"its operators take head sizes up to {largest} in steps of 16, not {size}"
+    if block not in chip.block_sizes(size):
+        return f"its operators do not take blocks of {block} with a head size of {size}"
+    if not chip.fractal and (heads > min(256, 64 * spec["kv_heads"]) or heads * size >= 65_535):
+        return f"its operators do not take {heads} heads on {spec['kv_heads']} key heads"
+    return None
+
+
+class Pages(ABC):
+    """Built from vLLM's ``[blocks, kv_heads, block_size, 2 * head_size]``."""
+
+    keys: Tensor
+    values: Tensor
+    _pages_per_block: int
+
+    def __init__(self, cache: Tensor) -> None:
+        _, self.kv_heads, self.block_size, both = cache.shape
+        self.head_size = both // 2
+
+    def write(self, step: AscendStep, key: Tensor, value: Tensor) -> None:
+        atb = chips.current().atb
+        if "slots" not in step.prepared:
+            skipped = self.block_size * (self._pages_per_block - 1)
+            slots = step.slots + step.slots // self.block_size * skipped if skipped else step.slots
+            step.prepared["slots"] = slots.int() if atb else slots
+        slots = step.prepared["slots"]
+        if atb:
+            torch_npu._npu_reshape_and_cache(
+                key.contiguous(), value.contiguous(), self.keys, self.values, slots
+            )
+        else:
+            self.keys.flatten(0, 1).index_copy_(0, slots, key)
+            self.values.flatten(0, 1).index_copy_(0, slots, value)
+
+    def attend(self, step: AscendStep, query: Tensor, heads: Heads, output: Tensor) -> None:
+        kind = (heads.window, self.head_size)
+        if kind not in step.prepared:
+            step.prepared[kind] = list(self._plan(step, heads.window))
+        for call in step.prepared[kind]:
+            call(self, query, heads, output)
+
+    @abstractmethod
+    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]: ...
+
+
+class PlainPages(Pages):
+    """Keeps a block's keys and then its values in the memory that vLLM gave that block.
+
+    The operators want two dense caches. They get that memory twice, the second time half a block
+    later, with every block number doubled. So vLLM can still copy, clear and share blocks.
+    """
+
+    _pages_per_block = 2
+
+    def __init__(self, cache: Tensor) -> None:
+        super().__init__(cache)
+        halves = cache.transpose(1, 2).view(-1, self.block_size, self.kv_heads, self.head_size)
+        self.keys, self.values = halves[:-1], halves[1:]
+
+    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]:
+        plain, masked = batches.split(step, window)
+        if chips.current().atb and self.block_size * self.head_size <= 128 * 128:
+            for runs in batches.packed(plain):
+                batch = Batch(runs, step, self._pages_per_block)
+                yield partial(_decode, batch, _lengths(batch.keys))
+        else:
+            for runs in batches.alike(plain, len(self.keys)):
+                small = self.keys.numel() < 2**31 and max(run.keys for run in runs) <= 2**18
+                yield self._padded(runs, step, 1 if small else 2)
+        for runs in batches.alike(masked, len(self.keys)):
+            # Given one query to a request, the operator would ignore the window.
+            yield self._padded(runs, step, max(2, runs[0].queries))
+
+    def _padded(self, runs: list[Run], step: AscendStep, width: int) -> Call:
+        batch = Batch(runs, step, self._pages_per_block)
+        return partial(_fused, batch, *batch.padding(width))
+
+
+class FractalPages(Pages):
+    """The 310P's cache. vLLM's tensor only gives its size."""
+
+    _pages_per_block = 1
+
+    def __init__(self, cache: Tensor, device: torch.device) -> None:
+        super().__init__(cache)
+        shape = [len(cache), self.kv_heads * self.head_size // 16, self.block_size, 16]
+        # Zeroed, because a mask does not hide a NaN.
+        self.keys, self.values = (
+            torch_npu.empty_with_format(
+                shape, dtype=cache.dtype, device=device, acl_format=FRACTAL_NZ
+            ).zero_()
+            for _ in range(2)
+        )
+
+    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]:
+        plain, masked = batches.split(step, window)
+        for runs in batches.packed(plain):
+            batch = Batch(runs, step, self._pages_per_block)
+            yield partial(_decode, batch, upload(_lengths(batch.keys), batch.device))
+        for runs in batches.packed(masked):
+            batch = Batch(runs, step, self._pages_per_block)
+            keys = upload(_lengths(batch.keys), batch.device)
+            slides = window is not None and max(batch.keys) > window
+            if not slides and _has_fixed_mask():
+                kernel, mask = (
+                    torch_npu._npu_paged_attention_splitfuse_v2,
+                    _fixed_mask(batch.device),
+                )
+            else:
+                kernel, mask = torch_npu._npu_paged_attention_splitfuse, self._mask(batch, window)
+            yield partial(_split_fuse, kernel, batch, keys, _lengths(batch.queries), mask)
+
+    def _mask(self, batch: Batch, window: int | None) -> Tensor:
+        """Only this step's rows: a full mask would be quadratic in the model's length."""
+        positions = batch.positions().int()
+        padded = upload(F.pad(positions, (0, -len(positions) % 16)), batch.device)[:, None]
+        width = batch.table.shape[1] * self.block_size
+        keys = torch.arange(width, dtype=torch.int32, device=batch.device).view(1, -1, 1, 16)
+        hidden = keys > padded
+        if window is not None:
+            hidden |= keys <= padded - window
+        hidden = hidden.half()  # frees the booleans before the cast makes its copy
+        return torch_npu.npu_format_cast(hidden.mul_(_HIDDEN), FRACTAL_NZ)
+
+
+@cache
+def _has_fixed_mask() -> bool:
+    """torch_npu may have the operator where ATB, which comes with CANN, does not yet."""
+    release = [int(part) for part in re.findall(r"\d+", torch_npu.npu.utils.get_cann_version())]
+    return hasattr(torch_npu, "_npu_paged_attention_splitfuse_v2") and release[:2] >= [9, 1]
+
+
+@cache
+def _fixed_mask(device: torch.device) -> Tensor:
+    return _triangle(device).half().mul_(_HIDDEN)
+
+
+def _lengths(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
+def _decode(
+    batch: Batch, keys: Tensor, pages: Pages, query: Tensor, heads: Heads, output: Tensor
+) -> None:
+    rows = query[batch.tokens].contiguous()
+    in_place = isinstance(batch.tokens, slice) and output.is_contiguous()
+    result = output[batch.tokens] if in_place else torch.empty_like(rows)
+    torch_npu._npu_paged_attention(
+        query=rows,
+        key_cache=pages.keys,
+        value_cache=pages.values,
+        num_kv_heads=pages.kv_heads,
+        num_heads=heads.number,
+        scale_value=heads.scale,
+        block_table=batch.table,
+        context_lens=keys,
+        out=result,
+    )
+    if not in_place:
+        put_rows(output, batch.tokens, result)
+
+
+def _split_fuse(
+    kernel: Callable[..., None],
+    batch: Batch,
+    keys: Tensor,
+    queries: Tensor,
+    mask: Tensor,
+    pages: Pages,
+    query: Tensor,
+    heads: Heads,
+    output: Tensor,
+) -> None:
+    rows = query[batch.tokens].contiguous()
+    result = torch.empty_like(rows)
+    kernel(
+        query=rows,
+        key_cache=pages.keys,
+        value_cache=pages.values,
+        block_table=batch.table,
+        context_lens=keys,
+        mask=mask,
+        seq_len=queries,
+        num_kv_heads=pages.kv_heads,
+        num_heads=heads.number,
+        scale_value=heads.scale,
+        out=result,
+    )
+    put_rows(output, batch.tokens, result)
+
+
+def _fused(
+    batch: Batch,
+    rows: Tensor,
+    real: Tensor,
+    pages: Pages,
+    query: Tensor,
+    heads: Heads,
+    output: Tensor,
+) -> None:
+    # Padded, because torch_npu documents the packed layout for neither pages nor shared key heads.
+    masked = rows.shape[1] > 1
+    result, _ = torch_npu.npu_fused_infer_attention_score(
+        query[rows].flatten(2).contiguous(),
+        pages.keys.flatten(2),
+        pages.values.flatten(2),
+        atten_mask=_triangle(query.device) if masked else None,
+        actual_seq_lengths=batch.queries,
+        actual_seq_lengths_kv=batch.keys,
+        block_table=batch.table,
+        block_size=pages.block_size,
+        num_heads=heads.number,
+        num_key_value_heads=pages.kv_heads,
+        scale=heads.scale,
+        input_layout="BSH",
+        sparse_mode=(_BAND if heads.window else _CAUSAL) if masked else 0,
+        pre_tokens=heads.window - 1 if heads.window else 2**31 - 1,
+        next_tokens=0,
+    )
+    by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
+    put_rows(output, batch.tokens, by_token)
+
+
+@cache
+def _triangle(device: torch.device) -> Tensor:
+    """The sparse modes want this one mask, whatever the lengths."""
+    return upload(torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1), device)

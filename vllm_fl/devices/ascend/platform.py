@@ -1,0 +1,151 @@
+"""Ascend NPUs."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, ClassVar
+
+import torch
+
+from vllm_fl._errors import SetupError
+from vllm_fl._log import info_once
+from vllm_fl.compat import release, unsupported
+from vllm_fl.devices.ascend import chips
+from vllm_fl.devices.ascend.device import NPU
+from vllm_fl.platforms.portable import PortablePlatform
+
+
+class NPUPlatform(PortablePlatform):
+    fl_device = NPU()
+    device_name = device_type = fl_device.type
+    dispatch_key = fl_device.dispatch_key
+    dist_backend = fl_device.collectives
+    ray_device_key = "NPU"
+    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
+    ray_noset_device_env_vars: ClassVar[list[str]] = [
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"
+    ]
+    additional_env_vars: ClassVar[list[str]] = [
+        *PortablePlatform.additional_env_vars,
+        chips.VARIABLE,
+    ]
+    attention_backend = "vllm_fl.devices.ascend.attention.AscendAttentionBackend"
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        if parser is None:
+            chips.current()  # without a usable NPU, stop here and say so
+        super().pre_register_and_update(parser)
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        super().apply_config_platform_defaults(vllm_config)
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        choices = []
+        if (model := vllm_config.model_config) is not None:
+            cls.check_if_supports_dtype(model.dtype)
+            _choose_block_size(vllm_config.cache_config, model.get_head_size())
+            choices = _describe(model, vllm_config.cache_config.block_size)
+        if not _may_schedule_ahead():
+            vllm_config.scheduler_config.async_scheduling = False
+        super().check_and_update_config(vllm_config)
+        if chips.current().fractal and getattr(vllm_config.cache_config, "prefix_match_unit", None):
+            # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
+            unsupported.refuse(["--prefix-match-unit"], f"Ascend {chips.current().family}")
+        if chips.npu().is_initialized():  # vLLM takes this care for CUDA alone
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        # The engine's process checks the same configuration again.
+        if choices and not vllm_config.additional_config.get(_LOGGED):
+            vllm_config.additional_config[_LOGGED] = True
+            for choice in choices:
+                info_once(f"Ascend {chips.current().family}: {choice}")
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """It was chosen with the rest of the configuration."""
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        if dtype not in cls.fl_device.dtypes():
+            raise SetupError(
+                f"{cls.fl_device.name()} cannot compute in {str(dtype).removeprefix('torch.')}; "
+                "pass --dtype float16, or leave --dtype out."
+            )
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return chips.soc_name()
+
+    @classmethod
+    def get_device_uuid(cls, device_id: int = 0) -> str:
+        return str(chips.npu().get_device_properties(device_id).uuid)
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        if not chips.npu().is_initialized():
+            # vLLM asks in the front end, to pick default batch sizes, and does without an answer.
+            # Starting the runtime there would hold memory on the first NPU for good.
+            raise NotImplementedError("an NPU's memory is known only to the process that uses it")
+        # They are all alike, and asking for another than this worker's would start that one too.
+        return int(chips.npu().get_device_properties(chips.npu().current_device()).total_memory)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return int(getattr(chips.npu().get_device_properties(device_id), "cube_core_num", 1))
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        chips.npu().set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        chips.npu().manual_seed_all(seed)
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return True
+
+
+_LOGGED = "fl_ascend_logged"
+
+
+def _may_schedule_ahead() -> bool:
+    """For that, the first runner copies token ids on the device, which has gone wrong on a 310P."""
+    return chips.current() is not chips.P310 or not release.has_first_runner()
+
+
+def _choose_block_size(cache: Any, head_size: int) -> None:
+    legal = chips.current().block_sizes(head_size)
+    if not getattr(cache, "user_specified_block_size", cache.block_size is not None):
+        cache.block_size = legal[0]
+    elif cache.block_size not in legal:
+        raise SetupError(
+            f"Ascend {chips.current().family} cannot use --block-size {cache.block_size} with a "
+            f"head size of {head_size}; pass {' or '.join(map(str, legal))}, or leave it out."
+        )
+
+
+def _describe(model: Any, block_size: int) -> list[str]:
+    chip = chips.current()
+    name = str(model.dtype).removeprefix("torch.")
+    choices = {
+        f"computes in {name}, since it has no bfloat16": not chip.bfloat16,
+        "runs eagerly, without torch.compile or graphs": True,
+        f"keeps the KV cache in blocks of {block_size} tokens": True,
+        "keeps weights, masks and the KV cache in FRACTAL_NZ": chip.fractal and name == "float16",
+        "emulates broadcast and int64 all-reduce with all-gather": not chip.every_collective,
+        "keeps half of the free memory out of the KV cache, for workspace": chip.cache_share < 1,
+        "schedules no step ahead, so that token ids come from the host": not _may_schedule_ahead(),
+        "multiplies float32 matrices as float16, so large activations may overflow": (
+            chip is chips.P310 and name == "float32"
+        ),
+        "has accurate rotary angles only up to position 65,504": (
+            chip is chips.P310 and model.max_model_len > 65_504
+        ),
+    }
+    return [choice for choice, applies in choices.items() if applies]

@@ -1,0 +1,93 @@
+"""The 310P's weights in FRACTAL_NZ. Otherwise it converts each again for every product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_npu
+
+from vllm_fl.devices.ascend import verdicts
+from vllm_fl.devices.ascend.child import LINEAR
+from vllm_fl.devices.ascend.formats import FRACTAL_NZ, ND
+from vllm_fl.ops.kernel import Spec
+from vllm_fl.ops.samples import TOLERANCE, mismatch
+
+
+def make_fractal(model: torch.nn.Module) -> None:
+    from vllm.model_executor.layers.linear import LinearBase
+
+    for layer in model.modules():
+        if isinstance(layer, LinearBase) and layer.weight.dtype == torch.float16:
+            rows, columns = layer.weight.shape
+            shape = dict(rows=rows, columns=columns, bias=layer.bias is not None)
+            if _takes(Spec.of(LINEAR, torch.float16, **shape)):
+                _cast([layer.weight], FRACTAL_NZ)
+                if hasattr(layer.weight, "weight_loader"):
+                    layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
+
+
+@contextmanager
+def plain(model: torch.nn.Module) -> Iterator[None]:
+    """torch_npu copies into a part of a FRACTAL_NZ tensor as if that part were the whole."""
+    names = [name for name, weight in model.named_parameters() if _is_fractal(weight)]
+    _cast([model.get_parameter(name) for name in names], ND)
+    try:
+        yield
+    finally:
+        _cast([model.get_parameter(name) for name in names], FRACTAL_NZ)
+
+
+def refusal(spec: Spec) -> str | None:
+    return "takes no weight of one row or column" if 1 in (spec["rows"], spec["columns"]) else None
+
+
+def disagreement(spec: Spec, device: torch.device) -> str | None:
+    """Between the product with a weight in FRACTAL_NZ, and with the same weight as it was."""
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(spec.dtype).to(device)
+
+    weight = normal(spec["rows"], spec["columns"]) * spec["columns"] ** -0.5
+    bias = normal(spec["rows"]) if spec["bias"] else None
+    fractal = torch_npu.npu_format_cast(weight, FRACTAL_NZ)
+    for tokens in ((1,), (19,), (1, 19)):
+        x = normal(*tokens, spec["columns"])
+        expected, found = (F.linear(x, each, bias) for each in (weight, fractal))
+        if problem := mismatch(found, expected, TOLERANCE[spec.dtype]):
+            return problem
+    return None
+
+
+def _loading_plainly(loader: Callable[..., Any]) -> Callable[..., Any]:
+    """For whoever calls the model's ``load_weights`` outside ``plain``, as worker extensions do."""
+
+    @wraps(loader)
+    def load(param: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        fractal = [param] if _is_fractal(param) else []
+        _cast(fractal, ND)
+        try:
+            return loader(param, *args, **kwargs)
+        finally:
+            _cast(fractal, FRACTAL_NZ)
+
+    return load
+
+
+@cache
+def _takes(spec: Spec) -> bool:
+    return refusal(spec) is None and verdicts.passes(spec, __name__, "FRACTAL_NZ")
+
+
+def _is_fractal(weight: torch.Tensor) -> bool:
+    return bool(weight.device.type == "npu" and torch_npu.get_npu_format(weight) == FRACTAL_NZ)
+
+
+def _cast(weights: list[torch.Tensor], format: int) -> None:
+    for weight in weights:
+        weight.data = torch_npu.npu_format_cast(weight.data, format)

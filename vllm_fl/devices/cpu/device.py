@@ -1,0 +1,78 @@
+"""The CPU as a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from vllm_fl.device.runtime import Device
+from vllm_fl.devices.cpu import heap, host, torch_module
+
+THREADS_KEY = "fl_cpu_threads"
+"""In ``additional_config``: threads per worker."""
+
+_COMFORTABLE_TOKENS = 32_768
+
+
+class CPU(Device):
+    type = "cpu"
+    dispatch_key = "CPU"
+    collectives = "gloo"
+    one_per_worker = False
+    memory_is_profiled = False
+
+    @property
+    def module(self) -> Any:
+        return torch_module
+
+    def dtypes(self) -> list[torch.dtype]:
+        # Without native instructions, half precision multiplies 5 to 9 times slower.
+        return [torch.bfloat16, torch.float32] if host.has_fast_bfloat16() else [torch.float32]
+
+    def name(self, index: int = 0) -> str:
+        return host.processor()
+
+    def activate(self, index: int, vllm_config: Any) -> torch.device:
+        threads = vllm_config.additional_config.get(THREADS_KEY)
+        torch.set_num_threads(threads or max(1, host.cores() // _local_workers(vllm_config)))
+        return torch.device("cpu")
+
+    def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
+        self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
+        heap.keep_freed_memory()
+
+    def kv_cache_bytes(self, vllm_config: Any) -> int:
+        cache = vllm_config.cache_config
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        width = sum(
+            2 * layer.num_kv_heads * layer.head_size
+            for layer in layers
+            if hasattr(layer, "num_kv_heads")
+        )
+        return default_kv_cache_bytes(
+            token_bytes=width * vllm_config.model_config.dtype.itemsize,
+            # vLLM keeps one block empty, and a sliding window may straddle one more.
+            context=vllm_config.model_config.max_model_len + 3 * cache.block_size,
+            requests=vllm_config.scheduler_config.max_num_seqs,
+            free=host.memory()[0] // _local_workers(vllm_config),
+            utilization=cache.gpu_memory_utilization or 0.9,
+        )
+
+
+def default_kv_cache_bytes(
+    token_bytes: int, context: int, requests: int, free: int, utilization: float
+) -> int:
+    """Room for two full contexts or 32,768 tokens, whichever is more.
+
+    The machine has other work, so the cache takes more than half of the free memory only where
+    one context needs that.
+    """
+    tokens = min((requests + 1) * context, max(2 * context, _COMFORTABLE_TOKENS))
+    share = max(free // 2, context * token_bytes)
+    return min(tokens * token_bytes, share, int(free * utilization))
+
+
+def _local_workers(vllm_config: Any) -> int:
+    parallel = vllm_config.parallel_config
+    return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))

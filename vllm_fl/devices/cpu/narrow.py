@@ -1,0 +1,68 @@
+"""The product for a few tokens.
+
+Such a product waits for memory. Reading four distant rows of the weight at once keeps more of it in
+flight than BLAS or oneDNN do, even on weights that were packed for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+
+from vllm_fl.devices.cpu import team
+from vllm_fl.devices.cpu.team import floats
+
+_ROWS = 4
+
+
+def build(rows: int) -> Callable[..., torch.Tensor] | None:
+    return _product if rows % _ROWS == 0 else None
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
+    """``x @ weight.T``. Both must be contiguous."""
+    y = x.new_empty(*x.shape[:-1], rows)
+    _multiply(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, rows, size)
+    return y
+
+
+@team.inlined
+def _two_tokens(rows: Any, x: Any, z: Any, size: int) -> Any:
+    """With three, the sums no longer fit AVX2's registers."""
+    p, q, r, s = rows
+    a = b = c = d = e = f = g = h = numba.float32(0)
+    for i in range(size):
+        a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
+        e, f, g, h = e + p[i] * z[i], f + q[i] * z[i], g + r[i] * z[i], h + s[i] * z[i]
+    return (a, b, c, d), (e, f, g, h)
+
+
+@team.inlined
+def _store(y: Any, step: int, sums: Any) -> None:
+    y[0], y[step], y[2 * step], y[3 * step] = sums
+
+
+@team.kernel
+def _multiply(arguments: Any) -> None:
+    """Each thread takes a part of each quarter of the weight."""
+    x, weight, y = arguments[0], arguments[1], arguments[2]
+    tokens, height, size = arguments[3], arguments[4], arguments[5]
+    quarter = height // _ROWS
+    for row in team.share(quarter):
+        rows = (
+            floats(weight, row * size),
+            floats(weight, (row + quarter) * size),
+            floats(weight, (row + 2 * quarter) * size),
+            floats(weight, (row + 3 * quarter) * size),
+        )
+        for token in range(0, tokens - 1, 2):
+            pair = floats(x, token * size), floats(x, (token + 1) * size)
+            first, second = _two_tokens(rows, pair[0], pair[1], size)
+            _store(floats(y, token * height + row), quarter, first)
+            _store(floats(y, (token + 1) * height + row), quarter, second)
+        if tokens % 2:
+            last = team.four_dots(rows, floats(x, (tokens - 1) * size), size)
+            _store(floats(y, (tokens - 1) * height + row), quarter, last)

@@ -1,0 +1,155 @@
+"""Attention for one query per request, in one pass over the KV cache where it lies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from vllm_fl.devices.cpu import team
+from vllm_fl.devices.cpu.team import floats, integers
+
+# Keys that every head visits before the next ones are read.
+_CHUNK = 32
+# The series of 2 ** x, highest power first. It is exact in float32 from -0.5 to 0.5.
+_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
+_LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
+
+
+def build(size: int) -> Callable[..., None]:
+    """One function for each head size, so that the loops over a head unroll."""
+    return partial(_attend, _kernel(size))
+
+
+def _attend(
+    kernel: Callable[..., None],
+    query: Tensor,
+    pages: Tensor,
+    output: Tensor,
+    requests: Tensor,
+    places: Tensor,
+    scoring: Tensor,
+) -> None:
+    """Fills the requests' rows of ``output``. No index is checked.
+
+    ``query``, ``output``: ``[tokens, heads, size]``, dense within a head.
+    ``pages``: ``[blocks, kv_heads, block_size, 2 * size]``, likewise.
+    ``requests``: ``[count, 2]``, each one's token and its number of keys.
+    ``places``: for each of those keys in turn, how far into the cache it lies.
+    ``scoring``: the scale, the soft cap or 0, and then each head's ALiBi slope.
+    """
+    heads = query.shape[1]
+    kernel(
+        *(query.data_ptr(), *query.stride()[:2]),
+        *(output.data_ptr(), *output.stride()[:2]),
+        *(pages.data_ptr(), pages.stride(1), heads // pages.shape[1]),
+        *(requests.data_ptr(), requests.shape[0], places.data_ptr(), places.shape[0]),
+        *(scoring.data_ptr(), heads),
+    )
+
+
+@team.inlined
+def _exp(x: Any) -> Any:
+    """For ``x <= 0``. The C library's would not be vectorized."""
+    power = x * _LOG2_E
+    power = _LEAST_POWER if power < _LEAST_POWER else power
+    whole = np.rint(power)
+    result = np.float32(0)
+    for factor in _SERIES:
+        result = result * (power - whole) + factor
+    return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+
+
+@team.inlined
+def _four_rows(chunk: Any, first: int, skipped: int) -> Any:
+    """Padding repeats the last key: a stale slot might hold a NaN, which no weight hides."""
+    head, places, count = chunk
+    return (
+        floats(head, places[first] + skipped),
+        floats(head, places[min(first + 1, count - 1)] + skipped),
+        floats(head, places[min(first + 2, count - 1)] + skipped),
+        floats(head, places[min(first + 3, count - 1)] + skipped),
+    )
+
+
+@team.inlined
+def _weigh(scores: Any, count: int, distance: int, scoring: Any, top: Any) -> Any:
+    """Turns dot products into weights, relative to the highest score so far."""
+    scale, cap, slope = scoring
+    padded = (count + 7) // 8 * 8  # whole vectors
+    if cap:
+        for key in range(count):
+            scores[key] = math.tanh(scores[key] * scale / cap) * cap / scale
+    for key in range(padded):
+        scores[key] = scores[key] * scale - slope * np.float32(np.int32(distance - key))
+    for key in range(count):
+        top = scores[key] if scores[key] > top else top
+    total = np.float32(0)
+    for key in range(padded):
+        scores[key] = _exp(scores[key] - top) if key < count else np.float32(0)
+        total += scores[key]
+    return top, total
+
+
+@team.inlined
+def _add_chunk(
+    state: Any, weights: Any, query: Any, chunk: Any, distance: int, scoring: Any, size: int
+) -> None:
+    """``state`` is a head's weighted sum of values, the sum of its weights, and its top score."""
+    count = chunk[2]
+    for k in range(0, count, 4):
+        dots = team.four_dots(_four_rows(chunk, k, 0), query, size)
+        weights[k], weights[k + 1], weights[k + 2], weights[k + 3] = dots
+    top, total = _weigh(weights, count, distance, scoring, state[size + 1])
+    shrink = _exp(state[size + 1] - top)
+    for i in range(size):
+        state[i] *= shrink
+    state[size], state[size + 1] = state[size] * shrink + total, top
+    for k in range(0, count, 4):
+        p, q, r, s = _four_rows(chunk, k, size)
+        a, b, c, d = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for i in range(size):
+            state[i] += a * p[i] + b * q[i] + c * r[i] + d * s[i]
+
+
+def _kernel(size: int) -> Callable[..., None]:
+    def attend(arguments: Any) -> None:
+        query, query_token, query_head = arguments[0], arguments[1], arguments[2]
+        output, output_token, output_head = arguments[3], arguments[4], arguments[5]
+        pages, pages_head, group = arguments[6], arguments[7], arguments[8]
+        requests, count, places, every = arguments[9], arguments[10], arguments[11], arguments[12]
+        scoring, heads = floats(arguments[13], 0), arguments[14]
+        weights, states = np.zeros(_CHUNK, np.float32), np.empty((heads, size + 8), np.float32)
+        ours = team.share(every * heads)  # the threads get as many keys, not as many requests
+        start = 0
+        for request in range(count):
+            token, keys = integers(requests, 2 * request)[0], integers(requests, 2 * request)[1]
+            low = max((ours.start - start * heads + keys // 2) // keys, 0)
+            high = min((ours.stop - start * heads + keys // 2) // keys, heads)
+            for head in range(low, high):
+                for i in range(size + 1):
+                    states[head, i] = 0
+                states[head, size + 1] = -np.inf
+            for first in range(0, keys, _CHUNK):
+                for head in range(low, high):
+                    stored = pages + 4 * (head // group) * pages_head
+                    _add_chunk(
+                        states[head],
+                        weights,
+                        floats(query, token * query_token + head * query_head),
+                        (stored, integers(places, start + first), min(_CHUNK, keys - first)),
+                        keys - 1 - first,
+                        (scoring[0], scoring[1], scoring[2 + head]),
+                        size,
+                    )
+            for head in range(low, high):
+                y = floats(output, token * output_token + head * output_head)
+                for i in range(size):
+                    y[i] = states[head, i] / states[head, size]
+            start += keys
+
+    return team.kernel(attend, size)

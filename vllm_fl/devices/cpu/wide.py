@@ -1,0 +1,127 @@
+"""The product for many tokens.
+
+BLAS and oneDNN rearrange the weight for each product, or want a packed copy of it. Here the tokens
+are rearranged instead, into panels that hold one feature of 16 tokens side by side. The weight is
+read where it lies, and its next rows are fetched while these are multiplied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vllm_fl.devices.cpu import team
+from vllm_fl.devices.cpu.team import floats
+
+# The sums of one tile fill 12 of AVX2's 16 registers.
+_ROWS, _PANEL = 6, 16
+_HALF_PANEL = _PANEL // 2
+# The panels that meet each row in turn fill half of a small second-level cache.
+_BLOCK_VALUES = 2**16
+
+_FLOAT, _INT, _BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
+
+
+def build(rows: int) -> Callable[..., torch.Tensor] | None:
+    return _product if rows >= _ROWS else None
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
+    """``x @ weight.T``. Both must be contiguous."""
+    tokens = x.numel() // size
+    padded = tokens + -tokens % _PANEL
+    panels, y = x.new_empty(padded, size), x.new_empty(padded, rows)
+    _pack(x.data_ptr(), panels.data_ptr(), tokens, size)
+    _multiply(panels.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, size)
+    return y.resize_(*x.shape[:-1], rows)
+
+
+def _tile(lanes: int) -> Any:
+    """``_ROWS`` rows times a panel's first ``lanes`` tokens. Loops would not get these vectors."""
+    vector = ir.VectorType(_FLOAT, lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        panel, weight, size, y, height, ahead, pace = args
+
+        def at(start: Any, index: Any, stride: Any) -> Any:
+            index = size.type(index) if isinstance(index, int) else index
+            return builder.gep(start, [builder.mul(index, stride)])
+
+        rows = [at(weight, row, size) for row in range(_ROWS)]
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
+        with cgutils.for_range(builder, size) as loop:
+            feature = at(panel, loop.index, size.type(_PANEL))
+            tokens = builder.load(builder.bitcast(feature, vector.as_pointer()), align=4)
+            for row, total in zip(rows, sums, strict=True):
+                factor = _vector(builder, [builder.load(builder.gep(row, [loop.index]))] * lanes)
+                term = builder.fmul(factor, tokens, flags=["contract"])
+                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+            _prefetch(builder, at(builder.bitcast(ahead, _BYTES), loop.index, pace))
+        totals = [builder.load(total) for total in sums]
+        for lane in range(lanes):
+            found = _vector(builder, [builder.extract_element(t, _INT(lane)) for t in totals])
+            place = builder.bitcast(at(y, lane, height), found.type.as_pointer())
+            builder.store(found, place, align=4)
+
+    @intrinsic
+    def tile(
+        _: Any, panel: Any, weight: Any, size: Any, y: Any, height: Any, ahead: Any, pace: Any
+    ) -> Any:
+        return numba.void(panel, weight, size, y, height, ahead, pace), emit
+
+    return tile
+
+
+def _vector(builder: Any, values: list[Any]) -> Any:
+    vector = ir.VectorType(_FLOAT, len(values))(None)
+    for lane, value in enumerate(values):
+        vector = builder.insert_element(vector, value, _INT(lane))
+    return vector
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Into the second-level cache. Any address will do: a prefetch never faults."""
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(prefetch, [address, _INT(0), _INT(2), _INT(1)])
+
+
+_whole_tile, _half_tile = _tile(_PANEL), _tile(_HALF_PANEL)
+
+
+@team.kernel
+def _pack(arguments: Any) -> None:
+    x, panels, tokens, size = arguments[0], arguments[1], arguments[2], arguments[3]
+    for panel in team.share(-(-tokens // _PANEL)):
+        packed = floats(panels, panel * _PANEL * size)
+        for feature in range(size):
+            for lane in range(_PANEL):
+                token = min(panel * _PANEL + lane, tokens - 1)
+                packed[feature * _PANEL + lane] = floats(x, token * size)[feature]
+
+
+@team.kernel
+def _multiply(arguments: Any) -> None:
+    panels, weight, y = arguments[0], arguments[1], arguments[2]
+    tokens, height, size = arguments[3], arguments[4], arguments[5]
+    block = max(_BLOCK_VALUES // (size * _PANEL), 4) * _PANEL
+    for first in range(0, tokens, block):
+        count = -(-min(block, tokens - first) // _PANEL)
+        pace = -(-4 * _ROWS // count)  # bytes of the next rows, for each feature
+        for tile in team.share(-(-height // _ROWS)):
+            row = min(tile * _ROWS, height - _ROWS)  # the last tile may repeat some rows
+            rows = floats(weight, row * size)
+            for panel in range(count):
+                token = first + panel * _PANEL
+                x, place = floats(panels, token * size), floats(y, token * height + row)
+                ahead = floats(weight, (row + _ROWS) * size + panel * pace * size // 4)
+                if tokens - token > _HALF_PANEL:
+                    _whole_tile(x, rows, size, place, height, ahead, pace)
+                else:
+                    _half_tile(x, rows, size, place, height, ahead, pace)

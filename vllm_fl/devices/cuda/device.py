@@ -1,0 +1,120 @@
+"""An NVIDIA GPU as a device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_fl import _machine
+from vllm_fl._errors import SetupError
+from vllm_fl.device.runtime import Device
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    uuid: str
+    id: int
+    """The driver's number for it."""
+
+
+@contextmanager
+def _nvml() -> Iterator[Any]:
+    """Not CUDA: a process that has initialised that can no longer fork a worker."""
+    from vllm.utils.import_utils import import_pynvml
+
+    nvml = import_pynvml()
+    nvml.nvmlInit()
+    try:
+        yield nvml
+    finally:
+        nvml.nvmlShutdown()
+
+
+@cache
+def physical_card(id: int) -> Card:
+    with _nvml() as nvml:
+        if not 0 <= id < (count := nvml.nvmlDeviceGetCount()):
+            raise SetupError(f"there is no GPU {id}: this machine has {count}.")
+        handle = nvml.nvmlDeviceGetHandleByIndex(id)
+        return Card(
+            nvml.nvmlDeviceGetName(handle),
+            tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)),
+            int(nvml.nvmlDeviceGetMemoryInfo(handle).total),
+            nvml.nvmlDeviceGetUUID(handle),
+            id,
+        )
+
+
+@cache
+def physical_id(entry: str) -> int:
+    """For a number, a UUID or the start of one, as ``CUDA_VISIBLE_DEVICES`` takes them."""
+    entry = entry.strip()
+    if entry.removeprefix("-").isdigit():
+        return int(entry)
+    with _nvml() as nvml:
+        if entry.startswith("MIG-"):
+            part = nvml.nvmlDeviceGetHandleByUUID(entry)
+            return int(
+                nvml.nvmlDeviceGetIndex(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(part))
+            )
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        uuids = [nvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    found = [id for id, uuid in enumerate(uuids) if entry and uuid.startswith(entry)]
+    if len(found) != 1:
+        raise SetupError(
+            f"{entry!r} names {len(found)} of this machine's GPUs: {', '.join(uuids)}."
+        )
+    return found[0]
+
+
+def card(index: int = 0) -> Card:
+    """The one that torch numbers ``index``. Ray sets the variable late, so it is read each time."""
+    visible = os.environ.get(VISIBLE)
+    if not visible:  # empty in a Ray driver, whose workers will see the cards
+        return physical_card(index)
+    entries = visible.split(",")
+    if index >= len(entries):
+        raise SetupError(f"{VISIBLE}={visible} lists fewer than {index + 1} GPUs.")
+    return physical_card(physical_id(entries[index]))
+
+
+class CUDA(Device):
+    type = "cuda"
+    dispatch_key = "CUDA"
+    collectives = "nccl"
+    vendor_kernels = "vllm_fl.devices.cuda.kernels"
+
+    @property
+    def module(self) -> Any:
+        return torch.cuda
+
+    def dtypes(self) -> list[torch.dtype]:
+        newer = [torch.bfloat16] if card().capability >= (8, 0) else []
+        return [*newer, torch.float16, torch.float32]
+
+    def name(self, index: int = 0) -> str:
+        return card(index).name
+
+    def activate(self, index: int, vllm_config: Any) -> torch.device:
+        if not 0 <= index < (count := torch.cuda.device_count()):
+            raise SetupError(
+                f"a worker needs a GPU of its own, number {index}, and torch sees {count}: "
+                f"check --tensor-parallel-size, --device-ids and {VISIBLE}."
+            )
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+
+    def runs_triton(self) -> bool:
+        return True
+
+    def has_vllm_kernels(self) -> bool:
+        return _machine.vllm_has_kernels()

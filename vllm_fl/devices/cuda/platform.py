@@ -1,0 +1,96 @@
+"""NVIDIA GPUs, for a vLLM that was built without its kernels."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from vllm.platforms.interface import DeviceCapability
+
+from vllm_fl._errors import SetupError
+from vllm_fl.devices.cuda.base_platform import BaseCUDAPlatform
+from vllm_fl.devices.cuda.device import CUDA, VISIBLE, card, physical_card
+from vllm_fl.platforms.portable import PortablePlatform
+
+
+class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
+    device_name = device_type = CUDA.type
+    dispatch_key = CUDA.dispatch_key
+    dist_backend = CUDA.collectives
+    ray_device_key = "GPU"
+    device_control_env_var = VISIBLE
+    ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
+    simple_compile_backend = "inductor"
+    attention_backend = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+    attention_backend_name = "TRITON_ATTN"
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        """vLLM's defaults, torch.compile and CUDA graphs, suit this device."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """The runner's Triton kernels run as they are."""
+
+    @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> Any:
+        return DeviceCapability(*card(device_id).capability)
+
+    # As on vLLM's own platform, these three take a logical id, and the one above a visible one.
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).name
+
+    @classmethod
+    def get_device_uuid(cls, device_id: int = 0) -> str:
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).uuid
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return physical_card(cls.device_id_to_physical_device_id(device_id)).memory
+
+    @classmethod
+    def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
+        if dtype not in cls.fl_device.dtypes():
+            raise SetupError(f"{card().name} cannot compute in {dtype}; pass --dtype float16.")
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.cuda.manual_seed_all(seed)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return int(torch.cuda.get_device_properties(device_id).multi_processor_count)
+
+    @classmethod
+    def current_stream(cls, device: Any = None) -> Any:
+        """vLLM captures graphs on this stream, which therefore must not be the default one."""
+        if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
+            stream = torch.cuda.Stream(device)
+            stream.wait_stream(torch.cuda.default_stream(device))
+            torch.cuda.set_stream(stream)
+        return torch.cuda.current_stream(device)
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def get_static_graph_wrapper_cls(cls) -> str:
+        return "vllm.compilation.cuda_graph.CUDAGraphWrapper"
+
+    @classmethod
+    def is_current_stream_capturing(cls) -> bool:
+        return bool(torch.cuda.is_current_stream_capturing())
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm.distributed.device_communicators.cuda_communicator.CudaCommunicator"
+
+    @classmethod
+    def use_custom_op_collectives(cls) -> bool:
+        return True

@@ -1,0 +1,85 @@
+"""Connects a worker's model to the dispatcher."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode, CUDAGraphMode
+from vllm.distributed import get_tp_group
+
+from vllm_fl._log import info_once
+from vllm_fl.compat import unsupported
+from vllm_fl.compat.layers import batch_invariant
+from vllm_fl.device.runtime import Device
+from vllm_fl.layers import experts, fused
+from vllm_fl.ops import aten, current, store
+from vllm_fl.ops.kernel import Mode
+from vllm_fl.ops.manager import OpManager, Verdicts
+from vllm_fl.ops.operators import OPERATORS
+
+
+class WorkerOperators:
+    def __init__(self, device: Device, place: torch.device, vllm_config: Any, rank: int) -> None:
+        self._rank = rank
+        self._dtype = vllm_config.model_config.dtype
+        self._may_override = device.runs_triton()
+        self._overrides: torch.library.Library | None = None
+        self.manager = current.manager = OpManager(
+            device, place, _mode(vllm_config), gather=_gather
+        )
+        policy = self.manager.policy
+        # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace,
+        # so there we step in for the compiled layers and the experts only when asked to.
+        asked = {op for op in OPERATORS if (order := policy.order(op)) and order[0][0] != "vendor"}
+        native = device.has_vllm_kernels()
+        if batch_invariant():
+            self._keep_invariant_kernels(device)
+            return
+        if not native or asked or not self.manager.mode.compiled:
+            fused.register()
+            if vllm_config.model_config.using_transformers_backend():
+                fused.register_for_transformers_backend()
+        if not native or "fused_experts" in asked:
+            experts.register()
+
+    def _keep_invariant_kernels(self, device: Device) -> None:
+        if not device.has_vllm_kernels():
+            unsupported.refuse(["batch invariance (VLLM_BATCH_INVARIANT)"], device.type)
+        self._may_override = False
+        info_once("VLLM_BATCH_INVARIANT is on, so every operator stays vLLM's own")
+
+    def after_loading(self) -> None:
+        """Only now, so that the layers' kernels were tried against torch's own operators."""
+        if self._overrides is None and self._may_override:
+            self._overrides = aten.override_torch(self.manager, self._dtype, record=self._rank == 0)
+
+    def report(self) -> None:
+        choices = self.manager.choices
+        if self._rank or not choices:
+            return
+        by_backend: dict[str, dict[str, None]] = defaultdict(dict)
+        for choice in choices:
+            by_backend[choice.backend][choice.spec.op] = None
+        summary = "; ".join(f"{name} for {', '.join(ops)}" for name, ops in by_backend.items())
+        info_once(f"operators: {summary} (`vllm-fl ops --last` says why)")
+        store.write(store.LAST_ENGINE, self.manager.as_json())
+
+
+def _mode(vllm_config: Any) -> Mode:
+    compilation = vllm_config.compilation_config
+    return Mode(
+        compiled=compilation.mode != CompilationMode.NONE and compilation.backend == "inductor",
+        graphs=compilation.cudagraph_mode != CUDAGraphMode.NONE,
+    )
+
+
+def _gather(ours: Verdicts) -> list[Verdicts]:
+    # Tensor-parallel ranks build the same layers in the same order, so their calls pair up.
+    group = get_tp_group()
+    everyones = [ours] * group.world_size
+    if group.world_size > 1:
+        with torch.device("cpu"):
+            torch.distributed.all_gather_object(everyones, ours, group=group.cpu_group)
+    return everyones

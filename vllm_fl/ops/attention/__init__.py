@@ -1,0 +1,1 @@
+"""The operator ``attention``: a step's plan, the cache, the reference and the trial."""

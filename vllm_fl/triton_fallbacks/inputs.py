@@ -1,0 +1,112 @@
+"""Twins that assemble a step's inputs and record its outcome."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from vllm_fl.triton_fallbacks.tensors import (
+    add_at,
+    assign_where,
+    gather,
+    require,
+    scatter_where,
+    segments,
+)
+
+
+def prepare_prefill_inputs(
+    input_ids: Tensor,
+    next_prefill_tokens: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    all_token_ids: Tensor,
+    prefill_lens: Tensor,
+    num_computed_tokens: Tensor,
+) -> None:
+    starts = query_start_loc[: idx_mapping.shape[0] + 1]
+    computed, prefill = num_computed_tokens[idx_mapping], prefill_lens[idx_mapping]
+    prefilling = computed < prefill
+    batch, offset, real = segments(starts, input_ids.shape[0])
+    tokens = gather(all_token_ids, idx_mapping[batch], computed[batch] + offset)
+    assign_where(input_ids, real & prefilling[batch], tokens)
+
+    lookahead = torch.atleast_2d(next_prefill_tokens)
+    ahead = torch.arange(lookahead.shape[0], device=starts.device)[:, None]
+    positions = computed + starts.diff() + ahead
+    upcoming = torch.where(positions < prefill, gather(all_token_ids, idx_mapping, positions), 0)
+    lookahead[:, idx_mapping] = torch.where(prefilling, upcoming, lookahead[:, idx_mapping])
+
+
+def prepare_pos_seq_lens(
+    pos: Tensor,
+    seq_lens: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    num_computed_tokens: Tensor,
+) -> None:
+    count = idx_mapping.shape[0]
+    starts, computed = query_start_loc[: count + 1], num_computed_tokens[idx_mapping]
+    seq_lens[:count] = computed + starts.diff()
+    seq_lens[count:] = 0
+    batch, offset, real = segments(starts, pos.shape[0])
+    assign_where(pos, real, computed[batch] + offset)
+
+
+def combine_sampled_and_draft_tokens(
+    input_ids: Tensor,
+    idx_mapping: Tensor,
+    last_sampled_tokens: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    prefill_len: Tensor,
+    logits_indices: Tensor,
+) -> None:
+    count = idx_mapping.shape[0]
+    require(logits_indices.shape[0] == count, "draft tokens")
+    logits_indices.copy_(query_start_loc[1 : count + 1] - 1)
+    decoding = seq_lens[:count] > prefill_len[idx_mapping]
+    scatter_where(input_ids, (logits_indices,), decoding, last_sampled_tokens.view(-1)[idx_mapping])
+
+
+def get_num_sampled_and_rejected(
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    seq_lens: Tensor,
+    cu_num_logits: Tensor,
+    idx_mapping: Tensor,
+    prefill_len: Tensor,
+) -> None:
+    count = idx_mapping.shape[0]
+    unfinished = seq_lens[:count] < prefill_len[idx_mapping]
+    num_sampled.masked_fill_(unfinished, 0)
+    num_rejected.copy_(torch.where(unfinished, 0, cu_num_logits[: count + 1].diff() - num_sampled))
+
+
+def post_update(
+    idx_mapping: Tensor,
+    num_computed_tokens: Tensor,
+    last_sampled_tokens: Tensor,
+    output_bin_counts: Tensor | None,
+    sampled_tokens: Tensor,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    query_start_loc: Tensor | None,
+    all_token_ids: Tensor,
+    total_len: Tensor,
+) -> None:
+    require(sampled_tokens.shape[1] == 1, "draft tokens")
+    real, requests = idx_mapping >= 0, idx_mapping.clamp(min=0)
+    sampled = real & (num_sampled > 0)
+    tokens = torch.where(sampled, sampled_tokens[:, 0], 0)
+    end = total_len[requests]
+    fits = end < all_token_ids.shape[1]
+    scatter_where(last_sampled_tokens.view(-1), (requests,), sampled, tokens)
+    scatter_where(all_token_ids, (requests, torch.where(fits, end, 0)), sampled & fits, tokens)
+    total_len.index_add_(0, requests, sampled.to(total_len.dtype))
+    if output_bin_counts is not None:
+        add_at(output_bin_counts, requests, tokens, sampled)
+    advance = -num_rejected
+    if query_start_loc is not None:
+        advance = advance + query_start_loc[: requests.shape[0] + 1].diff()
+    num_computed_tokens.index_add_(0, requests, torch.where(real, advance, 0))

@@ -1,0 +1,162 @@
+"""Twins that shape the logits before a token is drawn. Each row is one request."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_fl.device.copies import upload
+from vllm_fl.triton_fallbacks.tensors import (
+    add_at,
+    bit_values,
+    first,
+    gather,
+    known_all_false,
+    membership,
+    passed,
+    row_numbers,
+    unpack_bits,
+)
+
+
+def scale_by_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
+    divisor = temperature[expanded_idx_mapping][:, None]
+    logits.div_(torch.where(divisor == 0, 1, divisor))
+
+
+def keep_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
+    floor = logits.amax(dim=1).float() + min_p[expanded_idx_mapping].log()
+    logits.masked_fill_(logits < floor[:, None], -torch.inf)
+
+
+def bincount(
+    grid: tuple[int, int],
+    expanded_idx_mapping: Tensor,
+    all_token_ids: Tensor,
+    prompt_len: Tensor,
+    prefill_len: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
+    block_size: int,
+) -> None:
+    requests = expanded_idx_mapping
+    tokens = all_token_ids[:, : grid[1] * block_size][requests]
+    in_prompt = first(prompt_len[requests], tokens.shape[1])
+    in_output = first(prefill_len[requests], tokens.shape[1]) & ~in_prompt
+
+    seen = membership(tokens, in_prompt, 32 * prompt_bin_mask.shape[1]).unflatten(1, (-1, 32))
+    prompt_bin_mask[requests] |= (seen * bit_values(seen.device)).sum(dim=-1).int()
+    add_at(output_bin_counts, requests[:, None], tokens, in_output)
+
+
+def penalties(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    repetition_penalty: Tensor,
+    frequency_penalty: Tensor,
+    presence_penalty: Tensor,
+    prompt_bin_mask: Tensor,
+    output_bin_counts: Tensor,
+) -> None:
+    requests, vocab_size = expanded_idx_mapping, logits.shape[1]
+    counts = output_bin_counts.index_select(0, requests)[:, :vocab_size]
+    generated = counts > 0
+    repeated = generated | unpack_bits(prompt_bin_mask[requests], vocab_size)
+    factor = torch.where(repeated, repetition_penalty[requests][:, None], 1.0)
+    logits *= torch.where(logits > 0, factor.reciprocal(), factor)
+    logits -= frequency_penalty[requests][:, None] * counts
+    logits -= presence_penalty[requests][:, None] * generated
+
+
+def bias_logits(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,
+    num_logit_bias: Tensor,
+    bias_token_ids: Tensor,
+    bias: Tensor,
+    pos: Tensor,
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    stop_token_ids: Tensor,
+    check_all_masked_rows: bool = False,
+    restore_when_all_masked: Any = None,
+) -> None:
+    requests, vocab_size = expanded_idx_mapping, logits.shape[1]
+
+    def listed(ids: Tensor, counts: Tensor) -> Tensor:
+        return membership(ids[requests], first(counts[requests], ids.shape[1]), vocab_size)
+
+    restricted = num_allowed_token_ids[requests][:, None] > 0
+    if not known_all_false(restricted):
+        allowed = listed(allowed_token_ids, num_allowed_token_ids)
+        logits.masked_fill_(restricted & ~allowed, -torch.inf)
+
+    biased = first(num_logit_bias[requests], bias.shape[1])
+    biases = torch.where(biased, bias[requests], 0)
+    add_at(logits, row_numbers(logits), bias_token_ids[requests], biases)
+
+    too_early = (pos + 1 < min_lens[requests])[:, None]
+    if known_all_false(too_early):
+        return
+    stops = too_early & listed(stop_token_ids, num_stop_token_ids)
+    if check_all_masked_rows:
+        # A grammar that allows nothing but stopping outranks min_tokens.
+        stuck = logits.masked_fill(stops, -torch.inf).amax(dim=1) == -torch.inf
+        restore = stuck & (restore_when_all_masked[requests] != 0)
+        stops &= ~(restore[:, None] & logits.isfinite())
+    logits.masked_fill_(stops, -torch.inf)
+
+
+def bad_words(
+    grid: tuple[int, int],
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    bad_word_token_ids: Tensor,
+    bad_word_offsets: Tensor,
+    num_bad_words: Tensor,
+    all_token_ids: Tensor,
+    prompt_len: Tensor,
+    total_len: Tensor,
+) -> None:
+    """Ban a word's last token where the output ends with the rest of the word."""
+    requests, words = expanded_idx_mapping, grid[1]
+    tokens = bad_word_token_ids[requests]
+    exists = first(num_bad_words[requests], words)
+    offsets = bad_word_offsets[requests][:, : words + 1].long()
+    starts, ends = (
+        torch.where(exists, x, tokens.shape[1]) for x in (offsets[:, :-1], offsets[:, 1:])
+    )
+
+    # Compare every stored token with the output token that it would have to be.
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    word = passed(ends, tokens.shape[1]).long()
+    back = ends.gather(1, word.clamp(max=words - 1)) - 1 - places
+    end = total_len[requests][:, None]
+    differs = (back > 0) & (tokens != gather(all_token_ids, requests[:, None], end - back))
+    mismatches = torch.zeros(tokens.shape[0], words + 1, dtype=torch.int32, device=tokens.device)
+    mismatches.scatter_add_(1, word, differs.int())
+
+    long_enough = ends - starts - 1 <= end - prompt_len[requests][:, None]
+    banned = exists & long_enough & (mismatches[:, :words] == 0)
+    last_tokens = tokens.gather(1, ends - 1)
+    logits.masked_fill_(membership(last_tokens, banned, logits.shape[1]), -torch.inf)
+
+
+def apply_grammar_bitmask(logits: Tensor, logits_indices: Tensor, bitmask: Tensor) -> None:
+    allowed = unpack_bits(bitmask, logits.shape[1])
+    masked = torch.where(allowed, logits.index_select(0, logits_indices), -torch.inf)
+    logits.index_copy_(0, logits_indices.long(), masked)
+
+
+def mask_by_grammar(
+    scheduler_output: Any, grammar_output: Any, input_batch: Any, logits: Tensor
+) -> None:
+    """The first runner's function, which needs pinned memory or a kernel of xgrammar's."""
+    requests = grammar_output.structured_output_request_ids
+    rows = torch.tensor([input_batch.req_id_to_index[request] for request in requests])
+    bitmask = torch.tensor(grammar_output.grammar_bitmask)
+    apply_grammar_bitmask(logits, upload(rows, logits.device), upload(bitmask, logits.device))

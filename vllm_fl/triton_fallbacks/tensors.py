@@ -1,0 +1,126 @@
+"""Masked and ragged operations that read nothing back from the device.
+
+Over the vocabulary they use only operators that an NPU has on its AI core, which rules out
+scatters, indexed assignments, shifts and sums of int32.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from vllm_fl.device.copies import upload
+
+has_index_add = True
+"""A device whose ``index_add_`` fails its trial turns this off."""
+
+
+def segments(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each of ``size`` items: its segment, its offset there, and whether it lies in one.
+
+    ``starts`` holds where each segment begins, and then where the last one ends.
+    """
+    items = torch.arange(size, dtype=starts.dtype, device=starts.device)
+    segment = passed(starts[None, 1:-1], size)[0]
+    return segment, items - starts[segment], items < starts[-1]
+
+
+def passed(bounds: Tensor, size: int) -> Tensor:
+    """``[rows, size]``: how many of a row's bounds are at or below each place.
+
+    ``searchsorted`` would give the same, but an NPU runs that on its slow AI CPU.
+    """
+    counts = torch.zeros(len(bounds), size + 1, dtype=torch.float32, device=bounds.device)
+    add_at(counts, row_numbers(bounds), bounds.clamp(max=size), counts.new_ones(()))
+    return counts[:, :size].cumsum(1).int()
+
+
+def gather(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """``table[rows, columns]``, with columns out of range clamped for the caller to mask."""
+    # An NPU takes indices of different shapes to its AI CPU.
+    return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
+
+
+def take(table: Tensor, columns: Tensor) -> Tensor:
+    """``table.gather(1, columns)``, for a table as wide as the vocabulary. It clamps likewise."""
+    flat, places = _flat(table, row_numbers(columns), columns)
+    return flat.index_select(0, places.flatten()).view(places.shape)
+
+
+def add_at(table: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> None:
+    """``table[rows, columns] += values``, also where a place comes up several times.
+
+    Columns out of range are passed over: not every vLLM checks the token ids of a request.
+    """
+    flat, places = _flat(table, rows, columns)
+    values = values.to(table.dtype).expand(places.shape)
+    values = values.masked_fill(outside(table, columns), 0).flatten()
+    if has_index_add:
+        flat.index_add_(0, places.flatten(), values)
+    else:
+        flat.index_put_((places.flatten(),), values, accumulate=True)
+
+
+def outside(table: Tensor, columns: Tensor) -> Tensor:
+    return (columns < 0) | (columns >= table.shape[1])
+
+
+def row_numbers(table: Tensor) -> Tensor:
+    return torch.arange(len(table), device=table.device)[:, None]
+
+
+def _flat(table: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    step, across = table.stride()
+    span = (len(table) - 1) * step + (table.shape[1] - 1) * across + 1
+    columns = columns.clamp(0, table.shape[1] - 1)  # or it would reach another request's row
+    return table.as_strided((span,), (1,)), rows.long() * step + columns * across
+
+
+def assign_where(target: Tensor, mask: Tensor, values: Tensor) -> None:
+    target.copy_(torch.where(mask, values, target))
+
+
+def scatter_where(target: Tensor, index: tuple[Tensor, ...], mask: Tensor, values: Tensor) -> None:
+    """Integer ``target[index] = values`` where the mask holds.
+
+    It adds differences, so that masked entries may share a place with a written one.
+    """
+    difference = torch.where(mask, values - target[index], 0)
+    target.index_put_(index, difference.to(target.dtype), accumulate=True)
+
+
+def first(count: Tensor, width: int) -> Tensor:
+    """A ``[rows, width]`` mask of each row's first ``count`` columns."""
+    return torch.arange(width, device=count.device) < count[:, None]
+
+
+def membership(ids: Tensor, listed: Tensor, vocab_size: int) -> Tensor:
+    """A ``[rows, vocab_size]`` mask of each row's listed ids."""
+    hits = torch.zeros(len(ids), vocab_size, dtype=torch.float32, device=ids.device)
+    add_at(hits, row_numbers(ids), ids, listed)
+    return hits > 0
+
+
+def unpack_bits(words: Tensor, count: int) -> Tensor:
+    """The first ``count`` bits of each row of int32 words, lowest first."""
+    if (missing := -(-count // 32) - words.shape[1]) > 0:
+        words = torch.nn.functional.pad(words, (0, missing))
+    return ((words[:, :, None] & bit_values(words.device)) != 0).flatten(1)[:, :count]
+
+
+@cache
+def bit_values(device: torch.device) -> Tensor:
+    """The int32 words with one bit set. An NPU shifts on its slow AI CPU, and cannot broadcast."""
+    return upload(1 << torch.arange(32, dtype=torch.int32, device="cpu"), device)
+
+
+def known_all_false(mask: Tensor) -> bool:
+    """Lets work be skipped on the CPU, where looking costs nothing."""
+    return mask.is_cpu and not mask.any()
+
+
+def require(condition: bool, feature: str) -> None:
+    if not condition:
+        raise NotImplementedError(f"vllm-fl's torch kernels do not cover {feature}")

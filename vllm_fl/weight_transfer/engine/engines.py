@@ -1,0 +1,162 @@
+"""The engines that vLLM's factory builds in each worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from vllm.platforms import current_platform
+
+from vllm_fl._log import info_once
+from vllm_fl.compat import weight_transfer as compat
+from vllm_fl.compat.weight_engine import WeightTransferEngine
+from vllm_fl.devices.ascend import chips
+from vllm_fl.weight_transfer import fields
+from vllm_fl.weight_transfer.engine import bypass
+from vllm_fl.weight_transfer.errors import WeightTransferError
+from vllm_fl.weight_transfer.specs import Weight, columns
+from vllm_fl.weight_transfer.trainer import calls
+from vllm_fl.weight_transfer.transport import broadcasts, ipc
+from vllm_fl.weight_transfer.transport.collective import WorkerGroup
+from vllm_fl.weight_transfer.transport.memory import Memory, NPUMemory, SharedMemory
+
+Load = Callable[[list[Weight]], object]
+
+
+class Engine(WeightTransferEngine):
+    """The constructor's arguments differ from release to release, and all go to vLLM's."""
+
+    supports_draft_weight_update = False
+    needs_npu: ClassVar[bool] = False
+
+    barred = False
+    """There is a coordinator, and the present call is not its own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.needs_npu and (device := current_platform.device_type) != "npu":
+            raise WeightTransferError(
+                f"the weight transfer backend {self.config.backend!r} needs an Ascend NPU, and the "
+                f"device is {device}; 'nccl' and 'ipc' choose the engine that fits the device"
+            )
+
+    def start_weight_update(self) -> None:
+        self._refuse_if_barred("start_weight_update")
+        compat.start_reload(self.model)
+
+    def finish_weight_update(self) -> None:
+        self._refuse_if_barred("finish_weight_update")
+        compat.finish_reload(self.model, self.model_config, self.device)
+
+    def refuse(self, reason: str) -> None:
+        """The update that the trainer is about to send will not be received."""
+
+    def end_update(self) -> bool:
+        """Drop what is kept between the parts of an update. False if a part was still due."""
+        return True
+
+    def _refuse_if_barred(self, call: str) -> None:
+        if self.barred:
+            reason = f"{call} was called on the worker's engine directly; {bypass.REMEDY}"
+            self.refuse(reason)
+            raise WeightTransferError(reason)
+
+
+class _CollectiveEngine(Engine):
+    init_info_cls = fields.CollectiveInitInfo
+    update_info_cls = fields.CollectiveUpdateInfo
+
+    trainer_init = staticmethod(calls.open_group)
+    trainer_send_weights = staticmethod(calls.broadcast_weights)
+
+    _group: WorkerGroup | None = None
+    _previous: fields.UpdateInfo | None = None
+
+    def init_transfer_engine(self, init_info: fields.CollectiveInitInfo) -> None:
+        self.shutdown()
+        parallel = self.parallel_config
+        index = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        workers = (parallel.data_parallel_index + 1) * parallel.world_size
+        self._group = WorkerGroup(self._transport(), init_info, index, workers)
+
+    def parse_update_info(self, update_dict: dict[str, Any]) -> fields.UpdateInfo:
+        info: fields.UpdateInfo = super().parse_update_info(update_dict)
+        if not info.names and self._previous is not None:  # vLLM's way to say "the same again"
+            return replace(info, **columns(self._previous.specs))
+        return info
+
+    def receive_weights(
+        self, update_info: fields.UpdateInfo, load_weights: Load | None = None
+    ) -> None:
+        self._refuse_if_barred("receive_weights")
+        if self._group is None or not self._group.connected:
+            raise WeightTransferError("no trainer is connected; call init_weight_transfer_engine")
+        if update_info.names:
+            self._previous = update_info
+            self._group.receive(update_info.specs, load_weights or self.model.load_weights)
+
+    def refuse(self, reason: str) -> None:
+        if self._group is not None:
+            self._group.refuse(reason)
+
+    def shutdown(self) -> None:
+        if self._group is not None:
+            self._group.close()
+        self._group = self._previous = None
+
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        raise NotImplementedError
+
+
+class _IPCEngine(Engine):
+    init_info_cls = fields.InitInfo
+    update_info_cls = fields.IPCUpdateInfo
+    transports: ClassVar[tuple[type[Memory], ...]]
+
+    trainer_send_weights = staticmethod(calls.share_weights)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._reader = ipc.Reader([kind() for kind in self.transports])
+
+    def init_transfer_engine(self, init_info: fields.InitInfo) -> None:
+        self._reader.reset()
+
+    def receive_weights(
+        self, update_info: fields.IPCUpdateInfo, load_weights: Load | None = None
+    ) -> None:
+        self._refuse_if_barred("receive_weights")
+        self._reader.receive(update_info, load_weights or self.model.load_weights)
+
+    def end_update(self) -> bool:
+        complete = not self._reader.inside_stream
+        self._reader.reset()
+        return complete
+
+    def shutdown(self) -> None:
+        self._reader.reset()
+
+
+class GlooWeightTransferEngine(_CollectiveEngine):
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        return broadcasts.Gloo
+
+
+class HCCLWeightTransferEngine(_CollectiveEngine):
+    needs_npu = True
+
+    def _transport(self) -> type[broadcasts.Broadcasts]:
+        if chips.current().every_collective:
+            return broadcasts.HCCL
+        info_once("this chip's HCCL has no broadcast, so new weights arrive over gloo")
+        return broadcasts.Gloo
+
+
+class SharedMemoryWeightTransferEngine(_IPCEngine):
+    transports = (SharedMemory,)
+
+
+class NPUIPCWeightTransferEngine(_IPCEngine):
+    transports = (NPUMemory, SharedMemory)
+    needs_npu = True

@@ -1,0 +1,1 @@
+"""How the bytes travel. Both sides use it."""

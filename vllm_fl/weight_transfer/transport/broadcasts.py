@@ -1,0 +1,166 @@
+"""Broadcasts of bytes from rank 0, over gloo or HCCL, apart from any other process group."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, within
+from vllm_fl.weight_transfer.transport import control
+from vllm_fl.weight_transfer.transport.buffers import Buffers
+
+_WINDOW = 32 << 20
+"""Bytes under way, above which no further broadcast starts."""
+
+
+class Broadcasts(ABC):
+    """Several may be under way, so that each one's handshake hides behind the last one's data."""
+
+    name: ClassVar[str]
+    packs_up_to: ClassVar[float]
+    """The size in bytes above which copying a tensor costs more than a broadcast of its own."""
+
+    device: torch.device
+
+    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
+        self._timeout = timedelta(seconds=timeout)
+        self._group = self._create(store, rank, world_size)
+        self._under_way: deque[tuple[torch.Tensor, list[Any]]] = deque()
+        self._bytes = 0
+        self.buffers = Buffers(self.device)
+        # HCCL connects on first use.
+        self.start(torch.zeros(1, dtype=torch.uint8, device=self.device))
+        self.finish_all()
+
+    @property
+    def full(self) -> bool:
+        return self._bytes >= _WINDOW
+
+    def start(self, buffer: torch.Tensor) -> None:
+        self._bytes += len(buffer)
+        self._guard(
+            lambda: self._under_way.append((buffer, self._start(buffer) if len(buffer) else []))
+        )
+
+    def finish_oldest(self) -> torch.Tensor:
+        self._guard(lambda: [self._wait(work) for work in self._under_way[0][1]])
+        buffer = self._under_way.popleft()[0]
+        self._bytes -= len(buffer)
+        return buffer
+
+    def finish_all(self) -> None:
+        while self._under_way:
+            self.finish_oldest()
+
+    def close(self) -> None:
+        self._under_way.clear()
+        self._group = None
+
+    def _guard(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+            return
+        except RuntimeError as error:
+            # Only the text is kept: a traceback would hold the group's connections open.
+            cause = str(error).partition("\n")[0]
+        limit = within(self._timeout.total_seconds())
+        raise Disconnected(
+            f"the other side has gone, or did not finish a transfer {limit}: {cause}"
+        )
+
+    @abstractmethod
+    def _create(self, store: Any, rank: int, world_size: int) -> Any: ...
+
+    @abstractmethod
+    def _start(self, buffer: torch.Tensor) -> list[Any]: ...
+
+    @abstractmethod
+    def _wait(self, work: Any) -> None: ...
+
+
+class Gloo(Broadcasts):
+    name = "gloo"
+    packs_up_to = 1 << 18
+    device = torch.device("cpu")
+
+    def _create(self, store: Any, rank: int, world_size: int) -> Any:
+        return dist.ProcessGroupGloo(store, rank, world_size, self._timeout)
+
+    def _start(self, buffer: torch.Tensor) -> list[Any]:
+        # gloo's own broadcast needs a thread each, so that only two would be under way.
+        if self._group.rank():
+            return [self._group.recv([buffer], 0, 0)]
+        return [self._group.send([buffer], rank, 0) for rank in range(1, self._group.size())]
+
+    def _wait(self, work: Any) -> None:
+        work.wait(self._timeout)
+
+
+class HCCL(Broadcasts):
+    name = "hccl"
+    packs_up_to = float("inf")
+
+    def _create(self, store: Any, rank: int, world_size: int) -> Any:
+        c10d: Any = dist.distributed_c10d
+        plugin = c10d.Backend._plugins.get("HCCL")
+        if plugin is None:
+            raise WeightTransferError("the engine uses HCCL, so this process needs torch_npu")
+        self.device = torch.device("npu", torch.get_device_module("npu").current_device())
+        if plugin.extended_api:
+            options = c10d._DistributedBackendOptions()
+            options.store, options.timeout = store, self._timeout
+            options.group_rank, options.group_size = rank, world_size
+            options.group_id = store.get("name").decode()
+            backend = plugin.creator_fn(options, None)
+        else:
+            backend = plugin.creator_fn(store, rank, world_size, self._timeout)
+        if isinstance(backend, c10d.ProcessGroup):
+            return backend
+        group = c10d.ProcessGroup(store, rank, world_size)
+        group._set_default_backend(group.BackendType.CUSTOM)
+        for device in c10d.Backend.backend_capability["hccl"]:
+            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+        return group
+
+    def _start(self, buffer: torch.Tensor) -> list[Any]:
+        return [self._group.broadcast(buffer, 0)]
+
+    def _wait(self, work: Any) -> None:
+        # wait() alone only orders streams, and the next synchronisation would have no limit.
+        deadline = time.monotonic() + self._timeout.total_seconds()
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                raise RuntimeError("HCCL is still waiting")
+            time.sleep(1e-4)
+        work.wait()
+
+
+BACKENDS: dict[str, type[Broadcasts]] = {kind.name: kind for kind in (Gloo, HCCL)}
+
+
+def host_store(address: str, timeout: float) -> tuple[Any, int]:
+    """The store through which a group forms, and its port. It listens on this address only."""
+    listener = control.listen(address, 0)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        master_listen_fd=listener.detach(),
+        use_libuv=False,
+    )
+    store.set("name", f"weights-{uuid.uuid4().hex[:16]}")
+    return store, port
+
+
+def join_store(address: str, port: int, timeout: float) -> Any:
+    return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)
