@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from patchkit._cli.shared import load_sets
-from patchkit._declare import Patch, PatchSet, describe
+from patchkit._declare import Patch, PatchSet
 from patchkit._errors import UsageError
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "patches.md"
@@ -49,7 +49,7 @@ def _entry(patch: Patch, host: str) -> Iterator[str]:
     guard = getattr(patch.guard, "__name__", type(patch.guard).__name__) if patch.guard else None
     facts = {
         "Target": _code(patch.targets, " or "),
-        "Change": f"`{describe(patch.change)}`",
+        "Change": f"`{patch.change.describe()}`",
         "Uses": ", ".join(_code(places, " or ") for places in patch.used_targets),
         "Guard": guard and f"`{guard}`",
         "Requires": _code(patch.requires),

@@ -7,8 +7,7 @@ from typing import Any
 
 from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
 from patchkit._cli.shared import EXIT_OK, load_sets, print_json
-from patchkit._declare import Wrap, describe
-from patchkit._declare.changes import spell
+from patchkit._declare.values import spell
 from patchkit._errors import UsageError
 from patchkit._suggest import did_you_mean
 
@@ -37,7 +36,7 @@ def _details(row: Planned) -> dict[str, Any]:
         **row.as_json(),
         "host": str(row.host),
         "why": patch.why,
-        "change": describe(patch.change),
+        "change": patch.change.describe(),
         "guard": patch.guard and spell(patch.guard),
         "after": patch.after,
         "requires": patch.requires,
@@ -56,7 +55,7 @@ def _details(row: Planned) -> dict[str, Any]:
 
 def _limits(row: Planned) -> list[str]:
     patch, limits = row.patch, []
-    if isinstance(patch.change, Wrap) or len(patch.targets[0].path) > 1:
+    if patch.change.takes_original_name or len(patch.targets[0].path) > 1:
         limits.append(
             "pickle sends the target by name, so it arrives patched only in a process that "
             f"has applied the {patch.phase} phase itself"

@@ -1,19 +1,11 @@
 """Declarations: plain data that applies nothing and imports nothing of the host."""
 
-from patchkit._declare.changes import (
-    Add,
-    AliasModule,
-    Change,
-    Ref,
-    Replace,
-    Wrap,
-    describe,
-    payload,
-)
+from patchkit._declare.changes import Add, AliasModule, Change, Replace, Tier, Wrap
 from patchkit._declare.guard import Context, Guard, Skip
 from patchkit._declare.patch import Patch, Phase
 from patchkit._declare.patch_set import PatchSet
 from patchkit._declare.target import Target
+from patchkit._declare.values import Ref
 from patchkit._declare.versions import Host, in_range, release_of
 
 __all__ = [
@@ -30,9 +22,8 @@ __all__ = [
     "Replace",
     "Skip",
     "Target",
+    "Tier",
     "Wrap",
-    "describe",
     "in_range",
-    "payload",
     "release_of",
 ]

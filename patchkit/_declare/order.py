@@ -6,7 +6,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from patchkit._declare.changes import Wrap
 from patchkit._declare.patch import Patch
 from patchkit._errors import DeclarationError
 
@@ -49,7 +48,7 @@ def _owners(patches: Sequence[Patch]) -> list[set[int]]:
     providers = defaultdict(list)
     for index, patch in enumerate(patches):
         for target in patch.targets:
-            if not target.is_entry and not isinstance(patch.change, Wrap):
+            if not target.is_entry and patch.change.supplies_target:
                 providers[target.module, target.path].append(index)
     return [
         {

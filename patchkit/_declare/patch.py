@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from patchkit._declare.changes import AliasModule, Change
+from patchkit._declare.changes import Change
 from patchkit._declare.guard import Guard
 from patchkit._declare.target import Target
 from patchkit._errors import DeclarationError
@@ -98,15 +98,9 @@ class Patch:
             self._expect(isinstance(getattr(self, name), str | None), name, "a string")
 
     def _check_change(self) -> None:
-        change = self.change
-        self._expect(isinstance(change, Change), "change", "a Replace, Wrap, Add or AliasModule")
-        if not isinstance(change, AliasModule):
-            named = not any(target.is_module for target in self.targets)
-            self._expect(named, "target", f"'module:name' for {type(change).__name__}")
-            return
-        target, *others = self.targets
-        self._expect(target.is_module and not others, "target", "one module path for AliasModule")
-        self._expect(target.module != change.real, "target", "another path than the real module's")
+        self._expect(isinstance(self.change, Change), "change", "a change such as Replace or Wrap")
+        if wanted := self.change.wanted_target(self.targets):
+            self._expect(False, "target", wanted)
 
     def _phase(self) -> Phase:
         self._expect(self.phase in tuple(Phase), "phase", "'global' or 'worker'")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from patchkit._declare import Context, Host, Patch, PatchSet, Skip, describe, in_range
+from patchkit._declare import Context, Host, Patch, PatchSet, Skip, in_range
 from patchkit._declare.patch import StringEnum
 from patchkit._errors import describe_error
 from patchkit._plan.settings import Settings
@@ -64,7 +64,13 @@ def digest(patch_set: PatchSet, host: Host, settings: Settings) -> str:
     """A fingerprint of the plan that is the same in every process and phase."""
     plan = make_plan(patch_set, host, settings)
     contents = [
-        (patch.id, patch.target, describe(patch.change), patch.aliases, str(plan[patch.id].verdict))
+        (
+            patch.id,
+            patch.target,
+            patch.change.describe(),
+            patch.aliases,
+            str(plan[patch.id].verdict),
+        )
         for patch in patch_set.ordered
         if plan[patch.id].may_land
     ]

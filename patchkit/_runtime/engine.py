@@ -8,13 +8,13 @@ from typing import Any
 
 from packaging.version import Version
 
-from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Phase
+from patchkit._declare import Host, Patch, PatchSet, Phase
 from patchkit._errors import RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Decision, Settings, Verdict, digest, find_host, make_plan
 from patchkit._plan.input_warnings import warn_of_doubts
+from patchkit._runtime.applying.installer import Setting
 from patchkit._runtime.applying.lifecycle import Changes, Lifecycle
-from patchkit._runtime.applying.prepare import Setting
 from patchkit._runtime.applying.progress import Progress
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.watcher import WATCHER
@@ -83,7 +83,7 @@ class Engine:
         """
 
         def deferral(patch: Patch) -> str | None:
-            is_early = isinstance(patch.change, AliasModule) or also(patch)
+            is_early = patch.change.adds_module or also(patch)
             return None if is_early and patch.phase == Phase.GLOBAL else self._deferral(patch)
 
         try:
@@ -140,7 +140,7 @@ class Engine:
         added = {
             str(target)
             for patch in self.patch_set
-            if isinstance(patch.change, Add) and plan[patch.id].may_land
+            if patch.change.adds_name and plan[patch.id].may_land
             for target in patch.targets
         }
         setting = Setting(self.patch_set, host, added, self._number)

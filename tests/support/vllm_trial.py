@@ -79,7 +79,7 @@ def renamed(names, old):
 def refusals(target, cls, member, function, code):
     value = copy_of(member, function, code)
     patch = Patch(id="copy", target=str(target), change=Replace(value), why="A trial.")
-    return check_landing(patch, target, cls, member, value, added=set(), host="vllm")
+    return check_landing(patch, target, cls, member, {}, added=set(), host="vllm")
 
 
 def methods(found_classes):

@@ -7,12 +7,13 @@ so whole files are parsed only where neither live objects nor an excerpt give th
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from types import FunctionType
 
 from patchkit._checks import objects, rules
 from patchkit._checks.findings import Finding
-from patchkit._declare import Patch, PatchSet, Target, Wrap
+from patchkit._checks.fit import Fit, facts_of
+from patchkit._declare import Patch, PatchSet, Ref, Target
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import read_lock, reviewed_symbols
 from patchkit._static.symbols.installed import InstalledSource
@@ -25,7 +26,7 @@ def check_landing(
     target: Target,
     owner: object,
     original: object,
-    value: object,
+    loaded: Mapping[Ref, object],
     *,
     added: Collection[str],
     host: str,
@@ -33,21 +34,19 @@ def check_landing(
     """The reasons to refuse a patch; none where it fits, or where the facts leave it open.
 
     ``original`` is the raw object in the slot, or any placeholder where the patch adds one.
+    ``loaded`` holds the object behind each ``Ref`` of the change.
     """
     findings = list(rules.check_uses(patch.used_targets, _RunningHost(), added, host))
-    new = objects.routine_of(value)
-    if new is not None:
-        candidate = rules.Candidate(
-            target,
-            host,
-            new,
-            objects.routine_of(original),
-            objects.LiveClass(owner) if isinstance(owner, type) else None,
-            is_hook=isinstance(patch.change, Wrap),
-        )
-        findings += rules.check_signature(candidate)
-        findings += rules.check_attributes(candidate, added, lambda: objects.module_code(value))
-    return [finding for finding in findings if finding.certain]
+    fit = Fit(
+        target,
+        host,
+        original=lambda: objects.routine_of(original),
+        owner=lambda: objects.LiveClass(owner) if isinstance(owner, type) else None,
+        added=added,
+        read=lambda value: facts_of(loaded[value] if isinstance(value, Ref) else value),
+    )
+    patch.change.check(fit)
+    return [finding for finding in (*findings, *fit.findings) if finding.certain]
 
 
 def explain_missing(target: Target, *, host_package: str) -> str:

@@ -12,16 +12,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from patchkit._declare import AliasModule, PatchSet
+from patchkit._declare import PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Verdict
+from patchkit._runtime.applying.installer import LiveInstaller, Obsolete, Setting
 from patchkit._runtime.applying.locate import NotYet, first_module, module_names, waiting_out_cycles
-from patchkit._runtime.applying.prepare import Landing, Obsolete, Setting, prepare
 from patchkit._runtime.applying.progress import Progress
 from patchkit._runtime.attributes.access import ABSENT
 from patchkit._runtime.copies.rebind import rebind_copies
-from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
 from patchkit._runtime.imports.inspection import spec_of
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK
@@ -89,9 +88,9 @@ class Lifecycle:
         if all(member.executions.get(module, spec) is spec for member in unit.members):
             return
         for member in reversed(unit.members):
-            if member.is_final and not isinstance(member.effect, ModuleAlias):
-                slot = member.effect.slot if member.effect else None
-                member.stale_original = slot.original if slot and slot.has_copies else ABSENT
+            effect = member.effect
+            if member.is_final and (effect is None or effect.module):
+                member.stale_original = effect.copied_original if effect else ABSENT
                 member.withdraw()
                 member.status, member.obsolete = Status.PENDING, False
             member.executions.clear()
@@ -171,7 +170,7 @@ class Lifecycle:
             return False
 
     def _watch(self, unit: Transaction, member: Progress) -> None:
-        if not isinstance(member.patch.change, AliasModule):
+        if not member.patch.change.adds_module:
             for name in module_names(member.patch):
                 self._by_module[name][unit] = None
                 WATCHER.watch(name, self._on_import)
@@ -180,14 +179,14 @@ class Lifecycle:
 
     def _await_first_module(self, members: list[Progress]) -> None:
         """A group stays lazy until the host imports one of its modules."""
-        if any(isinstance(member.patch.change, AliasModule) for member in members):
+        if any(member.patch.change.adds_module for member in members):
             return
         awaited = [first_module(member.patch) for member in members]
         if all(name and name not in sys.modules for name in awaited):
             raise NotYet(str(awaited[0]))
 
     def _import_module(self, member: Progress) -> None:
-        if isinstance(member.patch.change, AliasModule):
+        if member.patch.change.adds_module:
             return
         while member.status is Status.PENDING and (name := first_module(member.patch)):
             if name not in sys.modules:
@@ -203,7 +202,9 @@ class Lifecycle:
         if not is_open():
             return
         try:
-            effect = _prepare(member, setting)
+            effect = member.patch.change.prepare(
+                LiveInstaller(member.patch, member.position, setting)
+            )
         except Obsolete as cause:
             with LOCK:
                 if is_open():
@@ -212,14 +213,9 @@ class Lifecycle:
         with LOCK:
             if not is_open():
                 return
-            if isinstance(effect, Landing):
-                effect.commit(member.stale_original)
-            else:
-                ALIASES.add(effect)
+            effect.commit(member.stale_original)
             member.effect, member.stale_original = effect, ABSENT
-        if isinstance(effect, ModuleAlias) and effect.plain_parent:
-            WATCHER.watch(effect.plain_parent, effect.open_parent)
-            effect.open_parent(effect.plain_parent)
+        effect.after_commit()
         self._watch(unit, member)
 
     def _conclude(self, unit: Transaction) -> None:
@@ -269,17 +265,6 @@ class Lifecycle:
         for member in reversed(unit.pending):
             member.withdraw()
             member.obsolete = False
-
-
-def _prepare(member: Progress, setting: Setting) -> Landing | ModuleAlias:
-    patch = member.patch
-    if not isinstance(patch.change, AliasModule):
-        return prepare(patch, member.position, setting)
-    name = patch.targets[0].module
-    alias = ALIASES.prepare(f"{patch.id} (set {setting.patch_set.name})", name, patch.change.real)
-    if alias is None:
-        raise Obsolete(f"no longer needed: {name} can be imported in {setting.host}")
-    return alias
 
 
 def _by_group(member: Progress, cause: Progress, what: str) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from patchkit._declare import Add, Host, Patch, Ref, Target, payload
+from patchkit._declare import Host, Patch, Ref, Target
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._runtime.attributes.access import ABSENT, Place, is_module
 from patchkit._runtime.attributes.descriptors import inner_layers
@@ -81,7 +81,7 @@ def _search(patch: Patch) -> Location | list[tuple[Target, str]]:
         with waiting_out_cycles():
             place = _place(sys.modules[name], target)
             found = ABSENT if place is None else _peek(place, patch)
-        if place and (found is not ABSENT or isinstance(patch.change, Add)):
+        if place and (found is not ABSENT or patch.change.adds_name):
             return Location(target, name, place, found)
         # A field without a default is no attribute of its class, yet not missing either.
         if place and (cause := why_inert(place, None)):
@@ -150,13 +150,12 @@ def _calls_its_namesake(place: Place) -> bool:
     return code is not None and place.name in code.co_names
 
 
-def resolve_value(patch: Patch) -> Any:
-    """The patch's value or hook. This imports the module of a ``Ref``."""
+def resolve_value(patch: Patch, value: object) -> Any:
+    """A value that the patch carries. This imports the module of a ``Ref``."""
     for places in patch.used_targets:
         for target in places:
             if WATCHER.is_half_imported(target.module):
                 raise NotYet(target.module)
-    value = payload(patch.change)
     if not isinstance(value, Ref):
         return value
     try:

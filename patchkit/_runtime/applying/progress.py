@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from patchkit._declare import Patch
 from patchkit._plan import Verdict
-from patchkit._runtime.applying.prepare import Landing
+from patchkit._runtime.applying.effects import Effect
 from patchkit._runtime.attributes.access import ABSENT
-from patchkit._runtime.imports.aliases import ModuleAlias
 from patchkit._runtime.reporting.report import Outcome, Status
 
 
@@ -24,7 +23,7 @@ class Progress:
 
     premature: bool = True
     obsolete: bool = False
-    effect: Landing | ModuleAlias | None = None
+    effect: Effect | None = None
     """What to undo. The members of a group have one before they count as applied."""
 
     executions: dict[str, object] = field(default_factory=dict)
@@ -53,9 +52,8 @@ class Progress:
         id, effect = self.patch.id, self.effect
         if self.status is not Status.APPLIED or effect is None:
             return Outcome(id, self.status, self.reason, premature=self.premature)
-        if isinstance(effect, Landing) and (module := effect.location.module) not in sys.modules:
+        if (module := effect.module) and module not in sys.modules:
             return Outcome(id, Status.PENDING, f"waits for {module} to be imported again")
         if displacement := effect.displacement():
             return Outcome(id, Status.DISPLACED, f"{displacement}; the patch has no effect there")
-        warnings = effect.layer.warnings if isinstance(effect, Landing) else ()
-        return Outcome(id, Status.APPLIED, warnings=tuple(warnings))
+        return Outcome(id, Status.APPLIED, warnings=tuple(effect.warnings))

@@ -24,15 +24,6 @@ class ModuleAlias:
     plain_parent: str | None
     """A parent that is no package, and so needs a ``__path__`` before it can have children."""
 
-    def displacement(self) -> str | None:
-        module = sys.modules.get(self.name)
-        if module is None or module is sys.modules.get(self.real):
-            return None
-        return f"sys.modules now holds another module under {self.name}"
-
-    def withdraw(self) -> None:
-        ALIASES.remove(self)
-
     def open_parent(self, name: str) -> None:
         if name in sys.modules:
             namespace_of(sys.modules[name]).setdefault("__path__", _NO_FOLDERS)

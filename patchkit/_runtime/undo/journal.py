@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
+from patchkit._declare import Tier
 from patchkit._errors import Refusal
 from patchkit._runtime.attributes.access import ABSENT, Place, is_class, same
 from patchkit._runtime.attributes.descriptors import LruCache, inner_layers
 from patchkit._runtime.imports.inspection import namespace_of
 from patchkit._runtime.undo.own_references import Site
 from patchkit._runtime.undo.replacement_names import Replacements
-from patchkit._runtime.undo.stacking import Layer, Tier
+from patchkit._runtime.undo.stacking import Layer
 
 
 @dataclass(eq=False)

@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from functools import cached_property
 from types import FunctionType
 from typing import Any
 
-from patchkit._declare import Target
+from patchkit._declare import Target, Tier
 from patchkit._runtime.attributes.access import ABSENT, Place
 from patchkit._runtime.attributes.descriptors import as_replacement, as_wrapped
 from patchkit._runtime.attributes.wrappers import Function, disarm, make_wrapper
 from patchkit._runtime.undo.own_references import Site, own_references
-
-
-class Tier(IntEnum):
-    """The kinds of layer, from the bottom of a slot to its top."""
-
-    ADD = 0
-    REPLACE = 1
-    WRAP = 2
 
 
 @dataclass(eq=False)

@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from patchkit._checks import rules
 from patchkit._checks.hints import with_hint
-from patchkit._declare import AliasModule, Host, Patch, Target, in_range
+from patchkit._declare import Host, Patch, Target, in_range
 from patchkit._static.audit.additions import blind_writes, spare_additions
 from patchkit._static.audit.project import ImportRoot
 from patchkit._static.audit.rows import Judgement, Row
-from patchkit._static.gate.replacements import named_symbol
 from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.reach import Exposure, Reach, entry_points, exposure_of
 from patchkit._static.plugin.sites import Site, Unit
@@ -80,16 +79,13 @@ class _Judge:
         }
         running = [site for site, exposure in self.exposures.items() if exposure]
         self._provided = {str(self.target_of(site)) for site in blind_writes(running)}
-        self._provided |= {
-            str(patch.targets[0]) for patch in patches if isinstance(patch.change, AliasModule)
-        }
+        self._provided |= {str(patch.targets[0]) for patch in patches if patch.change.adds_module}
 
     def _starts(self, patches: Sequence[Patch]) -> dict[Unit, Exposure]:
         plugin = self._root.plugin
         declared: dict[Unit, Exposure] = {}
         for patch in patches:
-            symbol = named_symbol(patch)
-            if symbol and plugin.facts.covers(symbol):
+            for symbol in filter(plugin.facts.covers, patch.change.references):
                 exposure = exposure_of(in_range(patch.versions, self._release.version))
                 # The packages above the module are imported for other reasons too.
                 for unit in (Unit(symbol.module), *plugin.units(symbol, is_import=False)):

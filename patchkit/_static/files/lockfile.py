@@ -6,7 +6,7 @@ import json
 from functools import lru_cache
 from pathlib import Path
 
-from patchkit._declare import Patch, Replace, Target
+from patchkit._declare import Patch, Target
 from patchkit._errors import UsageError
 
 FORMAT = 1
@@ -32,7 +32,7 @@ def reviewed_symbols(patch: Patch, landed: Target | None = None) -> list[tuple[T
     A wrap still runs the host's body, so it depends on that only if ``uses`` says so.
     """
     places = tuple(sorted(patch.targets, key=lambda place: place != landed))
-    return [*([places] if isinstance(patch.change, Replace) else []), *patch.used_targets]
+    return [*([places] if patch.change.discards_original else []), *patch.used_targets]
 
 
 def read_lock(path: Path) -> Lock:

@@ -9,9 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-from patchkit._static.parsing.syntax import Unreadable
+from patchkit._errors import UsageError
 
 COMPILED_SUFFIXES = (".so", ".pyd", ".pyc")
+
+
+class Unreadable(UsageError):
+    """A source file cannot be read, decoded or parsed by this Python."""
 
 
 class Tree(ABC):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from functools import cache
 
 from patchkit._checks import rules
 from patchkit._checks.findings import Finding, Kind
+from patchkit._checks.fit import Fit, ValueFacts, facts_of
 from patchkit._checks.hints import with_hint
-from patchkit._declare import Add, AliasModule, Host, Patch, PatchSet, Target, Wrap, in_range
+from patchkit._declare import Host, Patch, PatchSet, Ref, Target, in_range
 from patchkit._static.files.lockfile import Lock
 from patchkit._static.gate.drift import Drift
 from patchkit._static.gate.replacements import ReplacementReader
@@ -46,9 +46,7 @@ class _Checker:
     ) -> None:
         self._release, self._facts, self._replacements = release, facts, replacements
         self._adders = [
-            patch
-            for patch in patch_set
-            if isinstance(patch.change, Add | AliasModule) and self.applies(patch)
+            patch for patch in patch_set if patch.change.adds_target and self.applies(patch)
         ]
 
     def applies(self, patch: Patch) -> bool:
@@ -56,9 +54,8 @@ class _Checker:
 
     def check(self, patch: Patch) -> list[Finding]:
         added = {str(t) for other in self._adders if other is not patch for t in other.targets}
-        adds = isinstance(patch.change, Add | AliasModule)
-        target, problem = self._place(patch, added, adds)
-        if adds and target and self._facts.find(target).exists:
+        target, problem = self._place(patch, added)
+        if patch.change.adds_target and target and self._facts.find(target).exists:
             message = f"{self._release} has {target} itself, so the patch is skipped there"
             return [Finding(Kind.OBSOLETE, message)]
         findings = [problem] if problem else []
@@ -67,13 +64,11 @@ class _Checker:
             findings += self._check_fit(patch, target, added)
         return findings
 
-    def _place(
-        self, patch: Patch, added: Collection[str], adds: bool
-    ) -> tuple[Target | None, Finding | None]:
+    def _place(self, patch: Patch, added: Collection[str]) -> tuple[Target | None, Finding | None]:
         """The first of the patch's targets that it could land on, and any trouble in finding it."""
-        if isinstance(patch.change, AliasModule):
+        if patch.change.adds_module:
             return patch.targets[0], None
-        doubt = None
+        doubt, adds = None, patch.change.adds_name
         slots = [Target(t.module, t.owner_path) if adds else t for t in patch.targets]
         for target, slot in zip(patch.targets, slots, strict=True):
             found = self._facts.find(slot)
@@ -96,18 +91,25 @@ class _Checker:
     ) -> Iterator[Finding]:
         facts, label = self._facts, str(self._release)
         host = Host(self._release.host, self._release.version)
-        replacement = self._replacements.read(patch, host, facts, added)
-        if target and replacement.routine:
-            candidate = rules.Candidate(
+        named = {
+            symbol: self._replacements.read(symbol, host, facts, added)
+            for symbol in patch.change.references
+        }
+
+        def read_value(value: object) -> ValueFacts:
+            return named[value.symbol].value if isinstance(value, Ref) else facts_of(value)
+
+        if target:
+            fit = Fit(
                 target,
                 label,
-                replacement.routine,
-                routine_of(facts.resolver, facts.find(target)),
-                facts.owner(target),
-                is_hook=isinstance(patch.change, Wrap),
+                original=lambda: routine_of(facts.resolver, facts.find(target)),
+                owner=lambda: facts.owner(target),
+                added=added,
+                read=read_value,
             )
-            yield from rules.check_signature(candidate)
-            neighbours = cache(lambda: list(replacement.neighbours))
-            yield from rules.check_attributes(candidate, added, neighbours)
+            patch.change.check(fit)
+            yield from fit.findings
         yield from rules.check_uses(patch.used_targets, facts, added, label)
-        yield from replacement.findings
+        for replacement in named.values():
+            yield from replacement.findings

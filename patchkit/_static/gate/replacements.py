@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
-from types import CodeType
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from patchkit._checks import objects
-from patchkit._checks.facts import Routine
 from patchkit._checks.findings import Finding, Kind
+from patchkit._checks.fit import ValueFacts
 from patchkit._checks.hints import with_hint
 from patchkit._checks.rules import is_added
-from patchkit._declare import AliasModule, Host, Patch, Ref, Target, payload
+from patchkit._declare import Host, Target
 from patchkit._static.files.trees import ImportPath
 from patchkit._static.plugin.reach import Exposure, Plugin, Reach
 from patchkit._static.plugin.scanner import Owns
@@ -21,19 +19,8 @@ from patchkit._static.symbols.lookups import Defined
 
 
 class ReplacementFacts(NamedTuple):
-    routine: Routine | None
-    neighbours: Iterable[CodeType]
-    """The code of its module; produced on demand, and only once."""
-
+    value: ValueFacts
     findings: list[Finding]
-
-
-def named_symbol(patch: Patch) -> Target | None:
-    """The symbol that a patch's change refers to, unless it holds the object itself."""
-    if isinstance(patch.change, AliasModule):
-        return Target(patch.change.real)
-    value = payload(patch.change)
-    return Target.parse(value.path) if isinstance(value, Ref) else None
 
 
 class ReplacementReader:
@@ -44,18 +31,14 @@ class ReplacementReader:
         self._plugins: dict[str, Plugin] = {}
 
     def read(
-        self, patch: Patch, host: Host, facts: SourceFacts, added: Collection[str]
+        self, symbol: Target, host: Host, facts: SourceFacts, added: Collection[str]
     ) -> ReplacementFacts:
-        symbol = named_symbol(patch)
-        if symbol is None:
-            value = payload(patch.change)
-            return ReplacementFacts(objects.routine_of(value), objects.module_code(value), [])
         plugin = None if facts.covers(symbol) else self._plugin(symbol)
         source = plugin.facts if plugin else facts
         found = source.find(symbol)
         if plugin and symbol.module in plugin.resolver.unreadable:
             problem = plugin.resolver.unreadable[symbol.module]
-            return ReplacementFacts(None, (), [Finding(Kind.MISSING_IMPORT, problem)])
+            return ReplacementFacts(ValueFacts(None, ()), [Finding(Kind.MISSING_IMPORT, problem)])
         findings = []
         if found.exists is False:
             where = "does not exist" if plugin else f"is not in {host}"
@@ -67,11 +50,8 @@ class ReplacementReader:
         if plugin:
             findings += _missing_imports(plugin, symbol, host, facts, added)
         homes = (thing.module for thing in found.things if isinstance(thing, Defined))
-        return ReplacementFacts(
-            classes.routine_of(source.resolver, found, with_code=True),
-            (module.code for module in homes),
-            findings,
-        )
+        routine = classes.routine_of(source.resolver, found, with_code=True)
+        return ReplacementFacts(ValueFacts(routine, (module.code for module in homes)), findings)
 
     def _plugin(self, symbol: Target) -> Plugin:
         package = symbol.module.partition(".")[0]

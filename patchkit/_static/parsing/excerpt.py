@@ -9,7 +9,8 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 
-from patchkit._static.parsing.syntax import Unreadable, parse
+from patchkit._static.files.trees import Unreadable
+from patchkit._static.parsing.syntax import parse
 
 # A top-level class's header, any blank or comment lines, and the indentation of its body.
 _CLASS_BODY = re.compile(

@@ -7,13 +7,9 @@ import importlib.util
 import warnings
 from types import CodeType
 
-from patchkit._errors import UsageError
+from patchkit._static.files.trees import Unreadable
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-class Unreadable(UsageError):
-    """A source file cannot be read, decoded or parsed by this Python."""
 
 
 def decode(content: bytes, path: str) -> str:

@@ -11,8 +11,9 @@ from types import CodeType
 
 from patchkit._checks.bytecode import methods_provide, nested, self_use
 from patchkit._checks.facts import Form, Routine
+from patchkit._static.files.trees import Unreadable
 from patchkit._static.parsing.scopes import assigned_value
-from patchkit._static.parsing.syntax import Function, Unreadable, bytecode_of, last_name
+from patchkit._static.parsing.syntax import Function, bytecode_of, last_name
 from patchkit._static.symbols.lookups import Defined, Lookup, Outside
 from patchkit._static.symbols.resolver import Resolver
 

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from patchkit._declare import Target
-from patchkit._static.files.trees import ImportPath
+from patchkit._static.files.trees import ImportPath, Unreadable
 from patchkit._static.parsing.excerpt import excerpt
 from patchkit._static.parsing.fingerprint import fingerprint
-from patchkit._static.parsing.syntax import Unreadable, decode
+from patchkit._static.parsing.syntax import decode
 
 if TYPE_CHECKING:
     from patchkit._static.symbols.facts import SourceFacts

@@ -6,11 +6,11 @@ import ast
 import builtins
 from collections.abc import Iterator, Sequence
 
-from patchkit._static.files.trees import COMPILED_SUFFIXES, Tree
+from patchkit._static.files.trees import COMPILED_SUFFIXES, Tree, Unreadable
 from patchkit._static.parsing.decorators import source_may_add, standard_may_add
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.scopes import Binding, Imported, Origin, assigned_value
-from patchkit._static.parsing.syntax import Unreadable, dotted, last_name, literal_key
+from patchkit._static.parsing.syntax import dotted, last_name, literal_key
 from patchkit._static.symbols.lookups import (
     MISSING,
     Defined,

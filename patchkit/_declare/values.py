@@ -1,13 +1,12 @@
-"""What a patch does to its target."""
+"""The values that a change carries: naming one without importing it, and spelling any."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from patchkit._declare.target import is_dotted_name
+from patchkit._declare.target import Target, is_dotted_name
 from patchkit._errors import DeclarationError
 
 
@@ -33,6 +32,10 @@ class Ref:
     def qualname(self) -> str:
         return self.path.partition(":")[2]
 
+    @property
+    def symbol(self) -> Target:
+        return Target.parse(self.path)
+
     def resolve(self) -> Any:
         """Import the module and return the object."""
         found: Any = importlib.import_module(self.module)
@@ -44,58 +47,8 @@ class Ref:
         return self.path
 
 
-@dataclass(frozen=True)
-class Replace:
-    """Swap a function, method, property, class, constant or mapping entry that must exist."""
-
-    value: object
-
-
-@dataclass(frozen=True)
-class Wrap:
-    """Call ``hook(original, *args, **kwargs)`` in the target's place, a method's ``self`` first."""
-
-    hook: Callable[..., Any] | Ref
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.hook, Ref) or callable(self.hook)):
-            raise DeclarationError(f"Wrap: hook must be callable or a Ref, not {self.hook!r}")
-
-
-@dataclass(frozen=True)
-class Add:
-    """Add a name or a mapping entry, unless the host already has it."""
-
-    value: object
-
-
-@dataclass(frozen=True)
-class AliasModule:
-    """Make the target module path importable as the module ``real``, unless the path exists."""
-
-    real: str
-
-    def __post_init__(self) -> None:
-        if not (isinstance(self.real, str) and is_dotted_name(self.real)):
-            raise DeclarationError(f"AliasModule: real must be a module path, not {self.real!r}")
-
-
-Change = Replace | Wrap | Add | AliasModule
-
-
-def payload(change: Change) -> object:
-    """What a change carries, with a ``Ref`` left unresolved."""
-    if isinstance(change, Wrap):
-        return change.hook
-    return change.real if isinstance(change, AliasModule) else change.value
-
-
-def describe(change: Change) -> str:
-    """Spell a change the same way in every process: no addresses, no hash order."""
-    return f"{type(change).__name__}({spell(payload(change))})"
-
-
 def spell(value: object) -> str:
+    """The same text in every process: no addresses, no hash order."""
     if isinstance(value, Ref):
         return value.path
     if value is None or isinstance(value, str | bytes | int | float):

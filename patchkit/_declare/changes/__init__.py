@@ -1,0 +1,10 @@
+"""The kinds of change, one to a file. ``base`` says what a kind has to provide."""
+
+from patchkit._declare.changes.add import Add
+from patchkit._declare.changes.alias_module import AliasModule
+from patchkit._declare.changes.base import Change
+from patchkit._declare.changes.replace import Replace
+from patchkit._declare.changes.tools import Tier
+from patchkit._declare.changes.wrap import Wrap
+
+__all__ = ["Add", "AliasModule", "Change", "Replace", "Tier", "Wrap"]

@@ -1,0 +1,120 @@
+"""A checked patch, ready to be put into effect and taken back. One class for each mechanism."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from patchkit._runtime.applying.locate import Location, place_now
+from patchkit._runtime.attributes.access import ABSENT
+from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
+from patchkit._runtime.imports.watcher import WATCHER
+from patchkit._runtime.undo.journal import JOURNAL, Slot
+from patchkit._runtime.undo.stacking import Layer
+
+
+class Effect(ABC):
+    """Building one may import. ``commit`` and ``withdraw`` run under the lock, so they never do."""
+
+    @property
+    def module(self) -> str | None:
+        """The module that it lives in, and has to land in again after a reload."""
+        return None
+
+    @property
+    def copied_original(self) -> object:
+        """The host's object, if other modules may go on holding it after a reload."""
+        return ABSENT
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return ()
+
+    @abstractmethod
+    def commit(self, stale_original: object) -> None:
+        """Take effect. ``stale_original`` is the ``copied_original`` from before a reload."""
+
+    def after_commit(self) -> None:  # noqa: B027
+        """Whatever is left to do outside the lock."""
+
+    @abstractmethod
+    def withdraw(self) -> None: ...
+
+    @abstractmethod
+    def displacement(self) -> str | None:
+        """What has taken the patch's place, if anything has."""
+
+
+@dataclass(eq=False)
+class AttributeEffect(Effect):
+    """A layer on an attribute or a mapping entry."""
+
+    location: Location
+    layer: Layer
+    slot: Slot | None = field(default=None, init=False)
+
+    @property
+    def module(self) -> str:
+        return self.location.module
+
+    @property
+    def copied_original(self) -> object:
+        return self.slot.original if self.slot and self.slot.has_copies else ABSENT
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self.layer.warnings
+
+    def commit(self, stale_original: object) -> None:
+        self.slot = JOURNAL.push(self.location.place, self.location.found, self.layer)
+        if stale_original is not ABSENT and self.layer.aliases and self.slot.has_copies:
+            self.slot.has_stale_copies = True
+            JOURNAL.outdate(self.slot, stale_original)
+
+    def withdraw(self) -> None:
+        if self.slot:
+            JOURNAL.pull(self.slot, self.layer)
+
+    def displacement(self) -> str | None:
+        value = place_now(self.location).visible()
+        if value is ABSENT:
+            return f"{self.location.target} has been removed since"
+        if self.slot and self.slot.shows_through(value):
+            return None
+        return f"{self.location.target} has since been overwritten with {_name_of(value)}"
+
+
+@dataclass(eq=False)
+class AliasEffect(Effect):
+    """A module path that stands for another."""
+
+    alias: ModuleAlias
+
+    def commit(self, stale_original: object) -> None:
+        ALIASES.add(self.alias)
+
+    def after_commit(self) -> None:
+        if parent := self.alias.plain_parent:
+            WATCHER.watch(parent, self.alias.open_parent)
+            self.alias.open_parent(parent)
+
+    def withdraw(self) -> None:
+        ALIASES.remove(self.alias)
+
+    def displacement(self) -> str | None:
+        module = sys.modules.get(self.alias.name)
+        if module is None or module is sys.modules.get(self.alias.real):
+            return None
+        return f"sys.modules now holds another module under {self.alias.name}"
+
+
+def _name_of(value: Any) -> str:
+    if type(value) is FunctionType:
+        return f"{value.__globals__.get('__name__')}:{value.__code__.co_name}"
+    if hasattr(value, "__qualname__"):
+        return f"{getattr(value, '__module__', '')}:{value.__qualname__}"
+    return f"a {type(value).__name__}"
