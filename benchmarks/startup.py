@@ -3,7 +3,8 @@
 vLLM cannot start on the CPU without them, so there is no unpatched run to subtract. Instead the
 stack is sampled from the first import until the engine is ready, all in one process. A sample
 is ours if its innermost frame outside the standard library belongs to patchkit, to our
-declarations, or to wrapt or structlog, whose imports therefore count against us.
+declarations or to wrapt, or if any frame belongs to structlog, which imports rich where that is
+installed. Those imports therefore count against us.
 """
 
 import os
@@ -15,7 +16,8 @@ from collections import Counter
 from _loopback import LOOPBACK
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OURS = {"patchkit", "vllm_fl_patches", "wrapt", "structlog"}
+TARGET = 0.02
+OURS = {"patchkit", "vllm_fl_patches", "wrapt"}
 NEUTRAL = {*sys.stdlib_module_names, "packaging", ""}
 
 spent: Counter[bool] = Counter()
@@ -24,10 +26,13 @@ last = time.thread_time()
 
 def sample(signum, frame):
     global last
-    while frame and (package := frame.f_globals.get("__name__", "").partition(".")[0]) in NEUTRAL:
+    packages = []
+    while frame:
+        packages.append(frame.f_globals.get("__name__", "").partition(".")[0])
         frame = frame.f_back
+    innermost = next((package for package in packages if package not in NEUTRAL), "")
     now = time.thread_time()
-    spent[package in OURS] += now - last
+    spent[innermost in OURS or "structlog" in packages] += now - last
     last = now
 
 
@@ -41,3 +46,5 @@ if __name__ == "__main__":
     signal.setitimer(signal.ITIMER_PROF, 0)
     ours, total = spent[True], spent.total()
     print(f"vllm {vllm.__version__}: {ours:.3f} s of {total:.1f} s CPU time, {ours / total:.2%}")
+    if ours / total > TARGET:
+        sys.exit(f"the patches took more than {TARGET:.0%} of start-up")

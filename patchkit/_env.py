@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from patchkit._log import get_logger, warn_once
+from patchkit._log import warn_once
 
 ENVIRONMENT_VARIABLES = (
     "PATCHKIT_DISABLE",
@@ -25,8 +25,6 @@ ENVIRONMENT_VARIABLES = (
 _ON = ("1", "true", "yes", "on", "y", "t")
 _OFF = ("0", "false", "no", "off", "n", "f")
 
-_log = get_logger("patchkit")
-
 
 def env_text(name: str, environ: Mapping[str, str] = os.environ) -> str:
     """A variable's value without the white space and stray quotes around it."""
@@ -40,7 +38,6 @@ def env_flag(name: str, default: bool = False, environ: Mapping[str, str] = os.e
         return text in _ON
     if text:
         warn_once(
-            _log,
             f"{name}={environ[name]!r} is neither on (1, true, yes, on) nor off "
             f"(0, false, no, off); it stays {'on' if default else 'off'}",
         )

@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from patchkit._declare import Host, PatchSet, Ref
-from patchkit._log import get_logger, warn_once
+from patchkit._log import warn_once
 from patchkit._plan.settings import Settings
 
 ENTRY_POINT_GROUP = "patchkit.sets"
-
-_log = get_logger("patchkit")
 
 
 def warn_of_doubts(
@@ -20,7 +18,6 @@ def warn_of_doubts(
     if host.release is None and any(patch.versions for patch in patch_set):
         found = "is not installed" if host.version is None else f"calls itself {host.version!r}"
         warn_once(
-            _log,
             f"{host.name} {found}, so its release is unknown: version ranges are ignored and the "
             f"structural checks decide. State it with PATCHKIT_HOST_VERSION={host.name}=<version>",
         )
@@ -28,7 +25,7 @@ def warn_of_doubts(
     if settings.complaints(ids):
         # The variables are shared, so the pattern may be meant for another set.
         for complaint in settings.complaints([*ids, *_installed_ids()]):
-            warn_once(_log, complaint)
+            warn_once(complaint)
 
 
 def installed_sets() -> list[str]:

@@ -11,10 +11,8 @@ from functools import cached_property
 
 from patchkit._declare import Host, PatchSet, release_of
 from patchkit._env import env_flag, env_list, env_text
-from patchkit._log import get_logger, warn_once
+from patchkit._log import warn_once
 from patchkit._suggest import did_you_mean
-
-_log = get_logger("patchkit")
 
 
 @dataclass(frozen=True)
@@ -98,7 +96,6 @@ def _stated_version(host: str, environ: Mapping[str, str]) -> str | None:
         name, _, version = item.rpartition("=")
         if release_of(version) is None:
             warn_once(
-                _log,
                 f"PATCHKIT_HOST_VERSION: {item!r} is not of the form {host}=1.2.3; it is ignored",
             )
         elif not name or _canonical(name.rstrip("=")) == _canonical(host):

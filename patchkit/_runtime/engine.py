@@ -22,7 +22,6 @@ from patchkit._runtime.lock import LOCK
 from patchkit._runtime.reporting.publish import Publisher
 from patchkit._runtime.reporting.report import Outcome, Report, Status
 
-_log = get_logger("patchkit")
 _numbers = itertools.count()
 _active: dict[Engine, None] = {}
 
@@ -38,6 +37,8 @@ class Engine:
             raise TypeError(f"Engine takes a PatchSet, not a {type(patch_set).__name__}")
         self.patch_set = patch_set
         self._host_version = host_version
+        # Now, because structlog cannot be imported from the hook of a module that it imports.
+        self._logger = get_logger("patchkit")
         self._number = next(_numbers)
         self._lifecycle = Lifecycle(patch_set, self._on_import)
         self._publisher = Publisher(patch_set.name, self._number)
@@ -89,7 +90,7 @@ class Engine:
         try:
             self._plan_and_advance(deferral)
         except Exception as error:
-            _log.error(f"the module aliases could not be applied: {describe_error(error)}")
+            self._logger.error(f"the module aliases could not be applied: {describe_error(error)}")
         return self.report()
 
     def report(self) -> Report:
@@ -181,17 +182,19 @@ class Engine:
         fields = {"patch": outcome.id, "set": self.patch_set.name, "status": str(outcome.status)}
         if self._is_fatal(record) and not in_import:
             # The exception gives the reason. One raised from an import might be swallowed.
-            _log.error(f"{outcome.id} failed, and the host must not go on without it", **fields)
+            self._logger.error(
+                f"{outcome.id} failed, and the host must not go on without it", **fields
+            )
         elif outcome.status is Status.FAILED:
-            _log.error(str(outcome), **fields)
+            self._logger.error(str(outcome), **fields)
         elif is_off and record.patch.required:
-            _log.warning(f"{outcome}; it is required, so output may be wrong", **fields)
+            self._logger.warning(f"{outcome}; it is required, so output may be wrong", **fields)
         elif outcome.status is Status.DISPLACED or hindrance is Verdict.FAILED:
-            _log.warning(str(outcome), **fields)
+            self._logger.warning(str(outcome), **fields)
         elif outcome.warnings:
-            _log.warning(f"{outcome}, but {'; '.join(outcome.warnings)}", **fields)
+            self._logger.warning(f"{outcome}, but {'; '.join(outcome.warnings)}", **fields)
         else:
-            _log.debug(str(outcome), **fields)
+            self._logger.debug(str(outcome), **fields)
 
     def _is_fatal(self, record: Progress) -> bool:
         strict = self._settings is not None and self._settings.strict

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def test_the_environment_selects_patches(toy, monkeypatch, variables, statuses):
     [
         ("PATCHKIT_DISABLE", "moe.ruoter", "matches no patch (did you mean 'moe.router'?)"),
         ("PATCHKIT_HOST_VERSION", "toy=latest", "not of the form toy=1.2.3"),
+        ("PATCHKIT_LOG_FORMAT", "xml", "PATCHKIT_LOG_FORMAT='xml'"),
         ("PATCHKIT_LOG_LEVEL", "loud", "PATCHKIT_LOG_LEVEL='loud'"),
     ],
 )
@@ -116,6 +118,40 @@ def test_log_level_and_json_format(monkeypatch, capsys):
     assert json.loads(capsys.readouterr().err).items() >= expected.items()
 
 
+def test_a_log_line_keeps_its_released_form(monkeypatch, capsys):
+    log = get_logger("mine")
+    log.warning("100% of %s", count=2, level="mine")
+    line = rf"WARNING \d\d-\d\d \d\d:\d\d:\d\d \[mine pid={os.getpid()}\] 100% of %s"
+    assert re.fullmatch(rf"{line} count=2 level=mine\n", capsys.readouterr().err)
+
+    log.error("raised", exc_info=KeyError("k"))
+    assert capsys.readouterr().err.endswith("] raised\nKeyError: 'k'\n")
+
+    monkeypatch.setenv("PATCHKIT_LOG_FORMAT", "json")
+    log.error("raised", exc_info=KeyError("k"))
+    entry = json.loads(capsys.readouterr().err)
+    assert list(entry) == ["logger", "pid", "event", "exception", "level", "timestamp"]
+    assert (entry["pid"], entry["exception"]) == (os.getpid(), "KeyError: 'k'")
+
+
+def test_the_logger_is_structlogs_own(monkeypatch, capsys):
+    monkeypatch.setenv("PATCHKIT_LOG_LEVEL", "critical")
+    log = get_logger("mine").bind(rank=3)
+    log.error("hidden")
+    log.critical("%d left", 2)
+    assert re.fullmatch(r"CRITICAL .*\] 2 left rank=3\n", capsys.readouterr().err)
+
+
+def test_a_closed_stderr_does_not_stop_the_host(toy):
+    script = """
+        import sys, patchkit
+        sys.stderr.close()
+        patchkit.get_logger("mine").error("lost")
+        print("went on")
+        """
+    assert toy.run(script).stdout == "went on\n"
+
+
 def test_our_log_reaches_stderr_and_the_hosts_configuration_is_untouched(toy):
     result = toy.run(
         """
@@ -123,7 +159,6 @@ def test_our_log_reaches_stderr_and_the_hosts_configuration_is_untouched(toy):
         assert not {"structlog", "wrapt"} & set(sys.modules)
         log = patchkit.get_logger("ours")
         log.info("unconfigured")
-        assert "structlog" not in sys.modules
 
         import structlog
         assert not structlog.is_configured() and not logging.root.handlers

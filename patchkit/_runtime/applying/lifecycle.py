@@ -26,8 +26,6 @@ from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK
 from patchkit._runtime.reporting.report import Status
 
-_log = get_logger("patchkit")
-
 
 @dataclass(eq=False)
 class Transaction:
@@ -258,7 +256,9 @@ class Lifecycle:
                     reason if member is culprit else _by_group(member, culprit, "failed")
                 )
         if error.__cause__ or not isinstance(error, Refusal):
-            _log.debug(f"{culprit.patch.id} raised", exc_info=error.__cause__ or error)
+            get_logger("patchkit").debug(
+                f"{culprit.patch.id} raised", exc_info=error.__cause__ or error
+            )
         return True
 
     def _roll_back(self, unit: Transaction) -> None:
