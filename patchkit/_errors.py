@@ -1,5 +1,7 @@
 """One exception for each situation that a caller may want to handle."""
 
+from __future__ import annotations
+
 
 class PatchkitError(Exception):
     """Base class of everything that patchkit raises."""
@@ -25,4 +27,19 @@ class Refusal(PatchkitError):
 
 
 def describe_error(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    with Contained():
+        return f"{type(error).__name__}: {error}"
+    return type(error).__name__
+
+
+class Contained:
+    """Holds back whatever other people's code raises, ``sys.exit`` included, but for Ctrl-C."""
+
+    error: BaseException | None = None
+
+    def __enter__(self) -> Contained:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self.error = error
+        return not isinstance(error, KeyboardInterrupt)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from patchkit._declare import Context, Host, Patch, PatchSet, Skip, in_range
 from patchkit._declare.patch import StringEnum
-from patchkit._errors import describe_error
+from patchkit._errors import Contained, describe_error
 from patchkit._plan.settings import Settings
 
 
@@ -125,27 +126,42 @@ class _Facts(Mapping[str, Any]):
 def _ask_guard(patch: Patch, host: Host, known: Mapping[str, Any] | None) -> Decision | None:
     if patch.guard is None:
         return None
-    name = f"its guard {getattr(patch.guard, '__name__', type(patch.guard).__name__)}"
+    name = f"its guard {type(patch.guard).__name__}"
+    with Contained():
+        name = f"its guard {patch.guard.__name__}"
     facts = _Facts(known or {})
-    answer: object
-    try:
+    with Contained() as asking:
         answer = patch.guard(Context(host.name, host.release, facts))
-    except (Exception, SystemExit) as error:
-        answer = error
     if facts.missed and known is None:
         fact = facts.missed[0]
         return Decision(Verdict.CONDITIONAL, f"{name} needs the fact {fact!r} from a running host")
-    if facts.missed and isinstance(answer, KeyError) and answer.args == (facts.missed[-1],):
+    error = asking.error
+    key = error.args[0] if isinstance(error, KeyError) and error.args else None
+    if facts.missed and key is facts.missed[-1]:
         verdict = Verdict.FAILED if patch.required else Verdict.SKIPPED
-        reason = f"{name} needs the fact {answer}, which apply was not given"
+        reason = f"{name} needs the fact {error}, which apply was not given"
         return Decision(verdict, reason, premature=not patch.required)
-    if isinstance(answer, BaseException):
-        return Decision(Verdict.FAILED, f"{name} raised {describe_error(answer)}")
+    if error is not None:
+        return Decision(Verdict.FAILED, f"{name} raised {describe_error(error)}")
+    with Contained() as reading:
+        return _read_answer(name, answer)
+    assert reading.error is not None
+    problem = f"which is neither true nor false ({describe_error(reading.error)})"
+    return Decision(Verdict.FAILED, f"{name} returned a {type(answer).__name__}, {problem}")
+
+
+def _read_answer(name: str, answer: object) -> Decision | None:
     if isinstance(answer, Skip):
         return Decision(Verdict.SKIPPED, answer.reason)
-    if answer is None or isinstance(answer, str):
-        # A forgotten return, or a reason that would count as a yes.
+    if answer is None or isinstance(answer, str | BaseException):
+        # A forgotten return or raise, or a reason that would count as a yes.
         return Decision(Verdict.FAILED, f"{name} returned {answer!r}, not True, False or a Skip")
+    if inspect.isroutine(answer) or isinstance(answer, Awaitable | Iterator | AsyncIterator):
+        # The question has not been asked yet, and all of these count as a yes.
+        if inspect.iscoroutine(answer):
+            answer.close()
+        kind = type(answer).__name__
+        return Decision(Verdict.FAILED, f"{name} returned a {kind}, not True, False or a Skip")
     return None if answer else Decision(Verdict.SKIPPED, f"{name} said no")
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 from patchkit._declare import Host, PatchSet, Ref
+from patchkit._errors import Contained
 from patchkit._log import warn_once
 from patchkit._plan.settings import Settings
 
@@ -37,8 +37,9 @@ def installed_sets() -> list[str]:
 
 def _installed_ids() -> list[str]:
     ids = []
-    for path in installed_sets():
-        # A set that does not load is for its own engine to report.
-        with suppress(Exception):
-            ids += [patch.id for patch in Ref(path).resolve()]
+    # Metadata or a set that does not load is for its own engine, and the commands, to report.
+    with Contained():
+        for path in installed_sets():
+            with Contained():
+                ids += [patch.id.lower() for patch in Ref(path).resolve()]
     return ids

@@ -11,6 +11,7 @@ from functools import cached_property
 
 from patchkit._declare import Host, PatchSet, release_of
 from patchkit._env import env_flag, env_list, env_text
+from patchkit._errors import Contained
 from patchkit._log import warn_once
 from patchkit._suggest import did_you_mean
 
@@ -110,7 +111,7 @@ def _canonical(distribution: str) -> str:
 def _installed_version(host: str) -> str | None:
     from importlib import metadata
 
-    try:
+    # Not installed, or with metadata that cannot be read: either way the release is unknown.
+    with Contained():
         return metadata.version(host)
-    except metadata.PackageNotFoundError:
-        return None
+    return None

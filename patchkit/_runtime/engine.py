@@ -9,7 +9,7 @@ from typing import Any
 from packaging.version import Version
 
 from patchkit._declare import Host, Patch, PatchSet, Phase
-from patchkit._errors import RequiredPatchError, describe_error
+from patchkit._errors import Contained, RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Decision, Settings, Verdict, digest, find_host, make_plan
 from patchkit._plan.input_warnings import warn_of_doubts
@@ -18,7 +18,7 @@ from patchkit._runtime.applying.lifecycle import Changes, Lifecycle
 from patchkit._runtime.applying.progress import Progress
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.watcher import WATCHER
-from patchkit._runtime.lock import LOCK
+from patchkit._runtime.lock import LOCK, expect_first_uses
 from patchkit._runtime.reporting.publish import Publisher
 from patchkit._runtime.reporting.report import Outcome, Report, Status
 
@@ -39,8 +39,9 @@ class Engine:
         self._host_version = host_version
         # Now, because structlog cannot be imported from the hook of a module that it imports.
         self._logger = get_logger("patchkit")
+        expect_first_uses()
         self._number = next(_numbers)
-        self._lifecycle = Lifecycle(patch_set, self._on_import)
+        self._lifecycle = Lifecycle(patch_set, self._on_import, self._is_essential)
         self._publisher = Publisher(patch_set.name, self._number)
         self._announced: dict[str, Outcome] = {}
         self._phase: Phase | None = None
@@ -196,9 +197,11 @@ class Engine:
         else:
             self._logger.debug(str(outcome), **fields)
 
+    def _is_essential(self, patch: Patch) -> bool:
+        return patch.required or (self._settings is not None and self._settings.strict)
+
     def _is_fatal(self, record: Progress) -> bool:
-        strict = self._settings is not None and self._settings.strict
-        return record.status is Status.FAILED and (record.patch.required or strict)
+        return record.status is Status.FAILED and self._is_essential(record.patch)
 
     def _raise_for(self, records: Iterable[Progress], changes: Changes) -> None:
         if changes.errors:
@@ -240,12 +243,14 @@ def _revert(record: Progress) -> None:
     before = record.outcome().status
     record.executions.clear()
     try:
-        record.withdraw()
-    except Exception as error:
-        record.status, record.reason = Status.FAILED, f"undoing it raised {describe_error(error)}"
-        return
-    if before in _REVERT_REASONS:
-        record.status, record.reason = Status.REVERTED, _REVERT_REASONS[before]
+        with Contained() as undoing:
+            record.withdraw()
+    finally:
+        if before in _REVERT_REASONS and record.effect is None:
+            record.status, record.reason = Status.REVERTED, _REVERT_REASONS[before]
+    if undoing.error is not None:
+        record.status = Status.FAILED
+        record.reason = f"undoing it raised {describe_error(undoing.error)}"
 
 
 _REVERT_REASONS = {

@@ -11,16 +11,31 @@ from contextlib import suppress
 
 LOCK = threading.RLock()
 
-_LOADED_ON_FIRST_USE = ("structlog", "wrapt", "patchkit._runtime.applying.checks")
+_LOADED_ON_FIRST_USE = (
+    "structlog",
+    "wrapt",
+    "importlib.metadata",
+    "patchkit._runtime.applying.checks",
+)
+_is_in_use = False
+
+
+def expect_first_uses() -> None:
+    """From now on, any thread may be about to import what the runtime loads on first use."""
+    global _is_in_use
+    _is_in_use = True
 
 
 def _before_fork() -> None:
-    # A child would wait for ever on a module that another thread was importing at the fork.
-    for name in _LOADED_ON_FIRST_USE:
-        if name in sys.modules:
-            with suppress(ImportError):
-                __import__(name)
-    LOCK.acquire()
+    # A child would wait for ever on a module that another thread was importing at the fork. To
+    # wait only for imports that have begun would miss those that begin before the fork does.
+    try:
+        for name in _LOADED_ON_FIRST_USE:
+            if name in sys.modules or (_is_in_use and threading.active_count() > 1):
+                with suppress(ImportError):
+                    __import__(name)
+    finally:
+        LOCK.acquire()
 
 
 if hasattr(os, "register_at_fork"):

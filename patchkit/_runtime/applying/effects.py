@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
+from patchkit._errors import Contained
 from patchkit._runtime.applying.locate import Location, place_now
 from patchkit._runtime.attributes.access import ABSENT
 from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
@@ -42,7 +43,8 @@ class Effect(ABC):
         """Whatever is left to do outside the lock."""
 
     @abstractmethod
-    def withdraw(self) -> None: ...
+    def withdraw(self) -> None:
+        """Undo ``commit``, however far it got. It is called again if it is interrupted."""
 
     @abstractmethod
     def displacement(self) -> str | None:
@@ -70,7 +72,8 @@ class AttributeEffect(Effect):
         return self.layer.warnings
 
     def commit(self, stale_original: object) -> None:
-        self.slot = JOURNAL.push(self.location.place, self.location.found, self.layer)
+        self.slot = JOURNAL.slot_for(self.location.place, self.location.found, self.layer)
+        JOURNAL.push(self.slot, self.layer)
         if stale_original is not ABSENT and self.layer.aliases and self.slot.has_copies:
             self.slot.has_stale_copies = True
             JOURNAL.outdate(self.slot, stale_original)
@@ -115,6 +118,6 @@ class AliasEffect(Effect):
 def _name_of(value: Any) -> str:
     if type(value) is FunctionType:
         return f"{value.__globals__.get('__name__')}:{value.__code__.co_name}"
-    if hasattr(value, "__qualname__"):
-        return f"{getattr(value, '__module__', '')}:{value.__qualname__}"
+    with Contained():
+        return f"{value.__module__}:{value.__qualname__}"
     return f"a {type(value).__name__}"

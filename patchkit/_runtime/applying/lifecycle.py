@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import heapq
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from patchkit._declare import PatchSet
+from patchkit._declare import Patch, PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Verdict
@@ -32,6 +33,8 @@ class Transaction:
     """What lands together or not at all: a group, or one patch."""
 
     members: list[Progress] = field(default_factory=list)
+    gatherers: set[int] = field(default_factory=set)
+    """The threads that are importing the members' modules."""
 
     @property
     def pending(self) -> list[Progress]:
@@ -48,7 +51,13 @@ class Changes:
 
 
 class Lifecycle:
-    def __init__(self, patch_set: PatchSet, on_import: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        patch_set: PatchSet,
+        on_import: Callable[[str], None],
+        is_essential: Callable[[Patch], bool],
+    ) -> None:
+        self._is_essential = is_essential
         self.records = {p.id: Progress(p, position) for position, p in enumerate(patch_set.ordered)}
         self._on_import = on_import
         self._units: dict[str, Transaction] = {}
@@ -101,7 +110,8 @@ class Lifecycle:
         while queue:
             position, unit = heapq.heappop(queue)
             queued.remove(position)
-            if not (members := unit.pending):
+            # Each of a group's imports calls us. Going on from there would nest them all.
+            if threading.get_ident() in unit.gatherers or not (members := unit.pending):
                 continue
             changes.touched.update(dict.fromkeys(members))
             self._attempt(unit, setting, changes)
@@ -127,22 +137,27 @@ class Lifecycle:
                 self._watch(unit, member)
             if len(members) > 1:
                 self._await_first_module(members)
-                for member in members:
-                    self._import_module(member)
+                try:
+                    unit.gatherers.add(threading.get_ident())
+                    for member in members:
+                        self._import_module(member)
+                        self._watch(unit, member)
+                finally:
+                    unit.gatherers.discard(threading.get_ident())
             for member in members:
                 self._land(unit, member, setting)
         except NotYet as delay:
             if self._postpone(unit, delay):
                 self._attempt(unit, setting, changes)
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            with LOCK:
+                self._roll_back(unit)
+            raise
+        except BaseException as error:
             if isinstance(error, RequiredPatchError):
                 changes.errors.append(error)
             if not self._fail(unit, member, error, setting):
                 self._attempt(unit, setting, changes)
-        except BaseException:
-            with LOCK:
-                self._roll_back(unit)
-            raise
         else:
             self._conclude(unit)
 
@@ -211,8 +226,13 @@ class Lifecycle:
         with LOCK:
             if not is_open():
                 return
-            effect.commit(member.stale_original)
-            member.effect, member.stale_original = effect, ABSENT
+            member.effect = effect
+            try:
+                effect.commit(member.stale_original)
+            except BaseException:
+                member.withdraw()
+                raise
+            member.stale_original = ABSENT
         effect.after_commit()
         self._watch(unit, member)
 
@@ -245,7 +265,9 @@ class Lifecycle:
     ) -> bool:
         """Fail a unit. False if it only ran into another thread's work on the same patch."""
         cause = str(error) if isinstance(error, Refusal) else describe_error(error)
-        reason = f"{cause.rstrip('.')}; {_consequence(culprit, setting)}"
+        goes_on = not any(self._is_essential(member.patch) for member in unit.members)
+        stays = "; the host's own code stays" if goes_on else ""
+        reason = f"{cause.rstrip('.')}{stays}{_version_hint(culprit, setting)}"
         with LOCK:
             if isinstance(error, Refusal) and culprit.effect and unit.pending:
                 return False
@@ -271,9 +293,8 @@ def _by_group(member: Progress, cause: Progress, what: str) -> str:
     return f"lands in the group {member.patch.group} with {cause.patch.id}, which {what}"
 
 
-def _consequence(record: Progress, setting: Setting) -> str:
+def _version_hint(record: Progress, setting: Setting) -> str:
     host = setting.host
-    stays = "the host's own code stays"
     if record.patch.versions and host.release is None:
-        return f"{stays} (if {host.name} is not {record.patch.versions}, set PATCHKIT_HOST_VERSION)"
-    return stays
+        return f" (if {host.name} is not {record.patch.versions}, set PATCHKIT_HOST_VERSION)"
+    return ""

@@ -137,7 +137,8 @@ def place_now(location: Location) -> Place:
     for name in location.target.owner_path:
         owner = Place(owner, name).visible()
     known = location.place
-    if owner is known.owner or owner is ABSENT or hasattr(type(owner), "__get__"):
+    is_computed = len(location.target.owner_path) > 1 and hasattr(type(owner), "__get__")
+    if owner is known.owner or owner is ABSENT or is_computed:
         return known
     place = Place(owner, known.name, known.is_entry and hasattr(owner, "keys"))
     is_heir = place.in_class and known.owner in getattr(owner, "__mro__", ())
@@ -167,9 +168,9 @@ def resolve_value(patch: Patch, value: object) -> Any:
             for name in value.qualname.split("."):
                 found = getattr(found, name)
             return found
-    except (NotYet, RequiredPatchError):
+    except (NotYet, RequiredPatchError, KeyboardInterrupt):
         raise
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         raise Refusal(f"loading {value} raised {describe_error(error)}") from error
 
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, field
 
 from patchkit._declare import Patch
+from patchkit._errors import Contained
 from patchkit._plan import Verdict
 from patchkit._runtime.applying.effects import Effect
 from patchkit._runtime.attributes.access import ABSENT
@@ -43,9 +44,14 @@ class Progress:
         self.reason, self.hindrance = reason, hindrance
 
     def withdraw(self) -> None:
-        effect, self.effect = self.effect, None
-        if effect:
-            effect.withdraw()
+        if effect := self.effect:
+            try:
+                effect.withdraw()
+            except KeyboardInterrupt:
+                effect.withdraw()
+                raise
+            finally:
+                self.effect = None
 
     def outcome(self) -> Outcome:
         """The state now: whether an applied patch is still in effect is looked up afresh."""
@@ -54,6 +60,9 @@ class Progress:
             return Outcome(id, self.status, self.reason, premature=self.premature)
         if (module := effect.module) and module not in sys.modules:
             return Outcome(id, Status.PENDING, f"waits for {module} to be imported again")
-        if displacement := effect.displacement():
+        displacement: str | None = "what now stands in its target's place cannot be read"
+        with Contained():
+            displacement = effect.displacement()
+        if displacement:
             return Outcome(id, Status.DISPLACED, f"{displacement}; the patch has no effect there")
         return Outcome(id, Status.APPLIED, warnings=tuple(effect.warnings))

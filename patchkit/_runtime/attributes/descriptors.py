@@ -14,7 +14,7 @@ from types import (
 )
 from typing import Any
 
-from patchkit._errors import Refusal
+from patchkit._errors import Contained, Refusal
 from patchkit._runtime.attributes.access import Place, is_class
 from patchkit._runtime.attributes.wrappers import Function
 
@@ -118,4 +118,8 @@ def _inside(value: Any) -> object:
         return value.fget
     if issubclass(kind, functools.cached_property | functools.partial):
         return value.func
-    return getattr(value, "__wrapped__", None) if hasattr(kind, "__get__") else None
+    if kind is FunctionType:
+        return vars(value).get("__wrapped__")
+    with Contained():
+        return value.__wrapped__ if hasattr(kind, "__get__") else None
+    return None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from patchkit._errors import Contained, Refusal
 from patchkit._runtime.attributes.access import Place, is_module
 from patchkit._runtime.copies.unreachable import describe_leftovers
 from patchkit._runtime.imports.inspection import import_locks, namespace_of
@@ -20,24 +22,27 @@ def rebind_copies(is_fresh: Callable[[str], bool]) -> None:
     JOURNAL.replacements.forget_modules()
     # A pass may change further slots, whose originals were copies.
     while JOURNAL.dirty:
-        slots, JOURNAL.dirty = list(JOURNAL.dirty), {}
-        for layer, warning in _Pass(slots, is_fresh).run():
-            layer.warnings.append(warning)
+        outdated = {slot: list(slot.outdated) for slot in JOURNAL.dirty}
+        for layer, warning in _Pass(outdated, is_fresh).run():
+            if warning not in layer.warnings:
+                layer.warnings.append(warning)
+        # Only now, so that the next pass does again what an interrupt has cut short.
+        for slot, values in outdated.items():
+            JOURNAL.forget_outdated(slot, values)
 
 
 class _Pass:
-    def __init__(self, slots: list[Slot], is_fresh: Callable[[str], bool]) -> None:
+    def __init__(self, outdated: dict[Slot, list[Any]], is_fresh: Callable[[str], bool]) -> None:
         names = list(sys.modules)
-        start = _first_possible_holder(slots, names, is_fresh)
+        start = _first_possible_holder(list(outdated), names, is_fresh)
         self._unsearched = names[:start]
         self._modules: dict[str, Any] = {
             name: module for name in names[start:] if is_module(module := sys.modules.get(name))
         }
-        self._outdated = {slot: slot.outdated for slot in slots}
+        self._outdated = outdated
         self._leaving: defaultdict[int, list[Slot]] = defaultdict(list)
         self._arriving: dict[int, Replacement] = {}
         for slot, values in self._outdated.items():
-            slot.outdated = []
             for value in values:
                 if value is not slot.shared:
                     self._leaving[id(value)].append(slot)
@@ -53,12 +58,14 @@ class _Pass:
             unsearched = set(self._unsearched).difference(import_locks())
             for replacement in self._arriving.values():
                 replacement.unsearched_modules = unsearched
-        landed = []
-        for slot, values in self._outdated.items():
-            JOURNAL.forget_outdated(slot, values)
-            if values[0] is slot.original is not slot.shared:
-                landed.append(slot)
-        return describe_leftovers(landed, self._modules)
+        landed = [
+            slot
+            for slot, values in self._outdated.items()
+            if values[0] is slot.original is not slot.shared
+        ]
+        with Contained():
+            return describe_leftovers(landed, self._modules)
+        return []
 
     def _search(self) -> None:
         wanted = {*self._leaving, *self._arriving}
@@ -79,8 +86,8 @@ class _Pass:
         replacement = self._arriving.get(id(value))
         if slot := JOURNAL.copied_from(place, value, self._leaving.get(id(value), ())):
             spared = any(site in layer.own_references for layer in slot.layers if layer.aliases)
-            namespace[place.name] = slot.original if spared else slot.shared
             slot.copies.add(site)
+            namespace[place.name] = slot.original if spared else slot.shared
         elif replacement and module_name in replacement.earlier_modules:
             replacement.homes.add(site)
 
@@ -94,7 +101,9 @@ class _Pass:
                         continue
                     if JOURNAL.copied_from(other.place, value, [slot]):
                         slot.copies.add((id(namespace_of(other.place.owner)), other.place.name))
-                        JOURNAL.rebase(other, slot.shared)
+                        # A hook that cannot go over the new value stays over the old.
+                        with suppress(Refusal):
+                            JOURNAL.rebase(other, slot.shared)
 
 
 def _first_possible_holder(

@@ -74,11 +74,13 @@ class AliasFinder(OwnFinder):
         self.install()
 
     def remove(self, alias: ModuleAlias) -> None:
+        if self._aliases.get(alias.name, alias) is not alias:
+            return
         for name in list(sys.modules):
             inside = name == alias.name or name.startswith(f"{alias.name}.")
             if inside and sys.modules[name] is sys.modules.get(self.real_name(name)):
                 _unload(name, unbind=name == alias.name)
-        del self._aliases[alias.name]
+        self._aliases.pop(alias.name, None)
         others = self._aliases.values()
         self._parents = {parent for other in others for parent in other.missing_parents}
         for parent in reversed(alias.missing_parents):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+_module_namespace = vars(ModuleType)["__dict__"].__get__
 
 
 class OwnFinder:
@@ -29,7 +32,11 @@ class OwnFinder:
 def namespace_of(holder: object) -> dict[str, Any]:
     """An object's own ``__dict__``, read without waking a lazy module."""
     try:
-        namespace = object.__getattribute__(holder, "__dict__")
+        if issubclass(type(holder), ModuleType):
+            # A subclass may have made __dict__ a property that imports.
+            namespace = _module_namespace(holder)
+        else:
+            namespace = object.__getattribute__(holder, "__dict__")
     except AttributeError:
         return {}
     return namespace if isinstance(namespace, dict) else {}
@@ -45,7 +52,18 @@ def is_importing(name: str) -> bool:
 
 def import_locks() -> dict[str, Any]:
     """Weak references to the locks of the imports that are under way, by module name."""
-    return dict(getattr(sys.modules.get("importlib._bootstrap"), "_module_locks", {}))
+    return dict(_lock_table())
+
+
+def free_orphaned_imports() -> None:
+    """In a forked child: forget the imports that a lost thread began, if none of their code ran."""
+    for name, reference in import_locks().items():
+        if name not in sys.modules and getattr(reference(), "owner", None) != threading.get_ident():
+            _lock_table().pop(name, None)
+
+
+def _lock_table() -> dict[str, Any]:
+    return getattr(sys.modules.get("importlib._bootstrap"), "_module_locks", {})
 
 
 def ask_finders(

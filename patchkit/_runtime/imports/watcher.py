@@ -19,6 +19,7 @@ from patchkit._errors import RequiredPatchError
 from patchkit._runtime.imports.inspection import (
     OwnFinder,
     ask_finders,
+    free_orphaned_imports,
     import_locks,
     is_importing,
     spec_of,
@@ -118,6 +119,7 @@ class Watcher(OwnFinder):
     def after_fork(self) -> None:
         if self._listeners:
             self._importing_at_fork = set(filter(is_importing, list(sys.modules)))
+            free_orphaned_imports()
 
 
 class _ReloadLoader:

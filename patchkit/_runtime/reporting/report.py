@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
+from typing import TypeVar, overload
 
 from patchkit._declare.patch import StringEnum
 from patchkit._suggest import did_you_mean
+
+_Default = TypeVar("_Default")
 
 
 class Status(StringEnum):
@@ -60,6 +63,28 @@ class Report:
 
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"
+
+    @overload
+    def get(self, id: str) -> Outcome | None: ...
+
+    @overload
+    def get(self, id: str, default: _Default) -> Outcome | _Default: ...
+
+    def get(self, id: str, default: object = None) -> object:
+        """The outcome of one patch, or ``default`` if no patch has that id."""
+        return self._outcomes.get(id, default)
+
+    def keys(self) -> KeysView[str]:
+        """The ids, in landing order."""
+        return self._outcomes.keys()
+
+    def values(self) -> ValuesView[Outcome]:
+        """The outcomes, in landing order."""
+        return self._outcomes.values()
+
+    def items(self) -> ItemsView[str, Outcome]:
+        """Each id with its outcome, in landing order."""
+        return self._outcomes.items()
 
     def summary(self) -> str:
         """For example ``"9 applied, 2 pending, 4 skipped, 0 failed, 1 disabled"``."""

@@ -122,31 +122,29 @@ class Journal:
                     return layer
         return None
 
-    def push(self, place: Place, found: Any, layer: Layer) -> Slot:
-        """Add a layer. If that raises, the place is as it was."""
+    def slot_for(self, place: Place, found: Any, layer: Layer) -> Slot:
+        """The slot on which a layer belongs. This changes nothing in the host."""
         if layer.aliases and self._is_copy_of_unshared(place):
             # Chasing that value by identity would reach the other patch's own definition.
             layer.aliases = False
         slot = (layer.aliases and self._source_of(place)) or self.current(place)
         if layer.tier is not Tier.WRAP:
             self._refuse_rival(slot.place if slot else place, layer)
-        slot = slot or self._open(place, found)
-        slot.layers.append(layer)
-        slot.layers.sort(key=lambda layer: (layer.tier, layer.position))
-        try:
-            self._rebuild(slot)
-        except BaseException:
-            self.pull(slot, layer)
-            raise
-        return slot
+        return slot or self._open(place, found)
+
+    def push(self, slot: Slot, layer: Layer) -> None:
+        """Add a layer. If that raises, ``pull`` puts the place back as it was."""
+        slot.layers = sorted([*slot.layers, layer], key=lambda layer: (layer.tier, layer.position))
+        self._rebuild(slot)
 
     def pull(self, slot: Slot, layer: Layer) -> None:
-        slot.layers.remove(layer)
+        """Take a layer off. Like the steps that it takes, it can be repeated after an interrupt."""
+        slot.layers = [other for other in slot.layers if other is not layer]
         layer.disarm()
         while slot.unshared:
-            value = slot.unshared.pop()
-            self.by_unshared.discard(value, slot)
-            self.outdate(slot, value)
+            self.outdate(slot, slot.unshared[-1])
+            self.by_unshared.discard(slot.unshared[-1], slot)
+            slot.unshared.pop()
         try:
             self._rebuild(slot)
         finally:
@@ -163,14 +161,18 @@ class Journal:
     def outdate(self, slot: Slot, value: object) -> None:
         """Have the next pass rebind the globals that hold a value to the slot's."""
         slot.outdated.append(value)
-        self.by_outdated.add(value, slot)
         self.dirty[slot] = None
+        self.by_outdated.add(value, slot)
 
-    def forget_outdated(self, slot: Slot, values: Iterable[object]) -> None:
+    def forget_outdated(self, slot: Slot, values: Collection[object]) -> None:
+        """A pass has dealt with the slot's first outdated values. It may have added others."""
         for value in values:
             self.by_outdated.discard(value, slot)
             if not self._standing_in(value):
                 self.replacements.discard(value)
+        del slot.outdated[: len(values)]
+        if not slot.outdated:
+            del self.dirty[slot]
 
     def copied_from(self, place: Place, value: object, slots: Collection[Slot]) -> Slot | None:
         """Which of the slots a module's global is a copy of, if it is a copy at all."""
@@ -220,23 +222,29 @@ class Journal:
     def _open(self, place: Place, found: Any) -> Slot:
         base = place.read()
         slot = Slot(place, base, served=found, installed=base)
-        self._by_place[place.key].append(slot)
         if slot.has_copies:
             slot.shared = slot.original
             self.by_original.add(slot.original, slot)
+        self._by_place[place.key].append(slot)
         return slot
 
     def _close(self, slot: Slot) -> None:
-        self._by_place[slot.place.key].remove(slot)
-        if not self._by_place[slot.place.key]:
-            del self._by_place[slot.place.key]
+        key = slot.place.key
+        self._by_place[key] = [other for other in self._by_place[key] if other is not slot]
+        if not self._by_place[key]:
+            del self._by_place[key]
         self.by_original.discard(slot.original, slot)
 
     def _rebuild(self, slot: Slot) -> None:
         if slot.is_ours:
             value = slot.stack(slot.layers) if slot.layers else slot.base
-            slot.place.write(value)
-            slot.installed = value
+            try:
+                slot.place.write(value)
+                slot.installed = value
+            except BaseException:
+                # Whatever a write that was cut short has left there is still ours to take back.
+                slot.installed = slot.place.read()
+                raise
         if slot.has_copies:
             self._share(slot)
             self._note_unshared(slot)
