@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from patchkit import Patch, Ref, Replace
 from vllm_fl.guards import on_cpu
 
 from .redirects import CLEAN_UP, redirect
+from .vendors import matrix_product
 
 _STREAMS = "The runner orders its copies with streams and events, which the CPU lacks."
 _MEMORY = "The runner asks for the accelerator's memory statistics."
@@ -30,15 +30,5 @@ PATCHES = [
     _redirect("torch.accelerator:memory_stats", _MEMORY),
     _redirect("torch.accelerator:memory_reserved", _MEMORY),
     _redirect("torch.accelerator:reset_peak_memory_stats", _MEMORY),
-    Patch(
-        id="cpu.matrix-product",
-        target="vllm.model_executor.layers.utils:default_unquantized_gemm",
-        change=Replace(Ref("vllm_fl.devices.cpu.linear:gemm")),
-        versions=">=0.13",
-        phase="worker",
-        guard=on_cpu,
-        aliases=False,  # no release imports it by name, and the search visits every module
-        why="Multiplies float32 faster than torch's default does.",
-        remove_when="vLLM lets a platform supply its matrix product.",
-    ),
+    matrix_product("cpu", on_cpu),
 ]

@@ -7,7 +7,7 @@ from patchkit import Add, Patch, Ref
 from vllm_fl.guards import OWN_VARIABLES, active
 
 
-def declare_variable(name: str) -> Patch:
+def _declare(name: str) -> Patch:
     """Make one of our ``VLLM_*`` variables known to vLLM, which also forwards it to Ray workers."""
     return Patch(
         id=f"envs.{name.lower().removeprefix('vllm_').replace('_', '-')}",
@@ -38,5 +38,5 @@ PATCHES = [
         why="Keeps vLLM from reusing a graph that was compiled with other patches or operators.",
         remove_when="vLLM lets a platform add to its compile-cache key.",
     ),
-    *map(declare_variable, OWN_VARIABLES),
+    *map(_declare, OWN_VARIABLES),
 ]

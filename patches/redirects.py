@@ -1,14 +1,15 @@
 """vLLM's worker and runner call CUDA by name. Other devices point those names at their own."""
 
 from patchkit import Patch, Ref, Replace
-from vllm_fl.guards import on_ascend, on_cpu
+from vllm_fl.guards import on_ascend, on_cpu, without_own_stand_ins
 
 CLEAN_UP = "vLLM's clean-up calls this, also in processes that have no worker."
 
 # For each prefix of ids: its guard, and its counterpart of torch.cuda.
 _DEVICES = {
     "cpu": (on_cpu, "vllm_fl.devices.cpu.torch_module"),
-    "npu": (on_ascend, "vllm_fl.devices.ascend.forwarders"),
+    "npu": (on_ascend, "vllm_fl.shims.device_module"),
+    "device": (without_own_stand_ins, "vllm_fl.shims.device_module"),
 }
 # These hand streams to each other, and none of them takes CUDA's.
 _STREAM_GROUPS = {

@@ -7,8 +7,6 @@ transfer is configured, ``vllm_fl.weight_transfer.engine.required`` insists on t
 from patchkit import Patch, Ref, Replace, Wrap
 from vllm_fl.guards import off_cuda
 
-from .environment import declare_variable
-
 _VLLM = "vllm.distributed.weight_transfer"
 _OURS = "vllm_fl.weight_transfer"
 
@@ -163,6 +161,4 @@ PATCHES = [
         "collective_rpc",
         "Keeps /health true while an update occupies the engine core.",
     ),
-    declare_variable("VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"),
-    declare_variable("VLLM_FL_WEIGHT_TRANSFER_IGNORE"),
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from vllm_fl import _machine
+from vllm_fl.devices import cuda
 
 TESTS = Path(__file__).parent
 INHERITED_PATH = filter(None, [os.getenv("PYTHONPATH")])
@@ -49,7 +49,7 @@ def pytest_configure(config):
     private = tempfile.TemporaryDirectory(prefix="fl-")
     config.add_cleanup(private.cleanup)
     os.environ.update(VLLM_CACHE_ROOT=private.name, PATCHKIT_STATUS_DIR=private.name)
-    if _machine.has_nvidia_gpu():  # beside the full wheel, we would stand aside
+    if cuda.has_gpu():  # beside the full wheel, we would stand aside
         os.environ.setdefault("VLLM_FL_PLATFORM", "cuda")
 
 
@@ -69,7 +69,7 @@ def pytest_terminal_summary(terminalreporter, config):
     count = sum(bool(item.get_closest_marker("gpu")) for item in left_out)
     if config.getoption("--quick"):  # their files cannot be imported to count them
         count = "all"
-    lack = "" if _machine.has_nvidia_gpu() else " on a machine with a GPU"
+    lack = "" if cuda.has_gpu() else " on a machine with a GPU"
     hint = f"; scripts/gpu-check runs them{lack}" if count else ""
     terminalreporter.write_line(f"gpu tests left out: {count}{hint}")
 
@@ -81,7 +81,7 @@ def wanted(item, config):
     if config.getoption("--gpu"):
         if not needs_gpu:
             return False
-    elif needs_gpu and not _machine.has_nvidia_gpu():
+    elif needs_gpu and not cuda.has_gpu():
         return False
     if any(
         not RELEASE or RELEASE not in SpecifierSet(*m.args) for m in item.iter_markers("releases")

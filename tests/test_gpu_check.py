@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support.processes import python
-from vllm_fl import _machine
+from vllm_fl.devices import cuda
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "scripts"))
@@ -29,7 +29,7 @@ def check(tmp_path, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *args: None)
 
     def check(*options, gpu=True, **script):
-        monkeypatch.setattr(_machine, "has_nvidia_gpu", lambda: gpu)
+        monkeypatch.setattr(cuda, "has_gpu", lambda: gpu)
         monkeypatch.setenv("SCRIPT", json.dumps(script))
         monkeypatch.setattr(sys, "argv", ["gpu-check", "--report", str(tmp_path), *options])
         status = command.main()
@@ -115,7 +115,7 @@ def test_everything_packed_is_pinned():
 
 @pytest.mark.parametrize(("options", "count"), [((), "2"), (("--gpu",), "0")])
 def test_a_run_says_how_many_gpu_tests_it_left_out(tmp_path, options, count):
-    hidden = "\n_machine.has_nvidia_gpu = lambda: False\n"
+    hidden = "\ncuda.has_gpu = lambda: False\n"
     (tmp_path / "conftest.py").write_text((ROOT / "tests" / "conftest.py").read_text() + hidden)
     needs_gpu = "@getattr(pytest.mark, 'gpu')\n"
     tests = f"{needs_gpu}def test_a(): ...\n{needs_gpu}def test_b(): ...\ndef test_c(): ...\n"

@@ -1,52 +1,69 @@
-"""This process's one patch engine."""
+"""This process's patch engines: one for our set, and one for the chosen vendor's."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import entry_points
 
 from packaging.version import Version
 
 from patchkit import ENVIRONMENT_VARIABLES, Engine, PatchSet, get_logger
+from vllm_fl import _machine, _selection, settings
 from vllm_fl._errors import SetupError
 
 _SET_NAME = "fl"
 _TRAINERS_IMPORT = "vllm.distributed.weight_transfer."
 
-_engine: Engine | None = None
-_engine_environment: list[str | None] = []
+_engines: dict[str, Engine] = {}
+_environment: list[str | None] = []
 _serves_a_worker = False
 
 
 def engine() -> Engine:
-    return _engine or _up_to_date_engine()
+    """The one for our own set."""
+    return _engines.get(_SET_NAME) or _engine_for(_SET_NAME)
 
 
-def _up_to_date_engine() -> Engine:
+def _engine_for(name: str) -> Engine:
     """A Ray worker imports vLLM, and so lands the aliases, before it gets the driver's variables.
 
     What landed under other variables is therefore taken back, unless a worker runs on it.
     """
-    global _engine, _engine_environment
-    environment = [os.environ.get(name) for name in (*ENVIRONMENT_VARIABLES, "VLLM_VERSION")]
-    if _engine is None or (environment != _engine_environment and not _serves_a_worker):
-        if _engine is not None:
-            _engine.revert()
-        _engine, _engine_environment = Engine(_patch_set()), environment
-    return _engine
+    global _environment
+    environment = [os.environ.get(each) for each in (*ENVIRONMENT_VARIABLES, settings.VERSION)]
+    if environment != _environment and not _serves_a_worker:
+        while _engines:
+            _engines.popitem()[1].revert()
+        _environment = environment
+    if name not in _engines:
+        _engines[name] = Engine(_patch_set(name))
+    return _engines[name]
+
+
+def _set_names() -> list[str]:
+    vendor = _selection.current().vendor
+    return [_SET_NAME, *([vendor.patch_set] if vendor and vendor.patch_set else [])]
 
 
 @cache
-def _patch_set() -> PatchSet:
-    for entry in entry_points(group="patchkit.sets", name=_SET_NAME):
-        patch_set: PatchSet = entry.load()
-        return patch_set
-    raise SetupError("vllm-fl's patch set is not registered: install the package with pip")
+def _patch_set(name: str) -> PatchSet:
+    for entry in _machine.entry_points("patchkit.sets").select(name=name):
+        try:
+            found = entry.load()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise SetupError(
+                f"the patch set {name!r} ({entry.value}) is broken: {cause}"
+            ) from error
+        if not isinstance(found, PatchSet):
+            raise SetupError(f"the patch set {name!r} ({entry.value}) is no PatchSet")
+        return found
+    raise SetupError(f"the patch set {name!r} is not registered: install its package with pip")
 
 
 def host_version() -> Version | None:
-    return _up_to_date_engine().host_version
+    return _engine_for(_SET_NAME).host_version
 
 
 def platform_is_ours() -> bool:
@@ -61,16 +78,31 @@ def apply_aliases() -> None:
     Their modules cannot be imported without the platform, so they only start to wait here.
     """
     engine().apply_aliases(also=lambda patch: patch.targets[0].module.startswith(_TRAINERS_IMPORT))
+    for name in _set_names()[1:]:
+        with suppress(SetupError):  # vLLM would swallow it; the global phase raises it again
+            _engine_for(name).apply_aliases()
 
 
 def apply(phase: str, role: str | None = None) -> None:
     global _serves_a_worker
-    current = _up_to_date_engine()
+    current = [_engine_for(name) for name in _set_names()]
     _serves_a_worker |= phase == "worker"
-    if role is not None:
-        current.role = role
-    current.apply(phase)
+    for each in current:
+        if role is not None:
+            each.role = role
+        each.apply(phase)
+
+
+def is_applied(*ids: str) -> bool:
+    """Whether any of these patches of ours is in effect."""
+    return any(outcome.id in ids and outcome.status == "applied" for outcome in engine().report())
+
+
+def digest() -> str:
+    return "+".join((_engines.get(name) or _engine_for(name)).digest() for name in _set_names())
 
 
 def log_summary(device: str) -> None:
-    get_logger("vllm_fl").info(f"vllm-fl on {device}, patches: {engine().report().summary()}")
+    theirs = "".join(f"; {name}: {_engines[name].report().summary()}" for name in _set_names()[1:])
+    summary = f"vllm-fl on {device}, patches: {engine().report().summary()}{theirs}"
+    get_logger("vllm_fl").info(summary)

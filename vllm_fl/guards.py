@@ -1,54 +1,63 @@
-"""Guards for patch declarations. They import neither vLLM nor torch, and need no facts."""
+"""Guards for patch declarations. They import neither vLLM nor torch, and need no facts.
+
+A shared patch asks for a capability, so that a new device gets it too. Only a device's own patches
+use ``on_device``.
+"""
 
 from __future__ import annotations
 
-from patchkit import Context, Skip
-from vllm_fl import _selection
+from collections.abc import Callable
 
-OWN_VARIABLES = (
-    "VLLM_VERSION",
-    "VLLM_FL_PLATFORM",
-    "VLLM_FL_PREFER",
-    "VLLM_FL_PER_OP",
-    "VLLM_FL_STRICT",
-    "VLLM_FL_TRIAL",
-    "VLLM_FL_FLAGOS_WHITELIST",
-    "VLLM_FL_FLAGOS_BLACKLIST",
-)
+from patchkit import Context, Skip
+from vllm_fl import _selection, settings
+from vllm_fl.device import Vendor
+
+OWN_VARIABLES = tuple(name for name in settings.READ if name.startswith("VLLM_"))
 """Ours among the ``VLLM_*`` variables, which vLLM must be told about."""
 
 
 def active(context: Context) -> bool | Skip:
     """Our platform drives vLLM."""
-    return _on_device("ascend", "cuda", "cpu")
-
-
-def on_cpu(context: Context) -> bool | Skip:
-    return _on_device("cpu")
-
-
-def on_ascend(context: Context) -> bool | Skip:
-    return _on_device("ascend")
+    return _unless(lambda vendor: None)
 
 
 def off_cuda(context: Context) -> bool | Skip:
-    return _on_device("ascend", "cpu")
+    """The device has neither ``torch.cuda`` nor the Triton that vLLM's runner launches."""
+    return _unless(lambda v: v.cuda_compatible and f"the device {v.name} has CUDA and Triton")
 
 
 def without_vllm_kernels(context: Context) -> bool | Skip:
-    if _selection.current().keeps_vllm_kernels:
-        return Skip("vLLM's own CUDA kernels are in use")
-    return active(context)
+    return _unless(lambda v: v.has_vllm_kernels() and "vLLM's own CUDA kernels are in use")
 
 
 def on_cuda_without_kernels(context: Context) -> bool | Skip:
-    return _on_device("cuda") and without_vllm_kernels(context)
+    """The device is compatible with CUDA, but vLLM's compiled kernels do not run on it."""
+    verdict = _unless(lambda v: not v.cuda_compatible and f"the device {v.name} has no CUDA")
+    return verdict and without_vllm_kernels(context)
 
 
-def _on_device(*wanted: str) -> bool | Skip:
+def without_own_stand_ins(context: Context) -> bool | Skip:
+    """The device lacks ``torch.cuda``, and has declared nothing in its place."""
+    verdict = _unless(lambda v: v.own_stand_ins and f"the device {v.name} has patches of its own")
+    return verdict and off_cuda(context)
+
+
+def on_device(name: str) -> Callable[[Context], bool | Skip]:
+    """A guard for the device whose entry point in ``vllm_fl.devices`` has this name."""
+
+    def guard(context: Context) -> bool | Skip:
+        return _unless(lambda v: v.name != name and f"it is for {name}, and the device is {v.name}")
+
+    guard.__name__ = guard.__qualname__ = f"on_{name}"
+    return guard
+
+
+def _unless(objection: Callable[[Vendor], str | bool | None]) -> bool | Skip:
     selection = _selection.current()
-    if selection.device is None:
+    if selection.vendor is None:
         return Skip(f"vllm-fl is not the active platform: {selection.reason}")
-    if selection.device not in wanted:
-        return Skip(f"it is for {' and '.join(wanted)}, and the device is {selection.device}")
-    return True
+    reason = objection(selection.vendor)
+    return Skip(str(reason)) if reason else True
+
+
+on_ascend, on_cpu = on_device("ascend"), on_device("cpu")

@@ -8,10 +8,10 @@ from typing import Any
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
-from vllm_fl import _patching
+from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
 from vllm_fl.compat import worker as compat
-from vllm_fl.device.runtime import Device
+from vllm_fl.device import Device
 from vllm_fl.layers.setup import WorkerOperators
 from vllm_fl.shims import placement
 from vllm_fl.weight_transfer.engine.worker import WeightTransferMixin
@@ -24,10 +24,10 @@ class FLWorker(WeightTransferMixin, Worker):
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
     def init_device(self) -> None:
-        if not self.fl_device.has_vllm_kernels():  # vLLM's own platform places its own workers
+        if not _selection.current().keeps_vllm_kernels:  # vLLM's platform places its own workers
             index = placement.claim(self.local_rank, self.parallel_config)
             self.device = self.fl_device.activate(index, self.vllm_config)
-        if self.fl_device.type == "cuda":
+        if _selection.current().cuda_compatible:
             super().init_device()
         else:
             self._init_other_device()
@@ -52,7 +52,9 @@ class FLWorker(WeightTransferMixin, Worker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        self.fl_device.after_loading(self.model_runner.get_model(), self.vllm_config)
+        model = self.model_runner.get_model()
+        self.fl_operators.choose_products(model)
+        self.fl_device.after_loading(model, self.vllm_config)
         self.fl_operators.after_loading()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
@@ -78,11 +80,11 @@ class FLWorker(WeightTransferMixin, Worker):
         return int(size)
 
     def _validate_triton(self) -> None:
-        if self.fl_device.type == "cuda":  # elsewhere the runner's kernels have torch twins
+        if _selection.current().cuda_compatible:  # elsewhere its kernels have torch twins
             super()._validate_triton()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
-        if not self.fl_device.has_vllm_kernels():  # the pool's allocator is one of them
+        if not _selection.current().keeps_vllm_kernels:  # the pool's allocator is one of them
             return nullcontext()
         pool: AbstractContextManager[Any] = super()._maybe_get_memory_pool_context(tag)
         return pool

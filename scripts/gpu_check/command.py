@@ -20,7 +20,7 @@ from pathlib import Path
 from gpu_check import HOME, ROOT, CheckError, pack
 from gpu_check.report import Report
 from gpu_check.stages import Stages
-from vllm_fl import _machine
+from vllm_fl.devices import cuda
 
 _MARGIN = 0.95
 """The rest of the time is for stopping and cleaning up."""
@@ -56,7 +56,7 @@ def _check(report: Report, seconds: float, rehearse: bool) -> int:
     start = time.monotonic()
     report.write()  # an earlier pass must not outlive this start
     try:
-        if not (rehearse or _machine.has_nvidia_gpu()):
+        if not (rehearse or cuda.has_gpu()):
             raise CheckError("this machine has no NVIDIA GPU (see --pack and --rehearse)")
         with tempfile.TemporaryDirectory(prefix="fl-", ignore_cleanup_errors=True) as folder:
             python, archive = _environment()

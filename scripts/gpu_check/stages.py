@@ -62,7 +62,7 @@ class Stages:
             cause = probe.output.strip().rpartition("\n")[2] or probe.status
             raise CheckError(f"vLLM did not start with the plugin ({cause})")
         self._report.machine |= json.loads(facts.read_text())
-        if not self._report.machine["platform"].startswith(f"vllm_fl.platforms.{platform}"):
+        if not self._report.machine["platform"].startswith(f"vllm_fl.devices.{platform}"):
             raise CheckError(f"vLLM took the platform {self._report.machine['platform']}")
 
     def on_gpu(self) -> None:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import pytest
 
 from support import npu, processes
+from vllm_fl import settings
 
 pytestmark = pytest.mark.vllm
 
@@ -41,6 +42,8 @@ def test_a_sound_installation():
     assert process.returncode == 0, process.stdout
     for text in (version("vllm"), "CPUPlatform", "cpu.cuda-stream", "rms_norm", "No problem found"):
         assert text in process.stdout
+    assert all(default.name in process.stdout for default in settings.DEFAULTS)
+    assert len(settings.DEFAULTS) == 5
     assert "secret" not in process.stdout
 
 

@@ -118,12 +118,11 @@ def start(model, options):
 @pytest.mark.releases(">=0.20")  # the older torch-npu takes another kernel than the faulty one
 def test_a_wrong_fractal_product_is_caught_and_the_weights_stay_plain(tmp_path):
     model = npu_models.tiny("mistral", tmp_path)
-    faulty = dict(
-        CANN_FAULT="fractal product", VLLM_FL_PREFER="reference", VLLM_CACHE_ROOT=str(tmp_path)
-    )
+    only_linear = dict(VLLM_FL_PREFER="reference", VLLM_FL_PER_OP="linear=vendor|reference")
+    faulty = dict(CANN_FAULT="fractal product", VLLM_CACHE_ROOT=str(tmp_path), **only_linear)
     outcome = npu.run(start, "310P", model, {}, **faulty)
     tokens, rank, _ = outcome.value
-    assert "FRACTAL_NZ is dropped for linear(float16" in outcome.output
+    assert "vendor is dropped for linear(float16" in outcome.output
     assert rank["fractal"] == []
     assert tokens == models.Reference(model).greedy([PROMPT], 4)
 

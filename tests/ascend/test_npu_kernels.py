@@ -9,6 +9,8 @@ import torch
 from cann import ledger
 from support import npu, npu_models
 from vllm_fl.ops import Spec, backends, trial
+from vllm_fl.ops.attention.plan import Step
+from vllm_fl.ops.attention.trial import empty_cache
 from vllm_fl.ops.samples import TOLERANCE, Samples, typical_specs
 
 pytestmark = pytest.mark.vllm
@@ -23,7 +25,7 @@ def rotary(dtype, size, width, neox):
 
 def attention(heads, kv_heads, size, block, dtype=HALF):
     shape = dict(heads=heads, kv_heads=kv_heads, head_size=size, block_size=block)
-    return Spec.of("attention", dtype, **shape)
+    return Spec.of("attention", dtype, adjusted=False, **shape)
 
 
 def called():
@@ -69,12 +71,17 @@ def pretend_cann(release):
     torch.npu.utils.get_cann_version = lambda: release  # torch_npu asked CANN as it was imported
 
 
+def empty_pages(spec, blocks):
+    from vllm_fl.devices.ascend import chips, pages
+
+    cache = empty_cache(spec, torch.device("meta" if chips.current().fractal else "npu"), blocks)
+    return pages.bind(cache, torch.device("npu"))
+
+
 def attend(spec, window, cann="9.1.0"):
     """Three requests, through prefills, later chunks and decodes. Gives the largest error."""
     from vllm_fl.devices.ascend import pages
-    from vllm_fl.devices.ascend.batches import AscendStep
     from vllm_fl.devices.ascend.child import activate
-    from vllm_fl.ops.attention import trial as attention_trial
 
     activate(0)
     pretend_cann(cann)
@@ -87,12 +94,12 @@ def attend(spec, window, cann="9.1.0"):
         for n in totals
     ]
     table = torch.tensor([[5, 2], [1, 7], [6, 3]], dtype=torch.int32)
-    cache, done, found = attention_trial._empty_pages(spec, torch.device("npu"), 8), [0] * 3, []
+    cache, done, found = empty_pages(spec, 8), [0] * 3, []
     for counts in steps:
         rows = [(r, at) for r, count in enumerate(counts) for at in range(done[r], done[r] + count)]
         done = [before + count for before, count in zip(done, counts, strict=True)]
         slots = torch.tensor([table[r, at // block] * block + at % block for r, at in rows]).long()
-        step = AscendStep([0, *accumulate(counts)], done, table.npu(), block, slots.npu())
+        step = Step([0, *accumulate(counts)], done, table.npu(), block, slots.npu())
         query, key, value = (
             torch.stack([requests[r][part][at] for r, at in rows]).npu() for part in range(3)
         )
@@ -106,9 +113,7 @@ def attend(spec, window, cann="9.1.0"):
 
 
 def refusal(spec):
-    from vllm_fl.devices.ascend import pages
-
-    return pages.refusal(spec)
+    return backends.kernels(VENDOR)["attention"].refusal(spec)
 
 
 @pytest.mark.parametrize("chip", npu.SOCS)
@@ -173,15 +178,13 @@ def test_a_cann_before_9_1_gets_no_fixed_mask():
 
 def mask_memory(tokens, context, cann):
     """The peak while a step is planned, in bytes for each pair of a query and a key."""
-    from vllm_fl.devices.ascend.batches import AscendStep
     from vllm_fl.devices.ascend.child import activate
-    from vllm_fl.ops.attention import trial as attention_trial
 
     activate(0)
     pretend_cann(cann)
-    cache = attention_trial._empty_pages(attention(2, 2, 32, 128), torch.device("npu"), 2)
+    cache = empty_pages(attention(2, 2, 32, 128), 2)
     table = torch.ones(1, context // 128, dtype=torch.int32, device="npu")
-    step = AscendStep([0, tokens], [context], table, 128, None)
+    step = Step([0, tokens], [context], table, 128, None)
     before = torch.npu.memory_allocated()
     list(cache._plan(step, None))
     return (torch.npu.max_memory_allocated() - before) / (tokens * context)
@@ -198,7 +201,7 @@ def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
     [
         ("310P", attention(4, 1, 256, 128), "blocks of 128 with a head size of 256"),
         ("310P", attention(4, 1, 512, 64), "head sizes up to 256"),
-        ("310P", attention(4, 1, 64, 128, torch.bfloat16), "do not take bfloat16"),
+        ("310P", attention(4, 1, 64, 128, torch.bfloat16), "does not take bfloat16"),
         ("A2", attention(4, 1, 72, 128), "in steps of 16"),
         ("A2", attention(71, 1, 64, 128), "71 heads on 1 key heads"),
     ],
@@ -213,7 +216,9 @@ def run_kernels(module):
         if kernel := backends.kernels(module).get(spec.op):
             kernel.function(*Samples(spec, torch.device("npu"))(19))
     # The rotary operator's own adapter uploads its token count.
-    return {caller for caller in waits() if "backends" in caller and "rotary" not in caller}
+    return {
+        caller for caller in waits() if caller.startswith("vllm_fl.") and "rotary" not in caller
+    }
 
 
 def test_no_vendor_kernel_waits_where_the_reference_experts_do():

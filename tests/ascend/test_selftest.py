@@ -44,8 +44,9 @@ def test_a_dtype_that_the_chip_lacks_is_refused():
     assert "computes in float16, float32, not in bfloat16" in outcome.output
 
 
-def test_on_the_cpu_it_claims_nothing(monkeypatch):
+def test_on_the_cpu_it_tries_our_own_kernels_and_claims_no_more(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    status, text = selftest()
-    assert status == 0
-    assert "nothing was compared" in text
+    status, text = selftest("--json", "--dtype", "float32")
+    rows = json.loads(text)["results"]
+    passed = {row["spec"].partition("(")[0] for row in rows if row["status"] == "passed"}
+    assert (status, passed) == (0, {"attention", "linear"})

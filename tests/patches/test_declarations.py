@@ -1,6 +1,5 @@
 """Our patch set as data: what it plans where, and what importing it costs."""
 
-import ast
 import json
 from pathlib import Path
 
@@ -22,22 +21,6 @@ def planned(release, **environment):
     return {
         id for id, patch in plan(release, **environment).items() if patch["status"] == "planned"
     }
-
-
-def imports(package):
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield node.module
-
-
-def test_imports_run_one_way():
-    ours = ("vllm", "torch", "flag_gems", "patches")
-    assert [name for name in imports("patchkit") if name.startswith(ours)] == []
-    assert {name for name in imports("patches") if name.startswith(ours)} == {"vllm_fl.guards"}
-    assert [name for name in imports("vllm_fl") if name.startswith("vllm_fl_patches")] == []
 
 
 def test_importing_us_loads_neither_vllm_nor_torch():

@@ -10,6 +10,7 @@ import sys
 from typing import NamedTuple
 
 from vllm_fl import _machine
+from vllm_fl.devices import cuda
 
 
 class Card(NamedTuple):
@@ -128,7 +129,7 @@ def install(kernels):
     assert "vllm" not in sys.modules
     ctypes.CDLL = _Library
     sys.meta_path.insert(0, _Extensions(kernels))
-    _machine.has_nvidia_gpu = lambda: True
+    cuda.has_gpu = lambda: True
     _machine.vllm_has_kernels = lambda: kernels
 
     import torch

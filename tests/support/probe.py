@@ -7,7 +7,8 @@ class Probe:
     def probe_patches(self):
         from vllm_fl import _patching
 
-        return {entry.id: str(entry.status) for entry in _patching.engine().report()}
+        reports = [engine.report() for engine in _patching._engines.values()]
+        return {entry.id: str(entry.status) for report in reports for entry in report}
 
     def probe_attention(self):
         from vllm_fl.compat.attention import AttentionImpl
@@ -31,7 +32,9 @@ class Probe:
         from vllm_fl.devices.cpu import compiled as cpu
 
         layers = self.vllm_config.compilation_config.static_forward_context.values()
-        decoded = {"_scoring" in vars(layer.impl) for layer in layers if hasattr(layer, "impl")}
+        decoded = {
+            "scoring" in vars(layer.impl._heads) for layer in layers if hasattr(layer, "impl")
+        }
         return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8))]
 
     def probe_operators(self):

@@ -1,14 +1,18 @@
 """Paged attention against the textbook formula, on mixed batches over a dirty cache."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from vllm.config import VllmConfig, set_current_vllm_config
 
-from vllm_fl.devices.cpu.attention import CPUAttention
+from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.layers.attention import TorchAttention
+from vllm_fl.ops import OpManager, current
 from vllm_fl.ops.attention.plan import Step
+from vllm_fl.ops.policy import Policy
 
 pytestmark = pytest.mark.vllm
 
@@ -18,8 +22,12 @@ REQUESTS = st.tuples(st.integers(0, 200), st.sampled_from([1, 1, 1, 2, 17, 530])
 
 
 def build(kind, *args):
-    with set_current_vllm_config(VllmConfig()):
-        return kind(*args)
+    manager = OpManager(CPU(), torch.device("cpu"), policy=Policy(prefer=kind, trial=False))
+    config = VllmConfig()
+    with set_current_vllm_config(config), mock.patch.object(current, "manager", manager):
+        attention = TorchAttention(*args)
+    assert [choice.backend for choice in manager.choices] == [kind]
+    return attention
 
 
 def textbook(query, key, value, window, cap, slopes):
@@ -33,7 +41,7 @@ def textbook(query, key, value, window, cap, slopes):
     return torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), value)
 
 
-@pytest.mark.parametrize("kind", [TorchAttention, CPUAttention])
+@pytest.mark.parametrize("kind", ["reference", "vendor"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     requests=st.lists(REQUESTS, min_size=1, max_size=6),
@@ -87,8 +95,8 @@ def test_a_decode_on_the_cpu_allocates_far_less_than_its_keys():
             attention.forward(None, query, key, value, cache, step, output)
         return max(event.self_cpu_memory_usage for event in profile.events())
 
-    assert largest_allocation(TorchAttention) > cache.nbytes / 2
-    assert largest_allocation(CPUAttention) < cache.nbytes / 20
+    assert largest_allocation("reference") > cache.nbytes / 2
+    assert largest_allocation("vendor") < cache.nbytes / 20
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -114,9 +122,7 @@ def test_any_number_of_threads_decode_every_head(lengths, heads, size, loudness,
 
     torch.set_num_threads(threads)
     try:
-        torch.testing.assert_close(
-            decode(CPUAttention), decode(TorchAttention), atol=1e-3, rtol=1e-4
-        )
+        torch.testing.assert_close(decode("vendor"), decode("reference"), atol=1e-3, rtol=1e-4)
     finally:
         torch.set_num_threads(1)
 
@@ -126,6 +132,18 @@ def test_a_block_outside_the_cache_raises(block):
     cache = torch.zeros(2, KV_HEADS, BLOCK, 2 * SIZE)
     step = Step([0, 1], [BLOCK + 1], torch.tensor([[block, 1]]), BLOCK, torch.tensor([BLOCK]))
     query, key = torch.ones(1, HEADS, SIZE), torch.ones(1, KV_HEADS, SIZE)
-    attention = build(CPUAttention, HEADS, SIZE, 0.3, KV_HEADS)
+    attention = build("vendor", HEADS, SIZE, 0.3, KV_HEADS)
     with pytest.raises(IndexError, match="but the KV cache has 2"):
         attention.forward(None, query, key, key, cache, step, query.clone())
+
+
+def test_a_cache_that_the_kernel_cannot_read_changes_the_choice_on_record():
+    cache = torch.zeros(2, KV_HEADS, 2 * SIZE, BLOCK).mT
+    step = Step([0, 1], [1], torch.tensor([[1]]), BLOCK, torch.tensor([BLOCK]))
+    query, key = torch.ones(1, HEADS, SIZE), torch.full((1, KV_HEADS, SIZE), 3.0)
+    attention = build("vendor", HEADS, SIZE, 0.3, KV_HEADS)
+    before = attention._manager.digest()
+    assert (attention.forward(None, query, key, key, cache, step, query.clone()) == 3).all()
+    (choice,) = attention._manager.choices
+    assert (choice.backend, "side by side" in choice.notes["vendor"]) == ("reference", True)
+    assert attention._manager.digest() != before

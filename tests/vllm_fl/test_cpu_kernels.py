@@ -8,10 +8,10 @@ pytestmark = pytest.mark.vllm
 
 MULTIPLY = """
 import torch
-from vllm_fl.devices.cpu.compiled import linear
+from vllm_fl.devices.cpu import linear
 
 with torch.profiler.profile() as profile:
-    y = linear.gemm(None, torch.ones(1, 256), torch.ones(256, 256))
+    y = linear.linear(torch.ones(1, 256), torch.ones(256, 256))
 assert (y == 256).all()
 print("torch's" if any("linear" in event.name for event in profile.events()) else "ours")
 """
@@ -42,7 +42,7 @@ def test_a_kernel_is_kept_on_disk_and_a_damaged_one_is_built_again(tmp_path):
 
 FAULTS = """
 import resource
-from vllm_fl.devices import heap
+from vllm_fl.devices.cpu import heap
 
 heap.keep_freed_memory()
 for _ in range(2):

@@ -8,18 +8,20 @@ from hypothesis import strategies as st
 
 from support.processes import python
 from vllm_fl.devices.cpu import linear
+from vllm_fl.devices.cpu.device import CPU
+from vllm_fl.ops.operation import Operation
 
 pytestmark = pytest.mark.vllm
 
 
-def assert_multiplies(x, weight, bias=None, multiply=linear.gemm):
-    found = multiply(None, x, weight, bias)
+def assert_multiplies(x, weight, bias=None, multiply=linear.linear):
+    found = multiply(x, weight, bias)
     torch.testing.assert_close(found, F.linear(x, weight, bias), atol=1e-3, rtol=1e-4)
 
 
 def operators_in(*args):
     with torch.profiler.profile() as profile:
-        linear.gemm(None, *args)
+        linear.linear(*args)
     return {event.name for event in profile.events()} & {"aten::mm", "mkldnn::_linear_pointwise"}
 
 
@@ -55,19 +57,22 @@ def test_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(tokens):
 def test_a_nan_stays_in_its_token_and_its_row(tokens):
     x, weight = torch.randn(tokens, 256), torch.randn(260, 256)
     x[-1, 3] = weight[255, 5] = torch.nan
-    assert torch.equal(linear.gemm(None, x, weight).isnan(), F.linear(x, weight).isnan())
+    assert torch.equal(linear.linear(x, weight).isnan(), F.linear(x, weight).isnan())
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 255), torch.ones(2, 256).double()])
 def test_operands_that_do_not_fit_raise(x):
     with pytest.raises(RuntimeError, match=r"cannot be multiplied|same dtype"):
-        linear.gemm(None, x, torch.ones(256, 256))
+        linear.linear(x, torch.ones(256, 256))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_changed_weight_is_followed(compiled):
     weight = torch.nn.Parameter(torch.randn(256, 256), requires_grad=False)
-    multiply = torch.compile(linear.gemm, backend="aot_eager", fullgraph=True, disable=not compiled)
+    operation = Operation("linear", CPU.vendor_kernels)
+    multiply = torch.compile(
+        lambda *args: operation(*args), backend="aot_eager", fullgraph=True, disable=not compiled
+    )
     for tokens in (3, 3, 50, 50):
         assert_multiplies(torch.randn(tokens, 256), weight, None, multiply)
         weight.data[7].add_(1)
@@ -75,14 +80,14 @@ def test_a_changed_weight_is_followed(compiled):
 
 INTERRUPTED = """
 import signal, torch
-from vllm_fl.devices.cpu.compiled import linear
+from vllm_fl.devices.cpu import linear
 
 linear._WIDE_TOKENS = 64  # as without AVX2, so that every product has its turn
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
 for tokens in (1, 16, 33, 100, 256) * 10:
     for rows, size in ((960, 576), (3072, 576), (576, 1536)):
-        y = linear.gemm(None, torch.ones(tokens, size), torch.ones(rows, size))
+        y = linear.linear(torch.ones(tokens, size), torch.ones(rows, size))
         assert (y == size).all()
 signal.setitimer(signal.ITIMER_REAL, 0)
 """

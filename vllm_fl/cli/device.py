@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
-from vllm_fl import _selection
+from vllm_fl import _selection, settings
 from vllm_fl._errors import SetupError
 
 if TYPE_CHECKING:
-    from vllm_fl.device.runtime import Device
+    from vllm_fl.device import Device
 
 
 def current_device() -> Device:
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is the command's
+    settings.LOG_TO_STDERR.apply()
     try:
         from vllm.platforms import current_platform
     except ImportError as error:

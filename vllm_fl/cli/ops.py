@@ -6,6 +6,7 @@ import argparse
 import json
 from typing import Any
 
+from vllm_fl import _selection
 from vllm_fl._errors import SetupError
 from vllm_fl.cli.device import current_device
 
@@ -45,15 +46,17 @@ def _choose_now(args: argparse.Namespace) -> dict[str, Any]:
     import torch
 
     from vllm_fl.ops import Mode, OpManager
-    from vllm_fl.ops.samples import typical_specs
+    from vllm_fl.ops.samples import layer_specs, typical_specs
 
-    name = args.mode or ("compiled+graphs" if device.type == "cuda" else "eager")
-    if "graphs" in name and device.type != "cuda":
+    has_graphs = _selection.current().cuda_compatible
+    name = args.mode or ("compiled+graphs" if has_graphs else "eager")
+    if "graphs" in name and not has_graphs:
         raise SetupError(f"--mode {name} needs CUDA, and the device is {device.type}")
     mode = Mode(compiled="compiled" in name, graphs="graphs" in name)
     manager = OpManager(device, torch.device(device.type), mode, remeasure=args.remeasure)
     dtype = getattr(torch, args.dtype) if args.dtype else device.dtypes()[0]
-    for spec in typical_specs(dtype, args.hidden_size):
+    size = args.hidden_size
+    for spec in [*typical_specs(dtype, size), *layer_specs(device, dtype, size)]:
         manager.resolve(spec)
     return manager.as_json()
 

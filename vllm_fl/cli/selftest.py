@@ -12,7 +12,7 @@ from vllm_fl._errors import SetupError
 from vllm_fl.cli.device import current_device
 
 if TYPE_CHECKING:
-    from vllm_fl.device.runtime import Device
+    from vllm_fl.device import Device
     from vllm_fl.ops import Spec
 
 
@@ -64,7 +64,9 @@ def _results(device: Device, dtypes: list[Any], size: int) -> Iterator[Result]:
     from vllm_fl.ops import backends
     from vllm_fl.ops.kernel import UnavailableError
 
-    specs = dict.fromkeys(spec for dtype in dtypes for spec in _specs(dtype, size))
+    specs = dict.fromkeys(
+        spec for dtype in dtypes for spec in (*_specs(dtype, size), *_layer_specs(device, dtype))
+    )
     for backend in backends.NAMES:
         if backend == "reference":
             continue
@@ -79,8 +81,8 @@ def _results(device: Device, dtypes: list[Any], size: int) -> Iterator[Result]:
         for spec in specs:
             if spec.op in kernels:
                 yield _try(device, backend, module, spec, kernels[spec.op].refusal(spec))
-    if device.type == "npu":
-        yield from _ascend(device, dtypes)
+    for spec, module in device.self_tests():
+        yield _try(device, "vendor", module, spec, None)
 
 
 def _specs(dtype: Any, size: int) -> list[Spec]:
@@ -101,26 +103,16 @@ def _specs(dtype: Any, size: int) -> list[Spec]:
     ]
 
 
-def _ascend(device: Device, dtypes: list[Any]) -> Iterator[Result]:
-    import torch
-
-    from vllm_fl.devices.ascend import chips, integer_trial, pages, weights
-    from vllm_fl.devices.ascend.child import ATTENTION, INTEGERS, LINEAR
+def _layer_specs(device: Device, dtype: Any) -> Iterator[Spec]:
     from vllm_fl.ops import Spec
-    from vllm_fl.ops.attention import trial as attention_trial
 
-    for dtype in dtypes:
+    if "attention" in device.layer_operators():
         for heads, kv_heads, size in ((14, 2, 64), (8, 8, 128), (4, 1, 256)):
-            shape = dict(heads=heads, kv_heads=kv_heads, head_size=size)
-            block = chips.current().block_sizes(size)[0]
-            spec = Spec.of(ATTENTION, dtype, block_size=block, **shape)
-            yield _try(device, "vendor", attention_trial.__name__, spec, pages.refusal(spec))
-    if chips.current().fractal and torch.float16 in dtypes:
+            shape = dict(heads=heads, kv_heads=kv_heads, head_size=size, adjusted=False)
+            yield Spec.of("attention", dtype, block_size=device.block_size(size), **shape)
+    if "linear" in device.layer_operators():
         for bias in (False, True):
-            spec = Spec.of(LINEAR, torch.float16, rows=1152, columns=896, bias=bias)
-            yield _try(device, "vendor", weights.__name__, spec, None)
-    for dtype in (torch.int32, torch.int64, torch.float32):
-        yield _try(device, "vendor", integer_trial.__name__, Spec.of(INTEGERS, dtype), None)
+            yield Spec.of("linear", dtype, rows=1152, columns=896, bias=bias)
 
 
 def _try(device: Device, backend: str, module: str, spec: Spec, refusal: str | None) -> Result:

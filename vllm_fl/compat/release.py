@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
 from packaging.version import Version
 
-from vllm_fl import _machine, _patching
+from vllm_fl import _machine, _patching, settings
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
 
@@ -43,4 +42,4 @@ def has_first_runner() -> bool:
 def prefer_first_runner() -> None:
     """Where a release has both model runners, take the one that launches almost no Triton."""
     if has_first_runner():
-        os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
+        settings.FIRST_RUNNER.apply()

@@ -16,8 +16,6 @@ from packaging.version import Version
 if TYPE_CHECKING:
     import torch
 
-    from vllm_fl.weight_transfer.specs import Weight
-
 _DEFERRING = "online_process_loader"
 
 
@@ -139,8 +137,10 @@ def source_metadata(source: Any) -> list[Any]:
     return list(source.metadata() if callable(source.metadata) else source.metadata)
 
 
-def source_weights(source: Any) -> Iterable[Weight]:
-    weights: Iterable[Weight] = source.iter_full() if hasattr(source, "iter_full") else source
+def source_weights(source: Any) -> Iterable[tuple[str, torch.Tensor]]:
+    weights: Iterable[tuple[str, torch.Tensor]] = (
+        source.iter_full() if hasattr(source, "iter_full") else source
+    )
     return weights
 
 

@@ -1,17 +1,19 @@
-"""vLLM's attention interface over plain torch operators."""
+"""vLLM's attention interface over the kernel that the dispatcher chose."""
 
 from __future__ import annotations
 
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
-import torch.nn.functional as F
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
 from vllm_fl.compat import attention as compat
 from vllm_fl.compat import unsupported
-from vllm_fl.ops.attention.cache import SlotCache
-from vllm_fl.ops.attention.plan import Call, Step, put_rows
+from vllm_fl.ops import Spec, current
+from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages
+from vllm_fl.ops.attention.plan import Step
 
 
 class TorchAttentionBackend(compat.AttentionBackend):
@@ -74,6 +76,9 @@ class StepBuilder(compat.AttentionMetadataBuilder):
 
 
 class TorchAttention(compat.AttentionImpl):
+    _allocated: ClassVar[WeakValueDictionary[Any, Pages]] = WeakValueDictionary()
+    """What was made for vLLM's meta tensors. Layers that share one of those share this too."""
+
     def __init__(
         self,
         num_heads: int,
@@ -97,11 +102,23 @@ class TorchAttention(compat.AttentionImpl):
         self.scale = scale
         self.num_kv_heads = num_kv_heads or num_heads
         self.kv_cache_dtype = kv_cache_dtype
-        self.window = sliding_window
-        self.soft_cap = logits_soft_cap or None
-        self.slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self.owns_cache = kv_sharing_target_layer_name is None
-        self._cache: SlotCache | None = None
+        slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
+        self._heads = Heads(num_heads, scale, sliding_window, logits_soft_cap or None, slopes)
+        config = get_current_vllm_config()
+        self._spec = Spec.of(
+            "attention",
+            config.model_config.dtype if config.model_config else torch.get_default_dtype(),
+            heads=num_heads,
+            kv_heads=self.num_kv_heads,
+            head_size=head_size,
+            block_size=config.cache_config.block_size,
+            adjusted=self._heads.adjusted,
+        )
+        self._manager = current.get()
+        self._manager.resolve(self._spec)
+        self._given: torch.Tensor | None = None
+        self.pages: Pages | None = None
 
     @compat.with_vllm_defaults
     def forward(
@@ -118,64 +135,32 @@ class TorchAttention(compat.AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             unsupported.refuse(["quantized attention output"], current_platform.device_name)
+        if kv_cache is not self._given and kv_cache.numel():
+            self.pages = None  # free the old one first
+            self._given, self.pages = kv_cache, self._bind(kv_cache, query.device)
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
-        if self._cache is None or self._cache.tensor is not kv_cache:
-            self._cache = SlotCache(kv_cache)
+        assert self.pages is not None
         count = attn_metadata.slots.shape[0]
         if count < output.shape[0]:
             key, value = key[:count], value[:count]
             output[count:] = 0
         if self.owns_cache:
-            self._cache.write(attn_metadata, key, value)
-        self._attend_to_step(query, self._cache, attn_metadata, output)
+            self.pages.write(attn_metadata, key, value)
+        self.pages.attend(attn_metadata, query, self._heads, output)
         return output
 
-    def _attend_to_step(
-        self, query: torch.Tensor, cache: SlotCache, step: Step, output: torch.Tensor
-    ) -> None:
-        calls = step.calls(self.window)
-        if len(calls) == 1 and calls[0].slots.shape[0] * calls[0].queries == output.shape[0]:
-            output.copy_(self._attend(query, cache, calls[0]))
-            return
-        for call in calls:
-            put_rows(output, call.tokens, self._attend(query[call.tokens], cache, call))
+    def _bind(self, given: torch.Tensor, device: torch.device) -> Pages:
+        if not given.is_meta:
+            return self._build(given, device)
+        place = (given.untyped_storage()._cdata, given.storage_offset(), given.shape)
+        key = (place, self._manager.backend(self._spec))
+        pages = self._allocated[key] = self._allocated.get(key) or self._build(given, device)
+        return pages
 
-    def _attend(self, query: torch.Tensor, cache: SlotCache, call: Call) -> torch.Tensor:
-        key, value = cache.read(call.slots)
-        requests, _, queries, _ = call.distance.shape
-        if self.soft_cap is None and self.slopes is None and queries == 1:
-            # The heads that share a key head become its queries, so keys are read once.
-            grouped = query.view(requests, self.num_kv_heads, -1, self.head_size)
-            visible = call.visible
-            if visible is not None:  # an NPU's kernel wants a row of the mask for each query
-                visible = visible.expand(-1, -1, grouped.shape[2], -1)
-            result = F.scaled_dot_product_attention(grouped, key, value, visible, scale=self.scale)
-            return result.flatten(1, 2)
-        query = query.unflatten(0, (requests, queries)).transpose(1, 2)
-        if self.soft_cap is None and self.slopes is None:
-            result = F.scaled_dot_product_attention(
-                query, key, value, call.visible, scale=self.scale, enable_gqa=True
-            )
-        else:
-            result = self._attend_with_adjusted_scores(query, key, value, call)
-        return result.transpose(1, 2).flatten(0, 1)
-
-    def _attend_with_adjusted_scores(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, call: Call
-    ) -> torch.Tensor:
-        grouped = query.unflatten(1, (self.num_kv_heads, -1)).float()
-        scores = (grouped @ key[:, :, None].mT.float()).flatten(1, 2) * self.scale
-        scores = self._adjust(scores, call.distance)
-        if call.visible is not None:
-            scores.masked_fill_(~call.visible, -torch.inf)
-        weights = scores.softmax(dim=-1).to(value.dtype).unflatten(1, (self.num_kv_heads, -1))
-        return (weights @ value[:, :, None]).flatten(1, 2)
-
-    def _adjust(self, scores: torch.Tensor, distance: torch.Tensor) -> torch.Tensor:
-        if self.soft_cap is not None:
-            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
-        if self.slopes is not None:
-            self.slopes = self.slopes.to(scores.device)
-            scores -= self.slopes[:, None, None] * distance
-        return scores
+    def _build(self, given: torch.Tensor, device: torch.device) -> Pages:
+        try:
+            pages: Pages = self._manager.resolve(self._spec)(given, device)
+        except LayoutError as error:
+            pages = self._manager.withdraw(self._spec, str(error))(given, device)
+        return pages

@@ -9,11 +9,12 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 from vllm.distributed import get_tp_group
 
+from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
 from vllm_fl.compat import unsupported
 from vllm_fl.compat.layers import batch_invariant
-from vllm_fl.device.runtime import Device
-from vllm_fl.layers import experts, fused
+from vllm_fl.device import Device
+from vllm_fl.layers import experts, fused, linear
 from vllm_fl.ops import aten, current, store
 from vllm_fl.ops.kernel import Mode
 from vllm_fl.ops.manager import OpManager, Verdicts
@@ -25,6 +26,7 @@ class WorkerOperators:
         self._rank = rank
         self._dtype = vllm_config.model_config.dtype
         self._may_override = device.runs_triton()
+        self._has_products = "linear" in device.layer_operators()
         self._overrides: torch.library.Library | None = None
         self.manager = current.manager = OpManager(
             device, place, _mode(vllm_config), gather=_gather
@@ -32,8 +34,9 @@ class WorkerOperators:
         policy = self.manager.policy
         # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace,
         # so there we step in for the compiled layers and the experts only when asked to.
-        asked = {op for op in OPERATORS if (order := policy.order(op)) and order[0][0] != "vendor"}
-        native = device.has_vllm_kernels()
+        ours = (op for op, operator in OPERATORS.items() if not operator.for_layer)
+        asked = {op for op in ours if (order := policy.order(op)) and order[0][0] != "vendor"}
+        native = _selection.current().keeps_vllm_kernels
         if batch_invariant():
             self._keep_invariant_kernels(device)
             return
@@ -45,10 +48,14 @@ class WorkerOperators:
             experts.register()
 
     def _keep_invariant_kernels(self, device: Device) -> None:
-        if not device.has_vllm_kernels():
+        if not _selection.current().keeps_vllm_kernels:
             unsupported.refuse(["batch invariance (VLLM_BATCH_INVARIANT)"], device.type)
         self._may_override = False
         info_once("VLLM_BATCH_INVARIANT is on, so every operator stays vLLM's own")
+
+    def choose_products(self, model: torch.nn.Module) -> None:
+        if self._has_products and _patching.is_applied(*linear.PATCHES):
+            linear.choose(model)
 
     def after_loading(self) -> None:
         """Only now, so that the layers' kernels were tried against torch's own operators."""

@@ -13,9 +13,8 @@ from vllm_fl._log import info_once, warning_once
 from vllm_fl.ops.backends import flagos
 from vllm_fl.ops.kernel import UnavailableError
 from vllm_fl.ops.manager import OpManager
-from vllm_fl.ops.policy import ALLOW, DENY, OPERATOR_NAMES, report_unknown
-
-_RECORD = "FLAGGEMS_ENABLE_OPLIST_PATH"
+from vllm_fl.ops.policy import OPERATOR_NAMES, report_unknown
+from vllm_fl.settings import ALLOW, DENY, RECORD
 
 # vllm-plugin-FL reproduced these on NVIDIA (its dispatch/config/nvidia.yaml), some only under load
 # or in dtypes that no trial has. Where other functions run the same code, they are listed too.
@@ -82,12 +81,12 @@ def _sound(manager: OpManager, names: list[str], dtype: torch.dtype) -> list[str
 
 
 def _recording() -> dict[str, Any]:
-    path = os.environ.get(_RECORD)
+    path = os.environ.get(RECORD)
     if not path:
         return {}
     try:  # FlagGems would raise only after it has registered its operators
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).open("a").close()
     except OSError as error:
-        raise SetupError(f"{_RECORD}={path} cannot be written: {error.strerror}.") from None
+        raise SetupError(f"{RECORD}={path} cannot be written: {error.strerror}.") from None
     return dict(record=True, once=True, path=path)

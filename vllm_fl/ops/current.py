@@ -13,11 +13,15 @@ from vllm_fl.ops.operation import Operation
 manager: OpManager | None = None
 
 
-def resolve(op: str, dtype: torch.dtype, **shape: Any) -> Operation:
+def get() -> OpManager:
     global manager
     if manager is None:  # a layer or router used outside a worker
         from vllm.platforms import current_platform
 
         device = current_platform.fl_device
         manager = OpManager(device, torch.device(device.type))
-    return manager.resolve(Spec.of(op, dtype, **shape))
+    return manager
+
+
+def resolve(op: str, dtype: torch.dtype, **shape: Any) -> Operation:
+    return get().resolve(Spec.of(op, dtype, **shape))

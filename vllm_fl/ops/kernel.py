@@ -55,6 +55,9 @@ class Kernel:
     in_place: bool = False
     """Its results are the arguments that ``Operator.overwrites`` names."""
 
+    disagreement: Callable[[Spec, torch.device], str | None] | None = None
+    """A trial of its own, where the operator's samples would not do. Gives what went wrong."""
+
     def refusal(self, spec: Spec) -> str | None:
         if spec.dtype not in self.dtypes:
             return f"does not take {str(spec.dtype).removeprefix('torch.')}"

@@ -14,12 +14,13 @@ from vllm_fl._log import info_once, warning_once
 from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
 from vllm_fl.ops.operation import Operation
+from vllm_fl.ops.operators import OPERATORS
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.store import VerdictStore
 from vllm_fl.ops.trial import Trial, Verdict
 
 if TYPE_CHECKING:
-    from vllm_fl.device.runtime import Device
+    from vllm_fl.device import Device
 
 Verdicts = dict[str, Verdict]
 
@@ -72,19 +73,36 @@ class OpManager:
             self._choices[spec] = self._choose(spec)
         return self._choices[spec].operation
 
-    def try_overrides(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, str]:
-        """Those of FlagGems' functions that fail against torch's own on any rank, and how."""
-        module, place = backends.module_of("flagos", self._device), str(self._place)
-        ours = {
-            name: self._try(Trial(Spec.of(aten_trial.OP, dtype, name=name), module, place, None))
-            for name in names
-        }
+    def backend(self, spec: Spec) -> str:
+        self.resolve(spec)
+        return self._choices[spec].backend
+
+    def withdraw(self, spec: Spec, reason: str) -> Operation:
+        """Go over to the reference, for a cause that shows only later and alike on every rank."""
+        old = self._choices[spec]
+        self.complain(f"{old.backend} is dropped for {spec}: {reason}")
+        operation = Operation(spec.op, backends.module_of("reference", self._device))
+        notes = old.notes | {old.backend: reason, "reference": "usable"}
+        self._choices[spec] = Choice(spec, "reference", "the last resort", notes, operation, {})
+        return operation
+
+    def problems(self, specs: Iterable[Spec], module: str) -> dict[Spec, str]:
+        """For trials that choose no kernel: those that fail on any rank, and how."""
+        by_text = {str(spec): spec for spec in specs}
+        place = str(self._place)
+        ours = {text: self._try(Trial(spec, module, place, None)) for text, spec in by_text.items()}
         return {
-            name: verdict.problem
+            by_text[text]: verdict.problem
             for verdicts in self._gather(ours)
-            for name, verdict in verdicts.items()
+            for text, verdict in verdicts.items()
             if verdict.problem
         }
+
+    def try_overrides(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, str]:
+        """Those of FlagGems' functions that fail against torch's own on any rank, and how."""
+        specs = [Spec.of(aten_trial.OP, dtype, name=name) for name in names]
+        found = self.problems(specs, backends.module_of("flagos", self._device))
+        return {spec["name"]: problem for spec, problem in found.items()}
 
     @property
     def choices(self) -> list[Choice]:
@@ -107,7 +125,8 @@ class OpManager:
         notes = {
             name: f"not in {pinned[1]}" for name in backends.NAMES if pinned and name not in order
         }
-        timed = pinned is None and self.policy.trial
+        for_layer = OPERATORS[spec.op].for_layer
+        timed = pinned is None and self.policy.trial and not for_layer
         passed: Verdicts = {}
         for backend in order:
             if passed and not timed:
@@ -121,7 +140,7 @@ class OpManager:
 
         if not passed:
             causes = "; ".join(f"{name}: {notes[name]}" for name in order)
-            self._complain(f"no back end in VLLM_FL_PER_OP can run {spec} ({causes})")
+            self.complain(f"no back end in VLLM_FL_PER_OP can run {spec} ({causes})")
             backend, reason = "reference", "the last resort"
         elif len(passed) > 1:
             backend = min(passed, key=lambda name: _cost(passed[name]))
@@ -131,8 +150,10 @@ class OpManager:
         else:
             (backend,) = passed
             reason = f"the first usable one in {pinned[1]}" if pinned else "the only usable one"
-            if not (pinned or timed):
+            if not (pinned or self.policy.trial):
                 reason = "the first that takes it; VLLM_FL_TRIAL is off"
+            elif for_layer and not pinned and backend != "reference":
+                reason = "the first that passes its trial"
         operation = Operation(spec.op, backends.module_of(backend, self._device))
         return Choice(spec, backend, reason, notes, operation, passed)
 
@@ -152,7 +173,7 @@ class OpManager:
         trials = [verdicts.get("trial", Verdict()) for verdicts in everyones]
         for verdict in trials:
             if verdict.problem:
-                self._complain(f"{backend} is dropped for {spec}: it {verdict.problem}")
+                self.complain(f"{backend} is dropped for {spec}: it {verdict.problem}")
                 return verdict
         return max(trials, key=_cost)
 
@@ -180,7 +201,7 @@ class OpManager:
             self._store.put(trial, verdict)
         return verdict
 
-    def _complain(self, message: str) -> None:
+    def complain(self, message: str) -> None:
         if self.policy.strict:
             raise SetupError(f"{message}, and VLLM_FL_STRICT is on.")
         warning_once(message)

@@ -21,8 +21,10 @@ class Operation:
         self._function = kernel.function
         self._module = module
         self._overwrites = operator.overwrites if kernel.in_place else ()
-        self._transparent = module.endswith(".reference") and operator.inlined
-        self._opaque = getattr(torch.ops.vllm_fl, f"{op}_" if self._overwrites else op).default
+        self._transparent = backends.is_reference(module) and operator.inlined
+        self._transparent |= operator.arguments is None
+        if not self._transparent:
+            self._opaque = getattr(torch.ops.vllm_fl, f"{op}_" if self._overwrites else op).default
 
     def __call__(self, *args: Any) -> Any:
         if self._transparent or not torch.compiler.is_compiling():
@@ -46,6 +48,8 @@ def _run_in_place(op: str, module: str, *args: Any) -> None:
 
 
 def _define(op: str, operator: Operator) -> None:
+    if operator.arguments is None:
+        return
     results = "Tensor" if operator.results == 1 else "(Tensor, Tensor)"
     _LIBRARY.define(f"{op}(str module, {operator.arguments}) -> {results}")
     _LIBRARY.impl(op, partial(_run, op), "CompositeExplicitAutograd")

@@ -12,7 +12,9 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Operator:
-    arguments: str
+    arguments: str | None
+    """Its schema; ``None`` where vLLM already hides the call from the compiler."""
+
     results: int
     fake: Callable[..., Any]
     """Gives empty, contiguous results of the right shape."""
@@ -25,6 +27,10 @@ class Operator:
 
     also_called: tuple[str, ...] = ()
     """Names under which vllm-plugin-FL's variables cover it."""
+
+    for_layer: bool = False
+    """It takes a whole layer's weights or cache, too much to time at each start. So the first
+    kernel that passes its trial is taken."""
 
 
 def _like(x: Tensor, *_: Any) -> Tensor:
@@ -69,5 +75,15 @@ OPERATORS = {
         _like,
         inlined=False,
         also_called=("fused_moe",),
+    ),
+    "linear": Operator(
+        "Tensor x, Tensor weight, Tensor? bias",
+        1,
+        lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight)),
+        for_layer=True,
+    ),
+    # Its kernels take a layer's cache and a device, and give ``attention.pages.Pages``.
+    "attention": Operator(
+        None, 1, _like, inlined=False, also_called=("attention_backend",), for_layer=True
     ),
 }

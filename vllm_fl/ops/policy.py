@@ -12,8 +12,8 @@ from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
 from vllm_fl.ops import backends
 from vllm_fl.ops.operators import OPERATORS
+from vllm_fl.settings import ALLOW, DENY, PER_OP, PREFER, STRICT, TRIAL, USE_FLAGGEMS
 
-ALLOW, DENY = "VLLM_FL_FLAGOS_WHITELIST", "VLLM_FL_FLAGOS_BLACKLIST"
 OPERATOR_NAMES = {name for op, spec in OPERATORS.items() for name in (op, *spec.also_called)}
 _SPELLINGS = {"flaggems": "flagos", "default": "flagos"}
 
@@ -30,17 +30,17 @@ class Policy:
 
     @classmethod
     def read(cls) -> Policy:
-        prefer = ",".join(env_list("VLLM_FL_PREFER"))
+        prefer = ",".join(env_list(PREFER))
         # Unset, it is neither: the fused kernels compete, and torch's own are not overridden.
-        flaggems = {env_flag("USE_FLAGGEMS", default) for default in (True, False)}
+        flaggems = {env_flag(USE_FLAGGEMS, default) for default in (True, False)}
         policy = cls(
-            prefer=_backend("VLLM_FL_PREFER", prefer) if prefer else None,
-            per_op=_parse_per_op(os.environ.get("VLLM_FL_PER_OP", "")),
+            prefer=_backend(PREFER, prefer) if prefer else None,
+            per_op=_parse_per_op(os.environ.get(PER_OP, "")),
             use_flaggems=flaggems.pop() if len(flaggems) == 1 else None,
             allow=tuple(name.lower() for name in env_list(ALLOW)),
             deny=tuple(name.lower() for name in env_list(DENY)),
-            strict=env_flag("VLLM_FL_STRICT"),
-            trial=env_flag("VLLM_FL_TRIAL", True),
+            strict=env_flag(STRICT),
+            trial=env_flag(TRIAL, True),
         )
         if policy.allow and policy.deny:
             raise SetupError(f"{ALLOW} and {DENY} are both set; keep one of them.")
@@ -50,11 +50,11 @@ class Policy:
         """The back ends that the user put first and the variable that says so, if any."""
         for name in (op, *OPERATORS[op].also_called):
             if name in self.per_op:
-                return self.per_op[name], "VLLM_FL_PER_OP"
+                return self.per_op[name], PER_OP
         if self.prefer is None:
             return None
         rest = (name for name in backends.NAMES if name != self.prefer)
-        return (self.prefer, *rest), "VLLM_FL_PREFER"
+        return (self.prefer, *rest), PREFER
 
     def flagos_refusal(self, op: str) -> str | None:
         names = {op, *OPERATORS[op].also_called}
@@ -87,13 +87,13 @@ def _parse_per_op(text: str) -> dict[str, tuple[str, ...]]:
     for entry in text.strip("'\" ").lower().replace(",", ";").split(";"):
         op, equals, order = (part.strip() for part in entry.partition("="))
         if op and equals and order:
-            orders[op] = tuple(_backend("VLLM_FL_PER_OP", name) for name in order.split("|"))
+            orders[op] = tuple(_backend(PER_OP, name) for name in order.split("|"))
         elif entry.strip():
             raise SetupError(
                 f"VLLM_FL_PER_OP has the entry {entry.strip()!r}; "
                 "write entries as rms_norm=vendor|reference, with ';' between them."
             )
-    report_unknown("VLLM_FL_PER_OP", orders, OPERATOR_NAMES)
+    report_unknown(PER_OP, orders, OPERATOR_NAMES)
     return orders
 
 

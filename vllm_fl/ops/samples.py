@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_fl import _selection
+from vllm_fl.device import Device
 from vllm_fl.ops.kernel import Spec
 
 # Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
@@ -29,7 +31,7 @@ class Samples:
         self._spec = spec
         self._device = device
         # Our own generator leaves the model's seed alone. Only CUDA's is worth its speed.
-        self._source = device if device.type == "cuda" else torch.device("cpu")
+        self._source = device if _selection.current().cuda_compatible else torch.device("cpu")
         self._generator = torch.Generator(self._source).manual_seed(0)
 
     def __call__(self, tokens: int) -> tuple[Any, ...]:
@@ -80,6 +82,13 @@ class Samples:
         routing = [weights.to(self._device), ids.to(self._device, torch.int32)]
         return [self._normal(tokens, size), w13, w2, *routing, spec["activation"]]
 
+    def linear(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        # A vocabulary's rows would take seconds. These leave a tile the same remainder.
+        rows, size = min(spec["rows"], 4096 + spec["rows"] % 256), spec["columns"]
+        bias = self._normal(rows) if spec["bias"] else None
+        return [self._normal(tokens, size), self._normal(rows, size, deviation=size**-0.5), bias]
+
     def _normal(self, *shape: int, deviation: float = 1.0) -> Tensor:
         values = torch.empty(shape, dtype=self._spec.dtype, device=self._source)
         return values.normal_(0, deviation, generator=self._generator).to(self._device)
@@ -91,7 +100,7 @@ class Samples:
 
 
 def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """Every operator, as a model of this hidden size would use it."""
+    """Every timed operator, as a model of this hidden size would use it."""
     plain = dict(experts=128, top_k=8, renormalize=True)
     softmax = dict(scoring="softmax", biased=False, scaled=False)
     sigmoid = dict(scoring="sigmoid", biased=True, scaled=True)
@@ -107,3 +116,13 @@ def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
         Spec.of("grouped_topk", torch.float32, groups=8, top_groups=4, **plain, **sigmoid),
         Spec.of("fused_experts", dtype, **experts),
     ]
+
+
+def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Spec]:
+    """The other operators, where the device's layers go through the dispatcher."""
+    heads = dict(heads=size // 64, kv_heads=1, head_size=64, adjusted=False)
+    specs = [
+        Spec.of("attention", dtype, block_size=device.block_size(64), **heads),
+        Spec.of("linear", dtype, rows=size, columns=size, bias=False),
+    ]
+    return [spec for spec in specs if spec.op in device.layer_operators()]

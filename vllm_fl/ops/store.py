@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 import os
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
-from importlib.metadata import PackageNotFoundError, version
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from vllm_fl import _machine, _selection
 from vllm_fl.ops.trial import Trial, Verdict
 
-_PACKAGES = ("vllm", "torch", "triton", "flag_gems", "torch_npu")
+_PACKAGES = ("vllm", "torch", "triton", "flag_gems")
 LAST_ENGINE = "last-engine.json"
 _DAY = 24 * 3600
 _BELIEVED = (0, _DAY, 7 * _DAY, 90 * _DAY)
@@ -84,17 +86,26 @@ class VerdictStore:
         return None, 0.0
 
     def _name(self, trial: Trial) -> str:
-        key = f"{self._setting} {self._software} {trial.spec} {trial.module} {trial.mode}"
+        code = _beside(trial.module)
+        key = f"{self._setting} {self._software} {code} {trial.spec} {trial.module} {trial.mode}"
         return f"{trial.spec.op}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.json"
 
     @cached_property
     def _software(self) -> str:
-        ours = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-        return " ".join([*map(_version, _PACKAGES), hashlib.sha256(ours).hexdigest()])
+        vendor = _selection.current().vendor
+        versions = [*map(_machine.installed_version, _PACKAGES), vendor and vendor.versions()]
+        return f"{versions} {_digest(Path(__file__).parent.rglob('*.py'))}"
 
 
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "absent"
+@cache
+def _beside(module: str) -> str:
+    """A digest of a back end's source, and of the modules of its package that it may call."""
+    spec = importlib.util.find_spec(module)
+    if spec is None or not spec.has_location or spec.origin is None:
+        return ""
+    path = Path(spec.origin)
+    return _digest(path.parent.glob("*.py") if spec.parent else [path])
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import statistics
 import time
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 
 from vllm_fl.ops import aten_trial, backends
+from vllm_fl.ops.attention import trial as attention_trial
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
 from vllm_fl.ops.samples import TOLERANCE, Samples, mismatch
 
 TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
+_TRIED_ROWS = (1, 2, 19, 70)  # a matrix product changes its method with the count
 # New to the kernel, yet alike in all that it may fairly specialise on: odd, and between the same
 # powers of two. They descend, so that the allocator has their memory at hand.
 COLD_TOKENS = (31, 29, 27, 25)
@@ -38,6 +41,9 @@ class Trial:
     device: str
     mode: Mode | None
     """The mode to time the kernel in, or ``None`` for no timing."""
+
+    def __call__(self) -> Verdict:
+        return run(self)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,9 @@ def run(trial: Trial) -> Verdict:
         with torch.inference_mode():
             if trial.spec.op == aten_trial.OP:
                 return Verdict(aten_trial.disagreement(trial.spec, torch.device(trial.device)))
+            if trial.spec.op not in OPERATORS:  # a device's own check
+                check = importlib.import_module(trial.module).disagreement
+                return Verdict(check(trial.spec, torch.device(trial.device)))
             if trial.module != _REFERENCE and (problem := _disagreement(trial)):
                 return Verdict(problem)
             if trial.mode is None:
@@ -85,13 +94,18 @@ def failure(error: Exception, device: str) -> Verdict:
 
 
 def _disagreement(trial: Trial) -> str | None:
-    spec = trial.spec
-    samples = Samples(spec, torch.device(trial.device))
-    for tokens in _TRIED_TOKENS:
+    spec, device = trial.spec, torch.device(trial.device)
+    kernel = backends.kernels(trial.module)[spec.op]
+    if kernel.disagreement:
+        return kernel.disagreement(spec, device)
+    if spec.op == "attention":
+        return attention_trial.disagreement(kernel.function, spec, device)
+    samples = Samples(spec, device)
+    for tokens in _TRIED_ROWS if spec.op == "linear" else _TRIED_TOKENS:
         args = samples(tokens)
         # The reference goes first, since a kernel may overwrite its arguments.
         expected = _comparable(spec, backends.kernels(_REFERENCE)[spec.op].function(*args))
-        found = _comparable(spec, backends.kernels(trial.module)[spec.op].function(*args))
+        found = _comparable(spec, kernel.function(*args))
         for ours, theirs in zip(expected, found, strict=True):
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 return f"gave {theirs.dtype} {theirs.shape}, not {ours.dtype} {ours.shape}"
@@ -114,7 +128,9 @@ def timings(trial: Trial, eager: Callable[..., Any] | None = None) -> list[float
     device = torch.device(trial.device)
     function = backends.kernels(trial.module)[trial.spec.op].function
     compiled = (
-        trial.mode.compiled and trial.module == _REFERENCE and OPERATORS[trial.spec.op].inlined
+        trial.mode.compiled
+        and backends.is_reference(trial.module)
+        and OPERATORS[trial.spec.op].inlined
     )
     if compiled:
         torch._dynamo.reset_code(function.__code__)  # each shape counts towards a limit

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from vllm.platforms.interface import Platform
 
 from patchkit import ENVIRONMENT_VARIABLES
-from vllm_fl import _patching
+from vllm_fl import _patching, settings
 from vllm_fl.compat import release
-from vllm_fl.device.runtime import Device
-from vllm_fl.guards import OWN_VARIABLES
+from vllm_fl.device import Device
 from vllm_fl.weight_transfer.engine.required import require_patches
 
 
@@ -20,12 +19,7 @@ class FLPlatform(Platform):
     fl_device: ClassVar[Device]
 
     # Ray's older executor forwards only the variables that it is told about.
-    additional_env_vars: ClassVar[list[str]] = [
-        *ENVIRONMENT_VARIABLES,
-        *OWN_VARIABLES,
-        "USE_FLAGGEMS",
-        "FLAGGEMS_ENABLE_OPLIST_PATH",
-    ]
+    additional_env_vars: ClassVar[list[str]] = [*ENVIRONMENT_VARIABLES, *settings.READ]
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

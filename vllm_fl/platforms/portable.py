@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
 from vllm.platforms.interface import PlatformEnum
 
+from vllm_fl import settings
 from vllm_fl._log import info_once
 from vllm_fl.compat import release, unsupported
 from vllm_fl.platforms.base import FLPlatform
 
 
 class PortablePlatform(FLPlatform):
+    """A subclass needs to set only ``fl_device``."""
+
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
     attention_backend = "vllm_fl.layers.attention.TorchAttentionBackend"
     attention_backend_name = "CUSTOM"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if device := getattr(cls, "fl_device", None):
+            cls.device_name = cls.device_type = device.type
+            cls.dispatch_key, cls.dist_backend = device.dispatch_key, device.collectives
 
     @property
     def supported_dtypes(self) -> list[torch.dtype]:
@@ -29,9 +37,8 @@ class PortablePlatform(FLPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        os.environ.setdefault("VLLM_MLA_DISABLE", "1")
-        # Otherwise the first import of tvm_ffi starts a C++ build of several minutes.
-        os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+        settings.NO_MLA.apply()
+        settings.NO_DLPACK_BUILD.apply()
         release.prefer_first_runner()
         super().pre_register_and_update(parser)
 
@@ -78,6 +85,23 @@ class PortablePlatform(FLPlatform):
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return cls.fl_device.name(device_id)
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        cls.fl_device.module.set_device(device)
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        cls.fl_device.module.manual_seed_all(seed)
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        # Host memory needs no pinning.
+        return cls.fl_device.type != "cpu" and bool(super().is_pin_memory_available())
 
     @classmethod
     def get_current_memory_usage(cls, device: Any = None) -> float:

@@ -6,7 +6,8 @@ import math
 import os
 from collections.abc import Iterable
 
-TIMEOUT_VARIABLE = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
+from vllm_fl.settings import TRANSFER_TIMEOUT
+
 DEFAULT_TIMEOUT = 120.0
 
 TRAINER_REMEDY = (
@@ -35,7 +36,7 @@ def time_limit(given: object = None) -> float:
     """The seconds that one side waits for the other's next move."""
     origin, value = "timeout", given
     if given is None:
-        origin, value = TIMEOUT_VARIABLE, os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT
+        origin, value = TRANSFER_TIMEOUT, os.environ.get(TRANSFER_TIMEOUT) or DEFAULT_TIMEOUT
     try:
         seconds = float(str(value))
     except ValueError:
@@ -46,7 +47,7 @@ def time_limit(given: object = None) -> float:
 
 
 def within(seconds: float) -> str:
-    return f"within {seconds:g} s ({TIMEOUT_VARIABLE} sets the limit)"
+    return f"within {seconds:g} s ({TRANSFER_TIMEOUT} sets the limit)"
 
 
 def describe(error: BaseException) -> str:

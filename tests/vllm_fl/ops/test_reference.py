@@ -7,6 +7,7 @@ import pytest
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
+from vllm_fl.devices.cuda import reference as cuda
 from vllm_fl.layers import fused as layers
 from vllm_fl.layers import router
 from vllm_fl.ops import Spec
@@ -57,7 +58,7 @@ def test_rotary(rotary_dim, neox):
 def test_sorting_tokens_by_expert_equals_running_every_expert(activation):
     shape = dict(size=16, inner=8, experts=12, top_k=2, activation=activation)
     args = Samples(Spec.of("fused_experts", torch.float32, **shape), torch.device("cpu"))(7)
-    expected = reference._through_every_expert(*args)
+    expected = cuda._through_every_expert(*args)
     torch.testing.assert_close(reference.fused_experts(*args), expected)
 
 

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from vllm_fl.settings import TRANSFER_TIMEOUT
 from vllm_fl.weight_transfer import WeightTransferError
-from vllm_fl.weight_transfer.errors import TIMEOUT_VARIABLE, time_limit
+from vllm_fl.weight_transfer.errors import time_limit
 from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
 from vllm_fl.weight_transfer.specs import Spec, as_bytes, columns
 from vllm_fl.weight_transfer.transport import broadcasts, control, ipc
@@ -212,8 +213,8 @@ def test_a_buffer_is_reused_only_when_no_view_of_it_is_left():
 
 @pytest.mark.parametrize("value", ["soon", "0", "-1", "inf", "nan"])
 def test_the_time_limit_is_settable_and_checked(monkeypatch, value):
-    monkeypatch.setenv(TIMEOUT_VARIABLE, "2.5")
+    monkeypatch.setenv(TRANSFER_TIMEOUT, "2.5")
     assert (time_limit(), time_limit(7)) == (2.5, 7)
-    monkeypatch.setenv(TIMEOUT_VARIABLE, value)
-    with pytest.raises(WeightTransferError, match=f"{TIMEOUT_VARIABLE} must be a positive"):
+    monkeypatch.setenv(TRANSFER_TIMEOUT, value)
+    with pytest.raises(WeightTransferError, match=f"{TRANSFER_TIMEOUT} must be a positive"):
         time_limit()

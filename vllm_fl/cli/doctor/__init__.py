@@ -1,4 +1,4 @@
-"""``vllm-fl doctor``"""
+"""``vllm-fl doctor``. Only ``probe``, in a process of its own, imports torch."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from typing import Any
 
 from vllm_fl.cli.doctor import traps
-from vllm_fl.cli.doctor.facts import Facts, collect
+from vllm_fl.cli.doctor.facts import collect
+from vllm_fl.device import Facts, Finding
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,25 +23,32 @@ def run(args: argparse.Namespace) -> int:
     facts = collect()
     findings = traps.find(facts)
     if args.json:
-        report = {"schema": 1, **asdict(facts), "findings": [f._asdict() for f in findings]}
+        report: dict[str, Any] = {
+            "schema": 1,
+            **asdict(facts),
+            "findings": [f._asdict() for f in findings],
+        }
+        report |= report.pop("hardware")
         print(json.dumps(report, indent=2))
     else:
         print(_text(facts, findings))
     return 1 if findings else 0
 
 
-def _text(facts: Facts, findings: list[traps.Finding]) -> str:
+def _text(facts: Facts, findings: list[Finding]) -> str:
     sections: dict[str, Mapping[str, object]] = {
         "Versions": {name: found or "not found" for name, found in facts.versions.items()},
         "Device and platform": {
-            "device": facts.device or facts.soc or "unknown",
-            "NPUs": facts.npus,
+            "device": facts.device or "unknown",
+            **{name: value for name, value in facts.hardware.items() if value is not False},
             "platform": facts.platform or "unknown",
             "because": facts.reason,
             "other plugins": ", ".join(facts.other_platform_plugins) or None,
             "failure": facts.stage and f"could not {facts.stage}: {facts.error}",
         },
+        "Device packages": facts.devices,
         "Variables": facts.variables,
+        "Variables that vllm-fl sets": {row["name"]: _default(**row) for row in facts.defaults},
         "Patches (`patchkit list` says why)": _grouped(
             (row["status"], row["id"]) for row in facts.patches
         ),
@@ -50,6 +59,10 @@ def _text(facts: Facts, findings: list[traps.Finding]) -> str:
     parts = [_section(title, rows) for title, rows in sections.items()]
     parts += [f"Problem: {finding.problem}\n Remedy: {finding.remedy}" for finding in findings]
     return "\n\n".join(parts if findings else [*parts, "No problem found."])
+
+
+def _default(name: str, value: str, why: str, yours: str | None) -> str:
+    return f"{value}, {why}" + (f"; you have set it to {yours!r}" if yours is not None else "")
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:

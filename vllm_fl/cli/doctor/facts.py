@@ -8,81 +8,57 @@ import platform
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field
-from importlib.metadata import PackageNotFoundError, entry_points, version
 from pathlib import Path
 from typing import Any
 
-from vllm_fl import _machine, _selection
+from vllm_fl import _machine, _selection, _vendors, settings
+from vllm_fl.device import Facts
 
-_PACKAGES = ("vllm-fl", "vllm", "torch", "torch_npu", "triton", "flag_gems", "transformers")
+_PACKAGES = ("vllm-fl", "vllm", "torch", "triton", "flag_gems", "transformers")
 # Named one by one, so that no key or token reaches a bug report.
 _PREFIXES = ("VLLM_FL_", "PATCHKIT_")
-_VARIABLES = (
-    "VLLM_PLUGINS",
-    "VLLM_VERSION",
-    "VLLM_TARGET_DEVICE",
-    "USE_FLAGGEMS",
-    "ASCEND_HOME_PATH",
-    "ASCEND_RT_VISIBLE_DEVICES",
-    "CUDA_VISIBLE_DEVICES",
-    "SOC_VERSION",
-    "TORCH_DEVICE_BACKEND_AUTOLOAD",
-)
+_VARIABLES = (*settings.READ, "VLLM_PLUGINS", "VLLM_TARGET_DEVICE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
 _PATIENCE = 300
-
-
-@dataclass
-class Facts:
-    versions: dict[str, str | None]
-    variables: dict[str, str]
-    other_platform_plugins: list[str]
-    patches: list[dict[str, Any]]
-    reason: str
-    """Why we drive vLLM, or do not."""
-
-    refused: bool
-    # The rest is the probe's, for as far as it got.
-    stage: str | None = "start Python"
-    """What the probe was doing when it failed; ``None`` if it finished."""
-
-    error: str = ""
-    npus: int | None = None
-    soc: str | None = None
-    atb_missing: bool = False
-    platform: str | None = None
-    device: str | None = None
-    operators: dict[str, str] = field(default_factory=dict)
 
 
 def collect() -> Facts:
     forecast = _selection.current()
-    plugins = entry_points(group="vllm.platform_plugins")
+    plugins = _machine.entry_points("vllm.platform_plugins")
+    versions = {name: _machine.installed_version(name) for name in _PACKAGES}
+    shown, devices = set(_VARIABLES), {}
+    hardware: dict[str, Any] = {}
+    for name, vendor in _vendors.working().items():
+        versions |= _vendors.ask(vendor, lambda v: dict(v.versions())) or {}
+        shown |= _vendors.ask(vendor, lambda v: set(v.variables)) or set()
+        hardware |= _vendors.ask(vendor, lambda v: dict(v.facts)) or {}
+        devices[name] = "present" if _vendors.ask(vendor, lambda v: v.present()) else "absent"
     known: dict[str, Any] = dict(
         versions={
             "system": f"{platform.system()} {platform.machine()}",
             "python": platform.python_version(),
-            **{name: _version(name) for name in _PACKAGES},
-            "CANN": _machine.cann_version(),
+            **versions,
         },
         variables={
             name: value
             for name, value in sorted(os.environ.items())
-            if name in _VARIABLES or name.startswith(_PREFIXES)
+            if name in shown or name.startswith(_PREFIXES)
         },
+        defaults=[
+            {**default._asdict(), "yours": os.environ.get(default.name)}
+            for default in settings.DEFAULTS
+        ],
+        devices=devices | _vendors.broken(),
         other_platform_plugins=sorted({p.name for p in plugins if p.module != "vllm_fl"}),
         patches=_patches(),
         reason=forecast.reason,
         refused=forecast.refused,
     )
-    return Facts(**known | _probe())
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+    found = _probe()
+    faults = found.pop("faults", {})
+    known["devices"] |= faults
+    for name in set(found) - set(Facts.__dataclass_fields__):
+        hardware[name] = found.pop(name)
+    return Facts(**known | found, hardware=hardware)
 
 
 def _python(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -9,21 +9,23 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_fl import _machine, _selection
+from vllm_fl import _selection, _vendors
 
 
 def _facts() -> Iterator[dict[str, Any]]:
     yield {"stage": "import torch"}
     torch = importlib.import_module("torch")
-    if _machine.package_folder("torch_npu"):
-        yield {"stage": "import torch_npu"}
-        npu = importlib.import_module("torch_npu").npu
-        yield {"npus": npu.device_count()}
-        if npu.device_count():
-            yield {"soc": npu.get_device_name(0)}
-        # torch_npu holds this error back until one of the library's operators is called.
-        atb = sys.modules.get("torch_npu.op_plugin.atb._atb_ops")
-        yield {"atb_missing": getattr(atb, "NNAL_EX", None) is not None}
+    faults: dict[str, str] = {}
+    for vendor in _vendors.working().values():
+        try:
+            yield {"stage": f"probe the device {vendor.name}"}
+            yield from vendor.probe()
+        except Exception as error:
+            if vendor is _selection.current().vendor:
+                raise
+            fault = f"the probe of the device {vendor.name!r} failed: {_with_causes(error)}"
+            faults[vendor.name] = fault
+            yield {"faults": faults, "error": _with_causes(error)}
 
     yield {"stage": "resolve vLLM's platform"}
     from vllm.platforms import current_platform
@@ -32,7 +34,7 @@ def _facts() -> Iterator[dict[str, Any]]:
     yield {"platform": f"{platform.__module__}.{platform.__name__}", "reason": selection.reason}
     yield {"refused": selection.refused}
     if (device := getattr(platform, "fl_device", None)) is not None:
-        yield {"stage": "list the operators"}
+        yield {"ours": True, "stage": "list the operators"}
         yield {"device": device.name()}
         yield {"operators": _operators(device, torch.device(device.type))}
     yield {"stage": None}
@@ -44,10 +46,11 @@ def _operators(device: Any, place: Any) -> dict[str, str]:
 
     from vllm_fl.ops import OpManager
     from vllm_fl.ops.policy import Policy
-    from vllm_fl.ops.samples import typical_specs
+    from vllm_fl.ops.samples import layer_specs, typical_specs
 
     manager = OpManager(device, place, policy=replace(Policy.read(), trial=False))
-    for spec in typical_specs(device.dtypes()[0]):
+    dtype = device.dtypes()[0]
+    for spec in [*typical_specs(dtype), *layer_specs(device, dtype)]:
         manager.resolve(spec)
     return {choice.spec.op: choice.backend for choice in manager.choices}
 

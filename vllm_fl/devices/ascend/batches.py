@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +14,6 @@ from vllm_fl.ops.attention.plan import Step
 
 _MOST_REQUESTS = 2000  # the 310P's limit
 _FREE_PADDING = 32
-
-
-@dataclass
-class AscendStep(Step):
-    prepared: dict[Any, Any] = field(default_factory=dict)
-    """What the first layer worked out, for the others."""
 
 
 class Run(NamedTuple):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import importlib
 import re
 import signal
 import subprocess
@@ -15,11 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 import torch
 
 from vllm_fl.devices.ascend import chips
-from vllm_fl.ops import trial as trials
 from vllm_fl.ops.trial import Trial, Verdict
-
-ATTENTION, LINEAR, INTEGERS = "attention", "linear", "integers"
-"""The ``op`` of a ``Spec`` that the ``disagreement`` of the trial's own module tries."""
 
 _PATIENCE = 300.0
 
@@ -113,7 +108,7 @@ def serve(descriptor: int, index: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             trial = pipe.recv()
-            verdict = _try(trial)
+            verdict = trial()
             if verdict.problem is None:
                 chips.npu().synchronize()  # a late failure must not be laid on the next trial
             pipe.send(verdict)
@@ -126,14 +121,3 @@ def activate(index: int) -> None:
     npu.set_compile_mode(jit_compile=False)  # or some chips compile an operator for each new shape
     if chips.current().fractal:
         npu.config.allow_internal_format = True
-
-
-def _try(trial: Trial) -> Verdict:
-    if trial.spec.op not in (ATTENTION, LINEAR, INTEGERS):
-        return trials.run(trial)
-    try:
-        disagreement = importlib.import_module(trial.module).disagreement
-        with torch.inference_mode():
-            return Verdict(disagreement(trial.spec, torch.device(trial.device)))
-    except Exception as error:
-        return trials.failure(error, trial.device)

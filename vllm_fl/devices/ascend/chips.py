@@ -11,8 +11,7 @@ from typing import Any
 from patchkit import env_list
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
-
-VARIABLE = "VLLM_FL_ASCEND_CHIP"
+from vllm_fl.settings import ASCEND_CHIP
 
 
 @dataclass(frozen=True)
@@ -81,12 +80,12 @@ def soc_name() -> str:
 
 @cache
 def current() -> Chip:
-    if asked := ",".join(env_list(VARIABLE)):
+    if asked := ",".join(env_list(ASCEND_CHIP)):
         chips = {chip.family: chip for chip in (*KNOWN, CAREFUL)}
         for family, chip in chips.items():
             if family.lower() == asked.lower():
                 return chip
-        raise SetupError(f"{VARIABLE}={asked!r} is none of {', '.join(chips)}.")
+        raise SetupError(f"{ASCEND_CHIP}={asked!r} is none of {', '.join(chips)}.")
     name = soc_name()
     if named := by_name(name):
         return named
@@ -97,6 +96,6 @@ def current() -> Chip:
             return chip
     warning_once(
         f"the NPU {name} (SoC version {number}) is unknown, so it gets the careful profile: "
-        f"float16, torch's own operators and emulated collectives; {VARIABLE} chooses another"
+        f"float16, torch's own operators and emulated collectives; {ASCEND_CHIP} chooses another"
     )
     return CAREFUL

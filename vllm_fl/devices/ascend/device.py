@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from vllm_fl import _machine
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
-from vllm_fl.device.runtime import Device
-from vllm_fl.devices.ascend import child, chips
+from vllm_fl.device import Device
+from vllm_fl.devices.ascend import child, chips, integer_trial, machine
+from vllm_fl.ops import current
 from vllm_fl.ops.kernel import Spec
-from vllm_fl.ops.trial import Trial, Verdict
+from vllm_fl.ops.trial import Verdict
 
 
 class NPU(Device):
@@ -37,7 +39,7 @@ class NPU(Device):
 
     def name(self, index: int = 0) -> str:
         """Cached verdicts are kept under it, so it has all that they depend on."""
-        cann = _machine.cann_version()
+        cann = machine.cann_version()
         toolkit = f", CANN {cann}" if cann else ""
         return f"{chips.soc_name()} ({chips.current().family} profile{toolkit})"
 
@@ -45,7 +47,7 @@ class NPU(Device):
         if not 0 <= index < (count := self.module.device_count()):
             raise SetupError(
                 f"a worker needs an NPU of its own, number {index}, and torch_npu sees {count}: "
-                "check --tensor-parallel-size, --device-ids and ASCEND_RT_VISIBLE_DEVICES."
+                f"check --tensor-parallel-size, --device-ids and {machine.VISIBLE}."
             )
         child.activate(index)
         return torch.device(self.type, index)
@@ -68,12 +70,21 @@ class NPU(Device):
     def cache_share(self) -> float:
         return chips.current().cache_share
 
+    def block_size(self, head_size: int) -> int:
+        return chips.current().block_sizes(head_size)[0]
+
+    def layer_operators(self) -> tuple[str, ...]:
+        return ("attention", "linear") if chips.current().fractal else ("attention",)
+
+    def self_tests(self) -> Iterator[tuple[Spec, str]]:
+        return ((spec, integer_trial.__name__) for spec in integer_trial.SPECS)
+
     def runs_triton(self) -> bool:
         triton = _machine.package_folder("triton")
         installed = triton is not None and (triton / "backends" / "ascend").is_dir()
         return installed and chips.current() not in (chips.P310, chips.CAREFUL)
 
-    def run_trial(self, trial: Trial) -> Verdict:
+    def run_trial(self, trial: Any) -> Verdict:
         verdict = self._child.run(trial)
         if self._loaded:  # vLLM is about to count the memory that the child holds
             self._child.close()
@@ -81,18 +92,19 @@ class NPU(Device):
 
 
 def _try_bookkeeping() -> None:
-    from vllm_fl.devices.ascend import integer_trial, verdicts
     from vllm_fl.triton_fallbacks import tensors
 
-    counting = Spec.of(child.INTEGERS, torch.float32)
-    tensors.has_index_add = verdicts.passes(counting, integer_trial.__name__, "index_add_")
-    for dtype in (torch.int32, torch.int64):
-        spec = Spec.of(child.INTEGERS, dtype)
-        problem = verdicts.problem(spec, integer_trial.__name__)
-        if problem and problem.startswith(integer_trial.SPOILS):
+    manager = current.get()
+    if not manager.policy.trial:
+        return
+    for spec, problem in manager.problems(integer_trial.SPECS, integer_trial.__name__).items():
+        if spec.dtype.is_floating_point:
+            tensors.has_index_add = False
+            manager.complain(f"index_add_ is dropped for {spec}: it {problem}")
+        elif problem.startswith(integer_trial.SPOILS):
             raise SetupError(
                 f"this NPU cannot be trusted with positions and cache slots: the trial of {spec} "
                 f"{problem}. Install a newer CANN; VLLM_FL_TRIAL=0 starts regardless."
             )
-        if problem:
+        else:
             warning_once(f"the trial of {spec} gave no verdict: it {problem}")

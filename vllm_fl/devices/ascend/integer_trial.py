@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_fl.ops.kernel import Spec
 
+SPECS = [Spec.of("integers", dtype) for dtype in (torch.int32, torch.int64, torch.float32)]
 SPOILS = "spoils"
 """How the complaint about a wrong value begins. Any other failure is no silent one."""
 

@@ -6,7 +6,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_fl.devices.ascend import chips
+from vllm_fl.devices.ascend import chips, pages
+from vllm_fl.devices.ascend import weights as fractal
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
 
@@ -177,7 +178,14 @@ def load() -> list[Kernel]:
     half, single = torch.float16, torch.float32
     floats = (half, single, torch.bfloat16) if chip.bfloat16 else (half, single)
     narrowed = (half,) if chip is chips.P310 else floats
+    halves = tuple(dtype for dtype in floats if dtype != single)
+    # The product is torch's. Choosing it has the layer's weight kept in FRACTAL_NZ.
+    product = Kernel(
+        "linear", reference.linear, (half,), fractal.refusal, disagreement=fractal.disagreement
+    )
     return [
+        *([product] if chip.fractal else []),
+        Kernel("attention", pages.bind, halves, pages.refusal, disagreement=pages.disagreement),
         Kernel("rms_norm", rms_norm, floats),
         Kernel("fused_add_rms_norm", fused_add_rms_norm, floats),
         Kernel("gemma_rms_norm", gemma_rms_norm, floats),

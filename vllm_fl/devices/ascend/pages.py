@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,22 +14,18 @@ from torch import Tensor
 
 from vllm_fl.device.copies import upload
 from vllm_fl.devices.ascend import batches, chips
-from vllm_fl.devices.ascend.batches import AscendStep, Batch, Run
+from vllm_fl.devices.ascend.batches import Batch, Run
 from vllm_fl.devices.ascend.formats import FRACTAL_NZ
-from vllm_fl.ops.attention.plan import put_rows
+from vllm_fl.ops.attention import trial
+from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages
+from vllm_fl.ops.attention.plan import Step, put_rows
 from vllm_fl.ops.kernel import Spec
 
 _CAUSAL, _BAND = 3, 4  # the fused operator's sparse modes
 _HIDDEN = -10_000.0  # as the vendor advises: infinity could leave a block's softmax at NaN
 
 
-class Heads(NamedTuple):
-    number: int
-    scale: float
-    window: int | None
-
-
-Call = Callable[["Pages", Tensor, Heads, Tensor], None]
+Call = Callable[["AscendPages", Tensor, Heads, Tensor], None]
 """Takes a layer's cache, queries, heads and output. The layers of a step share it."""
 
 
@@ -39,10 +34,8 @@ def refusal(spec: Spec) -> str | None:
     chip = chips.current()
     heads, size, block = spec["heads"], spec["head_size"], spec["block_size"]
     largest = 256 if chip.fractal else 512
-    if chip is chips.CAREFUL:
-        return "the careful profile uses no vendor operator"
-    if spec.dtype != torch.float16 and not (spec.dtype == torch.bfloat16 and chip.bfloat16):
-        return f"its operators do not take {str(spec.dtype).removeprefix('torch.')}"
+    if spec["adjusted"]:
+        return "its operators take neither soft caps nor ALiBi"
     if size % 16 or size > largest:
         return f"its operators take head sizes up to {largest} in steps of 16, not {size}"
     if block not in chip.block_sizes(size):
@@ -52,18 +45,28 @@ def refusal(spec: Spec) -> str | None:
     return None
 
 
-class Pages(ABC):
-    """Built from vLLM's ``[blocks, kv_heads, block_size, 2 * head_size]``."""
+def bind(cache: Tensor, device: torch.device) -> AscendPages:
+    """The kernel of ``attention``."""
+    chip, (_, _, block, both) = chips.current(), cache.shape
+    dense = cache.transpose(1, 2).is_contiguous()
+    if block not in chip.block_sizes(both // 2) or not (cache.is_meta if chip.fractal else dense):
+        raise LayoutError("vLLM laid the KV cache out in another way than asked")
+    return FractalPages(cache, device) if chip.fractal else PlainPages(cache)
 
+
+def disagreement(spec: Spec, device: torch.device) -> str | None:
+    def kernel(cache: Tensor, device: torch.device) -> AscendPages:
+        return bind(cache.to("meta") if chips.current().fractal else cache, device)
+
+    return trial.disagreement(kernel, spec, device)
+
+
+class AscendPages(Pages):
     keys: Tensor
     values: Tensor
     _pages_per_block: int
 
-    def __init__(self, cache: Tensor) -> None:
-        _, self.kv_heads, self.block_size, both = cache.shape
-        self.head_size = both // 2
-
-    def write(self, step: AscendStep, key: Tensor, value: Tensor) -> None:
+    def write(self, step: Step, key: Tensor, value: Tensor) -> None:
         atb = chips.current().atb
         if "slots" not in step.prepared:
             skipped = self.block_size * (self._pages_per_block - 1)
@@ -78,7 +81,7 @@ class Pages(ABC):
             self.keys.flatten(0, 1).index_copy_(0, slots, key)
             self.values.flatten(0, 1).index_copy_(0, slots, value)
 
-    def attend(self, step: AscendStep, query: Tensor, heads: Heads, output: Tensor) -> None:
+    def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
         kind = (heads.window, self.head_size)
         if kind not in step.prepared:
             step.prepared[kind] = list(self._plan(step, heads.window))
@@ -86,10 +89,10 @@ class Pages(ABC):
             call(self, query, heads, output)
 
     @abstractmethod
-    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]: ...
+    def _plan(self, step: Step, window: int | None) -> Iterator[Call]: ...
 
 
-class PlainPages(Pages):
+class PlainPages(AscendPages):
     """Keeps a block's keys and then its values in the memory that vLLM gave that block.
 
     The operators want two dense caches. They get that memory twice, the second time half a block
@@ -103,7 +106,7 @@ class PlainPages(Pages):
         halves = cache.transpose(1, 2).view(-1, self.block_size, self.kv_heads, self.head_size)
         self.keys, self.values = halves[:-1], halves[1:]
 
-    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]:
+    def _plan(self, step: Step, window: int | None) -> Iterator[Call]:
         plain, masked = batches.split(step, window)
         if chips.current().atb and self.block_size * self.head_size <= 128 * 128:
             for runs in batches.packed(plain):
@@ -117,12 +120,12 @@ class PlainPages(Pages):
             # Given one query to a request, the operator would ignore the window.
             yield self._padded(runs, step, max(2, runs[0].queries))
 
-    def _padded(self, runs: list[Run], step: AscendStep, width: int) -> Call:
+    def _padded(self, runs: list[Run], step: Step, width: int) -> Call:
         batch = Batch(runs, step, self._pages_per_block)
         return partial(_fused, batch, *batch.padding(width))
 
 
-class FractalPages(Pages):
+class FractalPages(AscendPages):
     """The 310P's cache. vLLM's tensor only gives its size."""
 
     _pages_per_block = 1
@@ -138,7 +141,7 @@ class FractalPages(Pages):
             for _ in range(2)
         )
 
-    def _plan(self, step: AscendStep, window: int | None) -> Iterator[Call]:
+    def _plan(self, step: Step, window: int | None) -> Iterator[Call]:
         plain, masked = batches.split(step, window)
         for runs in batches.packed(plain):
             batch = Batch(runs, step, self._pages_per_block)
@@ -186,7 +189,7 @@ def _lengths(values: list[int]) -> Tensor:
 
 
 def _decode(
-    batch: Batch, keys: Tensor, pages: Pages, query: Tensor, heads: Heads, output: Tensor
+    batch: Batch, keys: Tensor, pages: AscendPages, query: Tensor, heads: Heads, output: Tensor
 ) -> None:
     rows = query[batch.tokens].contiguous()
     in_place = isinstance(batch.tokens, slice) and output.is_contiguous()
@@ -212,7 +215,7 @@ def _split_fuse(
     keys: Tensor,
     queries: Tensor,
     mask: Tensor,
-    pages: Pages,
+    pages: AscendPages,
     query: Tensor,
     heads: Heads,
     output: Tensor,
@@ -239,7 +242,7 @@ def _fused(
     batch: Batch,
     rows: Tensor,
     real: Tensor,
-    pages: Pages,
+    pages: AscendPages,
     query: Tensor,
     heads: Heads,
     output: Tensor,

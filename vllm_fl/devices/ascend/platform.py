@@ -7,29 +7,21 @@ from typing import Any, ClassVar
 
 import torch
 
+from vllm_fl import settings
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once
 from vllm_fl.compat import release, unsupported
 from vllm_fl.devices.ascend import chips
 from vllm_fl.devices.ascend.device import NPU
+from vllm_fl.devices.ascend.machine import VISIBLE
 from vllm_fl.platforms.portable import PortablePlatform
 
 
 class NPUPlatform(PortablePlatform):
     fl_device = NPU()
-    device_name = device_type = fl_device.type
-    dispatch_key = fl_device.dispatch_key
-    dist_backend = fl_device.collectives
     ray_device_key = "NPU"
-    device_control_env_var = "ASCEND_RT_VISIBLE_DEVICES"
-    ray_noset_device_env_vars: ClassVar[list[str]] = [
-        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES"
-    ]
-    additional_env_vars: ClassVar[list[str]] = [
-        *PortablePlatform.additional_env_vars,
-        chips.VARIABLE,
-    ]
-    attention_backend = "vllm_fl.devices.ascend.attention.AscendAttentionBackend"
+    device_control_env_var = VISIBLE
+    ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
@@ -58,7 +50,7 @@ class NPUPlatform(PortablePlatform):
             # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
             unsupported.refuse(["--prefix-match-unit"], f"Ascend {chips.current().family}")
         if chips.npu().is_initialized():  # vLLM takes this care for CUDA alone
-            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+            os.environ[settings.SPAWN.name] = settings.SPAWN.value
         # The engine's process checks the same configuration again.
         if choices and not vllm_config.additional_config.get(_LOGGED):
             vllm_config.additional_config[_LOGGED] = True
@@ -97,14 +89,6 @@ class NPUPlatform(PortablePlatform):
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:
         return int(getattr(chips.npu().get_device_properties(device_id), "cube_core_num", 1))
-
-    @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        chips.npu().set_device(device)
-
-    @classmethod
-    def manual_seed_all(cls, seed: int) -> None:
-        chips.npu().manual_seed_all(seed)
 
     @classmethod
     def is_pin_memory_available(cls) -> bool:

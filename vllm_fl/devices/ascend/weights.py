@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch_npu
 
-from vllm_fl.devices.ascend import verdicts
-from vllm_fl.devices.ascend.child import LINEAR
 from vllm_fl.devices.ascend.formats import FRACTAL_NZ, ND
+from vllm_fl.layers import linear
+from vllm_fl.ops import current
 from vllm_fl.ops.kernel import Spec
 from vllm_fl.ops.samples import TOLERANCE, mismatch
 
@@ -21,14 +21,11 @@ from vllm_fl.ops.samples import TOLERANCE, mismatch
 def make_fractal(model: torch.nn.Module) -> None:
     from vllm.model_executor.layers.linear import LinearBase
 
-    for layer in model.modules():
-        if isinstance(layer, LinearBase) and layer.weight.dtype == torch.float16:
-            rows, columns = layer.weight.shape
-            shape = dict(rows=rows, columns=columns, bias=layer.bias is not None)
-            if _takes(Spec.of(LINEAR, torch.float16, **shape)):
-                _cast([layer.weight], FRACTAL_NZ)
-                if hasattr(layer.weight, "weight_loader"):
-                    layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
+    for layer, spec in linear.specs(model, LinearBase):
+        if current.get().backend(spec) == "vendor":
+            _cast([layer.weight], FRACTAL_NZ)
+            if hasattr(layer.weight, "weight_loader"):
+                layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
 
 
 @contextmanager
@@ -77,11 +74,6 @@ def _loading_plainly(loader: Callable[..., Any]) -> Callable[..., Any]:
             _cast(fractal, FRACTAL_NZ)
 
     return load
-
-
-@cache
-def _takes(spec: Spec) -> bool:
-    return refusal(spec) is None and verdicts.passes(spec, __name__, "FRACTAL_NZ")
 
 
 def _is_fractal(weight: torch.Tensor) -> bool:

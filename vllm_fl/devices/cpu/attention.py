@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
 
 from vllm_fl.devices.cpu import compiled
-from vllm_fl.layers.attention import TorchAttention, TorchAttentionBackend
-from vllm_fl.ops.attention.cache import SlotCache
+from vllm_fl.ops.attention.pages import Heads, LayoutError, TorchPages
 from vllm_fl.ops.attention.plan import Step
 
 
-class CPUAttentionBackend(TorchAttentionBackend):
-    @staticmethod
-    def get_impl_cls() -> type[CPUAttention]:
-        return CPUAttention
+class InPlacePages(TorchPages):
+    def __init__(self, cache: Tensor, device: torch.device) -> None:
+        if cache.stride(3) != 1 or cache.dtype is not torch.float32:
+            raise LayoutError("the KV cache does not keep a head's float32 values side by side")
+        super().__init__(cache)
+        self._decode = compiled.load("paged", self.head_size)
 
+    def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
+        if not self._kernel_takes(query, heads, output):
+            return super().attend(step, query, heads, output)
+        if decodes := step.decodes(heads.window):
+            places = self.cache.places(decodes)
+            self._decode(query, self.cache.tensor, output, decodes.requests, places, heads.scoring)
+        for call in step.prefills(heads.window):
+            output[call.tokens] = self._attend(query[call.tokens], heads, call)
 
-class CPUAttention(TorchAttention):
-    def _attend_to_step(self, query: Tensor, cache: SlotCache, step: Step, output: Tensor) -> None:
-        tensors = (query, cache.tensor, output)
-        if not (
-            self._kernel_takes(*tensors) and (attend := compiled.load("paged", self.head_size))
-        ):
-            return super()._attend_to_step(query, cache, step, output)
-        if decodes := step.decodes(self.window):
-            attend(*tensors, decodes.requests, cache.places(decodes), self._scoring)
-        for call in step.prefills(self.window):
-            output[call.tokens] = self._attend(query[call.tokens], cache, call)
-
-    def _kernel_takes(self, query: Tensor, pages: Tensor, output: Tensor) -> bool:
+    def _kernel_takes(self, query: Tensor, heads: Heads, output: Tensor) -> bool:
         return (
-            query.shape[1:] == output.shape[1:] == (self.num_heads, self.head_size)
-            and pages.shape[1::2] == (self.num_kv_heads, 2 * self.head_size)
-            and query.dtype is pages.dtype is output.dtype is torch.float32
-            and query.stride(2) == pages.stride(3) == output.stride(2) == 1
+            query.shape[1:] == output.shape[1:] == (heads.number, self.head_size)
+            and query.dtype is output.dtype is torch.float32
+            and query.stride(2) == output.stride(2) == 1
         )
-
-    @cached_property
-    def _scoring(self) -> Tensor:
-        slopes = [0] * self.num_heads if self.slopes is None else self.slopes.tolist()
-        values = [self.scale, self.soft_cap or 0, *slopes]
-        return torch.tensor(values, dtype=torch.float32, device="cpu")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.device.runtime import Device
+from vllm_fl.device import Device
 from vllm_fl.devices.cpu import heap, host, torch_module
 
 THREADS_KEY = "fl_cpu_threads"
@@ -19,6 +19,8 @@ class CPU(Device):
     type = "cpu"
     dispatch_key = "CPU"
     collectives = "gloo"
+    vendor_kernels = f"{__package__}.kernels"
+    reference_kernels = f"{__package__}.reference"
     one_per_worker = False
     memory_is_profiled = False
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 import platform
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_fl.devices.cpu import compiled
+from vllm_fl.ops import Spec
 
 _SMALL_WEIGHT = 2**16
 # Up to here a product waits for memory; beyond, for arithmetic.
@@ -31,13 +31,14 @@ _USE_ONEDNN = (
 )
 
 
-def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.compiler.is_compiling():
-        return torch.ops.vllm_fl.cpu_linear(x, weight, bias)
-    return _linear(x, weight, bias)
+def limits(spec: Spec) -> str | None:
+    if spec["rows"] * spec["columns"] < _SMALL_WEIGHT:
+        return "gains nothing on so small a weight"
+    lack = compiled.lack()
+    return None if _USE_ONEDNN else lack
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # vLLM's parameters would run Python for each attribute that is read.
     with torch._C.DisableTorchFunctionSubclass():
         if not _is_plain(x, weight):
@@ -52,9 +53,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _kernel(tokens: int, rows: int) -> Callable[..., Tensor] | None:
-    if tokens <= _NARROW_TOKENS and (narrow := compiled.load("narrow", rows)):
-        return narrow
-    return compiled.load("wide", rows) if tokens <= _WIDE_TOKENS else None
+    kernel: Callable[..., Tensor] | None = None
+    if tokens <= _NARROW_TOKENS:
+        kernel = compiled.load("narrow", rows)
+    if kernel is None and tokens <= _WIDE_TOKENS:
+        kernel = compiled.load("wide", rows)
+    return kernel
 
 
 def _is_plain(x: Tensor, weight: Tensor) -> bool:
@@ -67,9 +71,3 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
         and weight.shape[1:] == x.shape[-1:]
         and x.numel()
     )
-
-
-_LIBRARY = torch.library.Library("vllm_fl", "FRAGMENT")
-_LIBRARY.define("cpu_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
-_LIBRARY.impl("cpu_linear", _linear, "CPU")
-_LIBRARY.impl("cpu_linear", lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight)), "Meta")

@@ -6,6 +6,8 @@ import ctypes
 import os
 from functools import cache
 
+from vllm_fl import settings
+
 _PAUSE_HARD = 2
 
 
@@ -18,6 +20,6 @@ def make_fork_safe() -> None:
     try:
         release = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
     except (OSError, AttributeError):
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        settings.SPAWN.apply()
     else:
         os.register_at_fork(before=lambda: release(_PAUSE_HARD))

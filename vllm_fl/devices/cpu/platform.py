@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch
-
 from vllm_fl._log import info_once, warning_once
 from vllm_fl.devices.cpu import host, openmp
 from vllm_fl.devices.cpu.device import CPU, THREADS_KEY
@@ -15,12 +13,8 @@ from vllm_fl.platforms.portable import PortablePlatform
 
 class CPUPlatform(PortablePlatform):
     fl_device = CPU()
-    device_name = device_type = fl_device.type
-    dispatch_key = fl_device.dispatch_key
-    dist_backend = fl_device.collectives
     # vLLM places a Ray worker only by a resource that Ray numbers, which its CPUs are not.
     ray_device_key = "GPU"
-    attention_backend = "vllm_fl.devices.cpu.attention.CPUAttentionBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
@@ -49,18 +43,6 @@ class CPUPlatform(PortablePlatform):
     @classmethod
     def get_compile_backend(cls) -> str:
         return "inductor"
-
-    @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False
-
-    @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        pass
-
-    @classmethod
-    def manual_seed_all(cls, seed: int) -> None:
-        torch.manual_seed(seed)
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:

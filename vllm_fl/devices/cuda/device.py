@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vllm_fl import _machine
 from vllm_fl._errors import SetupError
-from vllm_fl.device.runtime import Device
-
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+from vllm_fl.device import Device
+from vllm_fl.devices.cuda import VISIBLE
 
 
 class Card(NamedTuple):
@@ -92,6 +90,7 @@ class CUDA(Device):
     dispatch_key = "CUDA"
     collectives = "nccl"
     vendor_kernels = "vllm_fl.devices.cuda.kernels"
+    reference_kernels = "vllm_fl.devices.cuda.reference"
 
     @property
     def module(self) -> Any:
@@ -116,5 +115,5 @@ class CUDA(Device):
     def runs_triton(self) -> bool:
         return True
 
-    def has_vllm_kernels(self) -> bool:
-        return _machine.vllm_has_kernels()
+    def layer_operators(self) -> tuple[str, ...]:
+        return ()

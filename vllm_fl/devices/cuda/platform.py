@@ -8,15 +8,13 @@ import torch
 from vllm.platforms.interface import DeviceCapability
 
 from vllm_fl._errors import SetupError
+from vllm_fl.devices.cuda import VISIBLE
 from vllm_fl.devices.cuda.base_platform import BaseCUDAPlatform
-from vllm_fl.devices.cuda.device import CUDA, VISIBLE, card, physical_card
+from vllm_fl.devices.cuda.device import card, physical_card
 from vllm_fl.platforms.portable import PortablePlatform
 
 
 class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
-    device_name = device_type = CUDA.type
-    dispatch_key = CUDA.dispatch_key
-    dist_backend = CUDA.collectives
     ray_device_key = "GPU"
     device_control_env_var = VISIBLE
     ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
@@ -53,14 +51,6 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
         if dtype not in cls.fl_device.dtypes():
             raise SetupError(f"{card().name} cannot compute in {dtype}; pass --dtype float16.")
-
-    @classmethod
-    def set_device(cls, device: torch.device) -> None:
-        torch.cuda.set_device(device)
-
-    @classmethod
-    def manual_seed_all(cls, seed: int) -> None:
-        torch.cuda.manual_seed_all(seed)
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:

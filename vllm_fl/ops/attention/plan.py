@@ -80,6 +80,9 @@ class Step:
     slots: torch.Tensor
     """Where each token's key goes. Padding goes to slot 0, in the block that no request owns."""
 
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """What a kernel worked out in the first layer, for the others."""
+
     # Layers with and without a window share a step when the hybrid cache manager is off.
     _calls: dict[int | None, list[Call]] = field(default_factory=dict)
     _prefills: dict[int | None, list[Call]] = field(default_factory=dict)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_fl.ops.attention.pages import TorchPages
 from vllm_fl.ops.kernel import Kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # On CUDA torch's operator is one kernel. On the CPU it takes the steps below, without Python.
-    if x.is_cuda or (x.is_cpu and x.dtype == weight.dtype == torch.float32):
-        return F.rms_norm(x, weight.shape, weight, eps)
     return _normalize(x.float(), eps).to(x.dtype) * weight
 
 
@@ -106,23 +107,24 @@ def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
     """Each token through its experts' gated MLPs, summed by weight."""
-    ids = ids.clamp(min=0)  # vLLM's routers give padding rows the expert -1
-    grouped = _has_grouped_mm(x, w2)
-    if not grouped and x.is_cuda and torch.cuda.is_current_stream_capturing():
-        return _through_every_expert(x, w13, w2, weights, ids, activation)
-    experts, order = ids.flatten().sort()
-    rows = x[order // ids.shape[1]]
-    every_expert = torch.arange(w13.shape[0], dtype=experts.dtype, device=x.device)
+    rows, order, ends = sort_by_expert(x, ids, w13.shape[0])
+    for expert, part in enumerate(rows.tensor_split(ends[:-1].tolist())):
+        if len(part):
+            part.copy_(F.linear(activate(F.linear(part, w13[expert]), activation), w2[expert]))
+    return sum_by_token(rows, order, weights)
+
+
+def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A row for each choice, where each came from, and where each expert's rows end."""
+    experts, order = ids.clamp(min=0).flatten().sort()  # padding rows have the expert -1
+    every_expert = torch.arange(count, dtype=experts.dtype, device=x.device)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    if grouped:
-        hidden = activate(torch._grouped_mm(rows, w13.mT, ends), activation)
-        rows = torch._grouped_mm(hidden, w2.mT, ends)
-    else:
-        for expert, part in enumerate(rows.tensor_split(ends[:-1].tolist())):
-            if len(part):
-                part.copy_(F.linear(activate(F.linear(part, w13[expert]), activation), w2[expert]))
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
-    return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
+    return x[order // ids.shape[1]], order, ends
+
+
+def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
+    return (by_token * weights[..., None]).sum(dim=1).to(rows.dtype)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
@@ -131,23 +133,17 @@ def activate(x: Tensor, activation: str) -> Tensor:
     return gelu_and_mul(x, "tanh" if activation == "gelu_tanh" else "none")
 
 
-def _has_grouped_mm(x: Tensor, w2: Tensor) -> bool:
-    aligned = w2.shape[1] % 8 == w2.shape[2] % 8 == 0
-    usable = x.is_cuda and x.dtype == torch.bfloat16 and aligned
-    return usable and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
 
 
-def _through_every_expert(
-    x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
-) -> Tensor:
-    """More arithmetic, but no shape depends on the routing, as a CUDA graph demands."""
-    shares = weights.new_zeros(x.shape[0], w13.shape[0]).scatter_add_(1, ids.long(), weights)
-    outputs = activate(x @ w13.mT, activation) @ w2.mT
-    return (outputs * shares.T[..., None]).sum(dim=0).to(x.dtype)
+def attention(cache: Tensor, device: torch.device) -> TorchPages:
+    return TorchPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
 
 
-def load() -> list[Kernel]:
-    functions = (
+def load(*better: Callable[..., Any]) -> list[Kernel]:
+    """A device's own ``reference`` module passes the functions that it writes another way."""
+    functions: tuple[Callable[..., Any], ...] = (
         rms_norm,
         fused_add_rms_norm,
         gemma_rms_norm,
@@ -157,5 +153,8 @@ def load() -> list[Kernel]:
         topk_routing,
         grouped_topk,
         fused_experts,
+        linear,
+        attention,
     )
-    return [Kernel(function.__name__, function) for function in functions]
+    by_name = {function.__name__: function for function in (*functions, *better)}
+    return [Kernel(name, function) for name, function in by_name.items()]

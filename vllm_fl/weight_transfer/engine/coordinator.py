@@ -8,9 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from vllm_fl.settings import TRANSFER_IGNORE
 from vllm_fl.weight_transfer.errors import WeightTransferError, describe, some, time_limit, within
-
-IGNORE_VARIABLE = "VLLM_FL_WEIGHT_TRANSFER_IGNORE"
 
 Everywhere = Callable[..., list[Any]]
 """Runs a step of the receiver in every worker, and raises if any of them fails."""
@@ -163,7 +162,7 @@ class Coordinator:
 
 def _judge(findings: list[Findings]) -> None:
     """A worker reads only its shard, so only all of them together can tell what nobody reads."""
-    hint = f"({IGNORE_VARIABLE} lists what its loader may pass over)"
+    hint = f"({TRANSFER_IGNORE} lists what its loader may pass over)"
     if unknown := set.intersection(*(found.unread for found in findings)):
         raise WeightTransferError(f"the model does not take {some(unknown)} {hint}")
     if oversized := set.intersection(*(found.end_unread for found in findings)):

@@ -6,12 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vllm.platforms import current_platform
-
-from vllm_fl._log import info_once
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.compat.weight_engine import WeightTransferEngine
-from vllm_fl.devices.ascend import chips
 from vllm_fl.weight_transfer import fields
 from vllm_fl.weight_transfer.engine import bypass
 from vllm_fl.weight_transfer.errors import WeightTransferError
@@ -19,7 +15,7 @@ from vllm_fl.weight_transfer.specs import Weight, columns
 from vllm_fl.weight_transfer.trainer import calls
 from vllm_fl.weight_transfer.transport import broadcasts, ipc
 from vllm_fl.weight_transfer.transport.collective import WorkerGroup
-from vllm_fl.weight_transfer.transport.memory import Memory, NPUMemory, SharedMemory
+from vllm_fl.weight_transfer.transport.memory import Memory, SharedMemory
 
 Load = Callable[[list[Weight]], object]
 
@@ -28,18 +24,9 @@ class Engine(WeightTransferEngine):
     """The constructor's arguments differ from release to release, and all go to vLLM's."""
 
     supports_draft_weight_update = False
-    needs_npu: ClassVar[bool] = False
 
     barred = False
     """There is a coordinator, and the present call is not its own."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if self.needs_npu and (device := current_platform.device_type) != "npu":
-            raise WeightTransferError(
-                f"the weight transfer backend {self.config.backend!r} needs an Ascend NPU, and the "
-                f"device is {device}; 'nccl' and 'ipc' choose the engine that fits the device"
-            )
 
     def start_weight_update(self) -> None:
         self._refuse_if_barred("start_weight_update")
@@ -63,7 +50,7 @@ class Engine(WeightTransferEngine):
             raise WeightTransferError(reason)
 
 
-class _CollectiveEngine(Engine):
+class GlooWeightTransferEngine(Engine):
     init_info_cls = fields.CollectiveInitInfo
     update_info_cls = fields.CollectiveUpdateInfo
 
@@ -106,13 +93,13 @@ class _CollectiveEngine(Engine):
         self._group = self._previous = None
 
     def _transport(self) -> type[broadcasts.Broadcasts]:
-        raise NotImplementedError
+        return broadcasts.Gloo
 
 
-class _IPCEngine(Engine):
+class SharedMemoryWeightTransferEngine(Engine):
     init_info_cls = fields.InitInfo
     update_info_cls = fields.IPCUpdateInfo
-    transports: ClassVar[tuple[type[Memory], ...]]
+    transports: ClassVar[tuple[type[Memory], ...]] = (SharedMemory,)
 
     trainer_send_weights = staticmethod(calls.share_weights)
 
@@ -136,27 +123,3 @@ class _IPCEngine(Engine):
 
     def shutdown(self) -> None:
         self._reader.reset()
-
-
-class GlooWeightTransferEngine(_CollectiveEngine):
-    def _transport(self) -> type[broadcasts.Broadcasts]:
-        return broadcasts.Gloo
-
-
-class HCCLWeightTransferEngine(_CollectiveEngine):
-    needs_npu = True
-
-    def _transport(self) -> type[broadcasts.Broadcasts]:
-        if chips.current().every_collective:
-            return broadcasts.HCCL
-        info_once("this chip's HCCL has no broadcast, so new weights arrive over gloo")
-        return broadcasts.Gloo
-
-
-class SharedMemoryWeightTransferEngine(_IPCEngine):
-    transports = (SharedMemory,)
-
-
-class NPUIPCWeightTransferEngine(_IPCEngine):
-    transports = (NPUMemory, SharedMemory)
-    needs_npu = True

@@ -3,61 +3,63 @@
 from __future__ import annotations
 
 from functools import cache
+from pkgutil import resolve_name
 
-from vllm_fl import _patching, _selection
+from vllm_fl import _patching, _selection, _vendors
 from vllm_fl._log import warning_once
 
-_ENGINES = "vllm_fl.weight_transfer.engine.engines"
-_TRAINERS = "vllm_fl.weight_transfer.trainer.engines"
-
-_OWN_NAMES = {
-    "gloo": ("GlooWeightTransferEngine", "CollectiveTrainerEngine"),
-    "hccl": ("HCCLWeightTransferEngine", "CollectiveTrainerEngine"),
-    "npu_ipc": ("NPUIPCWeightTransferEngine", "IPCTrainerEngine"),
+# By vLLM's backend: the engine of a device that has no transport of its own, and the trainer's.
+_ENGINES = {
+    "nccl": f"{__package__}.engines:GlooWeightTransferEngine",
+    "ipc": f"{__package__}.engines:SharedMemoryWeightTransferEngine",
+}
+_TRAINERS = {
+    "nccl": "vllm_fl.weight_transfer.trainer.engines:CollectiveTrainerEngine",
+    "ipc": "vllm_fl.weight_transfer.trainer.engines:IPCTrainerEngine",
 }
 
 
 def collective_engine() -> type:
-    from vllm_fl.weight_transfer.engine import engines
-
-    return engines.HCCLWeightTransferEngine if _on_ascend() else engines.GlooWeightTransferEngine
+    return _engine("nccl")
 
 
 def ipc_engine() -> type:
-    from vllm_fl.weight_transfer.engine import engines
-
-    if _on_ascend():
-        return engines.NPUIPCWeightTransferEngine
-    return engines.SharedMemoryWeightTransferEngine
+    return _engine("ipc")
 
 
 def collective_trainer() -> type:
-    from vllm_fl.weight_transfer.trainer.engines import CollectiveTrainerEngine
-
-    return CollectiveTrainerEngine
+    return _load(_TRAINERS["nccl"])
 
 
 def ipc_trainer() -> type:
-    from vllm_fl.weight_transfer.trainer.engines import IPCTrainerEngine
-
-    return IPCTrainerEngine
+    return _load(_TRAINERS["ipc"])
 
 
 @cache
 def register_names() -> None:
-    if _selection.current().device == "cuda":
+    if _selection.current().cuda_compatible:
         return
     from vllm_fl.compat import weight_transfer as compat
 
+    names = {"gloo": (_ENGINES["nccl"], _TRAINERS["nccl"])}
+    for backend, trainer in _TRAINERS.items():
+        names |= {own.name: (own.engine, trainer) for own in _vendors.transports(backend)}
     try:
-        engines, trainers = compat.factories_with_free_names(_patching.host_version())
-        for name, (engine, trainer) in _OWN_NAMES.items():
-            for factory, *path in ((engines, _ENGINES, engine), (trainers, _TRAINERS, trainer)):
+        factories = compat.factories_with_free_names(_patching.host_version())
+        for name, paths in names.items():
+            for factory, path in zip(factories, paths, strict=True):
                 if factory is not None and name not in factory._registry:
-                    factory.register_engine(name, *path)
+                    factory.register_engine(name, *path.split(":"))
     except (AttributeError, TypeError) as error:  # vLLM refuses the name to whoever asks for it
-        warning_once(f"the weight transfer backends {', '.join(_OWN_NAMES)} are missing: {error}")
+        warning_once(f"the weight transfer backends {', '.join(names)} are missing: {error}")
 
 
-def _on_ascend() -> bool:
-    return _selection.current().device == "ascend"
+def _engine(backend: str) -> type:
+    vendor = _selection.current().vendor
+    own = (t.engine for t in (vendor.transports if vendor else ()) if t.stands_for == backend)
+    return _load(next(own, _ENGINES[backend]))
+
+
+def _load(path: str) -> type:
+    kind: type = resolve_name(path)
+    return kind

@@ -14,7 +14,8 @@ import torch
 
 from patchkit import env_list
 from vllm_fl.compat import weight_transfer as compat
-from vllm_fl.weight_transfer.engine.coordinator import IGNORE_VARIABLE, Findings
+from vllm_fl.settings import TRANSFER_IGNORE
+from vllm_fl.weight_transfer.engine.coordinator import Findings
 from vllm_fl.weight_transfer.engine.engines import Engine
 from vllm_fl.weight_transfer.engine.rehearsal import Rehearsal
 from vllm_fl.weight_transfer.errors import WeightTransferError, some, time_limit
@@ -125,7 +126,7 @@ class Receiver:
         config = self._worker.model_config.hf_text_config
         first = getattr(config, "num_hidden_layers", 0)
         drafts = range(first, first + (getattr(config, "num_nextn_predict_layers", 0) or 0))
-        globs = [*_UNUSED, *(f"model.layers.{n}.*" for n in drafts), *env_list(IGNORE_VARIABLE)]
+        globs = [*_UNUSED, *(f"model.layers.{n}.*" for n in drafts), *env_list(TRANSFER_IGNORE)]
         return re.compile("|".join(map(fnmatch.translate, globs)), re.IGNORECASE)
 
     def _own(self, update_info: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Broadcasts of bytes from rank 0, over gloo or HCCL, apart from any other process group."""
+"""Broadcasts of bytes from rank 0, apart from any other process group."""
 
 from __future__ import annotations
 
-import time
+import pkgutil
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from vllm_fl import _vendors
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, within
 from vllm_fl.weight_transfer.transport import control
 from vllm_fl.weight_transfer.transport.buffers import Buffers
@@ -36,7 +37,7 @@ class Broadcasts(ABC):
         self._under_way: deque[tuple[torch.Tensor, list[Any]]] = deque()
         self._bytes = 0
         self.buffers = Buffers(self.device)
-        # HCCL connects on first use.
+        # Some connect only on first use.
         self.start(torch.zeros(1, dtype=torch.uint8, device=self.device))
         self.finish_all()
 
@@ -104,46 +105,15 @@ class Gloo(Broadcasts):
         work.wait(self._timeout)
 
 
-class HCCL(Broadcasts):
-    name = "hccl"
-    packs_up_to = float("inf")
-
-    def _create(self, store: Any, rank: int, world_size: int) -> Any:
-        c10d: Any = dist.distributed_c10d
-        plugin = c10d.Backend._plugins.get("HCCL")
-        if plugin is None:
-            raise WeightTransferError("the engine uses HCCL, so this process needs torch_npu")
-        self.device = torch.device("npu", torch.get_device_module("npu").current_device())
-        if plugin.extended_api:
-            options = c10d._DistributedBackendOptions()
-            options.store, options.timeout = store, self._timeout
-            options.group_rank, options.group_size = rank, world_size
-            options.group_id = store.get("name").decode()
-            backend = plugin.creator_fn(options, None)
-        else:
-            backend = plugin.creator_fn(store, rank, world_size, self._timeout)
-        if isinstance(backend, c10d.ProcessGroup):
-            return backend
-        group = c10d.ProcessGroup(store, rank, world_size)
-        group._set_default_backend(group.BackendType.CUSTOM)
-        for device in c10d.Backend.backend_capability["hccl"]:
-            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
-        return group
-
-    def _start(self, buffer: torch.Tensor) -> list[Any]:
-        return [self._group.broadcast(buffer, 0)]
-
-    def _wait(self, work: Any) -> None:
-        # wait() alone only orders streams, and the next synchronisation would have no limit.
-        deadline = time.monotonic() + self._timeout.total_seconds()
-        while not work.is_completed():
-            if time.monotonic() > deadline:
-                raise RuntimeError("HCCL is still waiting")
-            time.sleep(1e-4)
-        work.wait()
-
-
-BACKENDS: dict[str, type[Broadcasts]] = {kind.name: kind for kind in (Gloo, HCCL)}
+def by_name(name: str) -> type[Broadcasts]:
+    """The kind that an engine has asked its trainer for."""
+    if name == Gloo.name:
+        return Gloo
+    for transport in _vendors.transports("nccl"):
+        if transport.name == name:
+            kind: type[Broadcasts] = pkgutil.resolve_name(transport.carrier)
+            return kind
+    raise WeightTransferError(f"the engine uses {name}, and no device package here provides that")
 
 
 def host_store(address: str, timeout: float) -> tuple[Any, int]:

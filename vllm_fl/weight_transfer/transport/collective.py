@@ -49,7 +49,7 @@ class TrainerGroup:
         try:
             store, port = broadcasts.host_store(address, timeout)
             self._tell(store_port=port)
-            self._wire = broadcasts.BACKENDS[backend](store, 0, world_size, timeout)
+            self._wire = broadcasts.by_name(backend)(store, 0, world_size, timeout)
         except BaseException as error:
             self.destroy(describe(error))
             raise

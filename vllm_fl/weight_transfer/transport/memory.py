@@ -1,4 +1,4 @@
-"""Memory that two processes of one host can map: the host's own, or an NPU's.
+"""Memory that two processes of one host can map: the host's own, or a device's.
 
 A handle maps a place, ``host/cpu`` or ``host/npu:3``, to plain JSON data.
 """
@@ -7,39 +7,58 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
-import importlib
 import mmap
 import os
+import pkgutil
 import socket
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
 import torch
 
+from vllm_fl import _vendors
 from vllm_fl.weight_transfer.errors import WeightTransferError, some
 from vllm_fl.weight_transfer.specs import Spec, Weight, layout
 
 Handle: TypeAlias = dict[str, Any]
 
 _FILE_PREFIX = "vllm-fl-weights-"
-_NPU_DEVICE_ARGUMENT = 6
 # Linux's numbers. conda's Python, which is common on Ascend, was built without them.
 _CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK = 1, 2, 1033, 2
+
+
+class Memory(Protocol):
+    device_type: ClassVar[str]
+
+    def place(self) -> str: ...
+
+    def pick(self, handle: Handle) -> Any:
+        """The entry that this process can attach, or ``None``."""
+
+    def buffer(self, nbytes: int) -> AbstractContextManager[tuple[torch.Tensor, Handle]]: ...
+
+    def share(self, weights: Sequence[Weight]) -> AbstractContextManager[list[Handle]]: ...
+
+    def attach(self, entry: Any) -> torch.Tensor: ...
+
+    def synchronize(self) -> None: ...
 
 
 class SharedMemory:
     """A nameless file, reached through ``/proc``. It goes with its last user, even if killed."""
 
+    device_type: ClassVar[str] = "cpu"
+
     def __init__(self) -> None:
         self._mapped: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
 
     def place(self) -> str:
-        return f"{_host()}/cpu"
+        return f"{host()}/cpu"
 
     def pick(self, handle: Handle) -> Any:
         return handle.get(self.place())
@@ -93,55 +112,13 @@ class SharedMemory:
         return pages
 
 
-class NPUMemory:
-    """Device memory, shared by torch_npu's inter-process handles."""
-
-    def place(self) -> str:
-        index = self._index()
-        visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-        return f"{_host()}/npu:{visible.split(',')[index].strip() if visible else index}"
-
-    def pick(self, handle: Handle) -> Any:
-        """This NPU's entry, or else a neighbour's, which is then read across the host's links."""
-        near = (entry for place, entry in handle.items() if place.startswith(f"{_host()}/npu:"))
-        return handle.get(self.place()) or next(near, None)
-
-    @contextmanager
-    def buffer(self, nbytes: int) -> Iterator[tuple[torch.Tensor, Handle]]:
-        tensor = torch.empty(max(nbytes, 1), dtype=torch.uint8, device=f"npu:{self._index()}")
-        yield tensor, self._export(tensor)
-
-    @contextmanager
-    def share(self, weights: Sequence[Weight]) -> Iterator[list[Handle]]:
-        kept = [tensor.detach().to(f"npu:{self._index()}").contiguous() for _, tensor in weights]
-        yield [self._export(tensor) for tensor in kept]
-
-    def attach(self, entry: Any) -> torch.Tensor:
-        if len(entry) == 2:  # up to vLLM 0.21, a function comes first; ours is called instead
-            entry = entry[1]
-        arguments = [_from_json(argument) for argument in entry]
-        arguments[_NPU_DEVICE_ARGUMENT] = self._index()
-        tensor: torch.Tensor = _npu_reductions().rebuild_npu_tensor(*arguments)
-        return tensor
-
-    def synchronize(self) -> None:
-        torch.get_device_module("npu").synchronize()
-
-    def _index(self) -> int:
-        return int(torch.get_device_module("npu").current_device())
-
-    def _export(self, tensor: torch.Tensor) -> Handle:
-        _npu_reductions()
-        reductions: Any = importlib.import_module("torch.multiprocessing.reductions")
-        _, arguments = reductions.reduce_tensor(tensor)
-        return {self.place(): [_to_json(argument) for argument in arguments]}
-
-
-Memory: TypeAlias = SharedMemory | NPUMemory
-
-
 def memory_of(tensor: torch.Tensor) -> Memory:
-    return NPUMemory() if tensor.device.type == "npu" else SharedMemory()
+    """The device's own where it has one, else the host's."""
+    for transport in () if tensor.is_cpu else _vendors.transports("ipc"):
+        kind: type[Memory] = pkgutil.resolve_name(transport.carrier)
+        if kind.device_type == tensor.device.type:
+            return kind()
+    return SharedMemory()
 
 
 def attach(handle: object, memories: Sequence[Memory]) -> torch.Tensor:
@@ -169,40 +146,9 @@ def _nameless_file(label: str) -> int:
 
 
 @cache
-def _host() -> str:
+def host() -> str:
     """The running kernel's id, on which containers of one host agree."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return socket.gethostname()
-
-
-def _npu_reductions() -> Any:
-    try:
-        return importlib.import_module("torch_npu.multiprocessing.reductions")
-    except ImportError as error:
-        raise WeightTransferError(
-            f"NPU IPC needs a torch_npu that can share tensors between processes: {error}"
-        ) from error
-
-
-def _to_json(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return {"bytes": value.hex()}
-    if isinstance(value, torch.dtype):
-        return {"dtype": str(value)}
-    if isinstance(value, type):
-        return {"class": value.__name__}
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _from_json(value: Any) -> Any:
-    match value:
-        case {"bytes": text}:
-            return bytes.fromhex(text)
-        case {"dtype": name}:
-            return Spec.parse("the IPC handle", name, ()).dtype
-        case {"class": name}:
-            classes = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage)
-            return {known.__name__: known for known in classes}[name]
-    return tuple(value) if isinstance(value, list) else value

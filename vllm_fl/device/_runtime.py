@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 if TYPE_CHECKING:
-    from vllm_fl.ops.trial import Trial, Verdict
+    import torch
 
 
 class Device(ABC):
@@ -21,7 +20,10 @@ class Device(ABC):
     """The ``torch.distributed`` backend."""
 
     vendor_kernels: str | None = None
-    """The module of its ``vendor`` back end."""
+    """The module of its ``vendor`` back end, whose ``load()`` lists the kernels."""
+
+    reference_kernels: str | None = None
+    """A module named ``reference``, where torch's own operators are best called another way."""
 
     one_per_worker = True
     """False where the workers of a machine share it."""
@@ -39,14 +41,15 @@ class Device(ABC):
         """The dtypes that ``dtype=auto`` may pick, the preferred one first."""
 
     @abstractmethod
-    def name(self, index: int = 0) -> str: ...
+    def name(self, index: int = 0) -> str:
+        """The chip's model. Trials are cached under it."""
 
     @abstractmethod
     def activate(self, index: int, vllm_config: Any) -> torch.device:
         """Bind this process to the device that torch numbers ``index``."""
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:  # noqa: B027
-        """Runs once the weights are in place."""
+        """Runs once the weights are in place and the kernels are chosen."""
 
     def writing_weights(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         """Encloses each later change to the weights."""
@@ -58,16 +61,24 @@ class Device(ABC):
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
         """The size of the KV cache, where memory is not profiled."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must say how large its KV cache is")
+
+    def block_size(self, head_size: int) -> int:
+        """The block size that its platform chooses, for the commands that try attention."""
+        return 16
+
+    def layer_operators(self) -> tuple[str, ...]:
+        """Those of ``attention`` and ``linear`` that go through the dispatcher."""
+        return ("attention", "linear")
 
     def runs_triton(self) -> bool:
         """Whether FlagGems' kernels can run on it."""
         return False
 
-    def has_vllm_kernels(self) -> bool:
-        return False
+    def run_trial(self, trial: Callable[[], Any]) -> Any:
+        """Call it, in another process where a faulty kernel could end this one. It pickles."""
+        return trial()
 
-    def run_trial(self, trial: Trial) -> Verdict:
-        from vllm_fl.ops.trial import run
-
-        return run(trial)
+    def self_tests(self) -> Iterator[tuple[Any, str]]:
+        """More for ``selftest``: a ``Spec``, and the module whose ``disagreement`` tries it."""
+        return iter(())

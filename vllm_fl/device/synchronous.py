@@ -1,0 +1,113 @@
+"""Most of a counterpart of ``torch.cuda``, for a device whose work is done when a call returns.
+
+Nothing here ever waits. The device adds its memory statistics.
+"""
+
+from __future__ import annotations
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+__all__ = [
+    "Event",
+    "Stream",
+    "current_stream",
+    "empty_cache",
+    "empty_host_cache",
+    "manual_seed_all",
+    "reset_peak_memory_stats",
+    "set_device",
+    "set_stream",
+    "stream",
+    "synchronize",
+]
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._recorded_at = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._recorded_at = time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return (end_event._recorded_at - self._recorded_at) * 1000
+
+
+class Stream:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
+_ONLY_STREAM = Stream()
+
+
+def current_stream(device: Any = None) -> Stream:
+    return _ONLY_STREAM
+
+
+def stream(stream: Any) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def set_stream(stream: Any) -> None:
+    pass
+
+
+def synchronize(device: Any = None) -> None:
+    pass
+
+
+def empty_cache() -> None:
+    pass
+
+
+def empty_host_cache() -> None:
+    pass
+
+
+def reset_peak_memory_stats(device: Any = None) -> None:
+    pass
+
+
+def set_device(device: Any) -> None:
+    pass
+
+
+def manual_seed_all(seed: int) -> None:
+    torch.manual_seed(seed)

@@ -1,0 +1,37 @@
+"""vLLM's unquantized matrix product, through the ``linear`` operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_fl.ops import Spec, current
+
+PATCHES = ("cpu.matrix-product", "device.matrix-product")
+"""Either one makes vLLM call ``gemm``."""
+
+
+def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return getattr(layer, "fl_product", F.linear)(x, weight, bias)
+
+
+def choose(model: torch.nn.Module) -> None:
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    # A tied embedding is also the model's head.
+    for layer, spec in specs(model, LinearBase, VocabParallelEmbedding):
+        layer.fl_product = current.get().resolve(spec)
+
+
+def specs(model: torch.nn.Module, *kinds: type) -> Iterator[tuple[Any, Spec]]:
+    for layer in model.modules():
+        weight = getattr(layer, "weight", None) if isinstance(layer, kinds) else None
+        if weight is not None and weight.dim() == 2:
+            rows, columns = weight.shape
+            bias = getattr(layer, "bias", None) is not None
+            yield layer, Spec.of("linear", weight.dtype, rows=rows, columns=columns, bias=bias)

@@ -1,0 +1,5 @@
+"""A former path, which a user's configuration may hold."""
+
+from vllm_fl.devices.cuda.platform import CUDAPlatform
+
+__all__ = ["CUDAPlatform"]

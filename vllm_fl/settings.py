@@ -1,0 +1,58 @@
+"""The one table of our environment variables. ``docs/environment.md`` explains each."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+VERSION = "VLLM_VERSION"
+PLATFORM = "VLLM_FL_PLATFORM"
+ASCEND_CHIP = "VLLM_FL_ASCEND_CHIP"
+PREFER = "VLLM_FL_PREFER"
+PER_OP = "VLLM_FL_PER_OP"
+STRICT = "VLLM_FL_STRICT"
+TRIAL = "VLLM_FL_TRIAL"
+USE_FLAGGEMS = "USE_FLAGGEMS"
+ALLOW = "VLLM_FL_FLAGOS_WHITELIST"
+DENY = "VLLM_FL_FLAGOS_BLACKLIST"
+RECORD = "FLAGGEMS_ENABLE_OPLIST_PATH"
+TRANSFER_TIMEOUT = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
+TRANSFER_IGNORE = "VLLM_FL_WEIGHT_TRANSFER_IGNORE"
+
+READ = tuple(value for name, value in dict(vars()).items() if name.isupper())
+"""All of the above. vLLM is told of them, Ray forwards them, and ``doctor`` shows them."""
+
+
+class Default(NamedTuple):
+    """Another program's variable that we set."""
+
+    name: str
+    value: str
+    why: str
+
+    def apply(self) -> None:
+        """The user's own value stays."""
+        os.environ.setdefault(self.name, self.value)
+
+
+NO_MLA = Default("VLLM_MLA_DISABLE", "1", "without vLLM's kernels, MLA runs on plain attention")
+NO_DLPACK_BUILD = Default(
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK",
+    "1",
+    "without vLLM's kernels, importing tvm_ffi would start a C++ build of several minutes",
+)
+FIRST_RUNNER = Default(
+    "VLLM_USE_V2_MODEL_RUNNER",
+    "0",
+    "without vLLM's kernels, where a release has both model runners: the first needs less Triton",
+)
+SPAWN = Default(
+    "VLLM_WORKER_MULTIPROC_METHOD",
+    "spawn",
+    "only where a fork would hang; once a device's runtime has started, over your own value too",
+)
+LOG_TO_STDERR = Default(
+    "VLLM_LOGGING_STREAM", "ext://sys.stderr", "in vllm-fl's commands, whose report is on stdout"
+)
+
+DEFAULTS = tuple(value for value in dict(vars()).values() if isinstance(value, Default))
