@@ -1,21 +1,31 @@
-"""The package installs from a wheel and from a git URL, and runs away from the checkout."""
+"""Both builds install from a wheel and from a git URL, and run away from the checkout."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from patchkit._version import VERSION
+from support.toy_releases import wheel_bytes, write_files
 from vllm_fl_patches import PATCHES
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv") or ROOT / ".venvs" / "uv" / "bin" / "uv"
-SHIPPED = ("patchkit", "patches", "vllm_fl", "pyproject.toml", "README.md", "LICENSE")
+FOLDERS = {"patchkit": "patchkit", "vllm_fl": "vllm_fl", "vllm_fl_patches": "patches"}
+FILES = ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore")
+RELEASES = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/files.txt"))
+OWN_SET = """
+from patchkit import Add, Engine, Patch, PatchSet
+patch = Patch(id="answer", target="packaging:ANSWER", change=Add(42), why="It is asked for.")
+PATCHES = PatchSet(name="own", host="packaging", patches=[patch])
+"""
 
 
 def run(*command, cwd):
@@ -25,36 +35,127 @@ def run(*command, cwd):
     return done.stdout
 
 
-def from_wheel(source):
-    run(UV, "build", "--wheel", "--out-dir", "dist", cwd=source)
-    return next((source / "dist").glob("*.whl"))
+def files_of(package, folder):
+    found = [path for path in folder.rglob("*") if path.is_file()]
+    names = {f"{package}/{path.relative_to(folder)}" for path in found}
+    return {name for name in names if "__pycache__" not in name}
 
 
-def from_git(source):
+def shipped(*packages):
+    names = {name for package in packages for name in files_of(package, ROOT / FOLDERS[package])}
+    return names - {"patchkit/pyproject.toml", "patchkit/LICENSE"}
+
+
+class Environment:
+    def __init__(self, folder, *options):
+        self.folder = folder
+        run(UV, "venv", "--python", sys.executable, *options, "env", cwd=folder)
+        (self.site,) = (folder / "env" / "lib").glob("*/site-packages")
+
+    def run(self, program, *arguments):
+        return run(self.folder / "env" / "bin" / program, *arguments, cwd=self.folder)
+
+    def uv(self, *requirement):
+        run(UV, "pip", "install", "--python", "env", *requirement, cwd=self.folder)
+
+    def pip(self, *requirement):
+        self.run("pip", "install", "--no-compile", *requirement)
+
+    def files(self):
+        return {name for package in FOLDERS for name in files_of(package, self.site / package)}
+
+    def assert_is_the_plugin(self):
+        assert self.files() == shipped(*FOLDERS)
+        listed = json.loads(self.run("python", "-m", "patchkit", "list", "--json"))
+        assert {patch["id"] for patch in listed["patches"]} >= {patch.id for patch in PATCHES}
+        assert "envs.use-v1" in self.run("patchkit", "list", "--set", "fl")
+        assert "selftest" in self.run("vllm-fl", "--help")
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository of what is shipped, in which an earlier build has left a module behind."""
+    source = tmp_path_factory.mktemp("source")
+    for name in FOLDERS.values():
+        shutil.copytree(ROOT / name, source / name)
+    for name in FILES:
+        shutil.copy(ROOT / name, source)
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (("init",), ("add", "."), (*identity, "commit", "-m", "all")):
         run("git", *command, cwd=source)
-    return f"git+{source.as_uri()}"
+    return write_files(source, {"build/lib/vllm_fl/deleted_long_ago.py": ""})
 
 
-@pytest.mark.parametrize("requirement", [from_wheel, from_git])
-def test_it_installs_alone_and_runs_beside_a_patches_py(tmp_path, requirement):
-    source, elsewhere = tmp_path / "source", tmp_path / "elsewhere"
-    for folder in (source, elsewhere):
-        folder.mkdir()
-    for name in SHIPPED:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    (elsewhere / "patches.py").write_text("raise SystemExit('the wrong patches were imported')")
-    run(UV, "venv", "--python", sys.executable, "env", cwd=tmp_path)
-    run(UV, "pip", "install", "--python", "env", requirement(source), cwd=tmp_path)
-    shutil.rmtree(source)
+@pytest.fixture(scope="module")
+def requirements(source):
+    run(UV, "build", "--wheel", "--out-dir", "dist", cwd=source)
+    run(UV, "build", "--out-dir", "dist", "patchkit", cwd=source)  # by way of an sdist
+    return {
+        ("vllm-fl", "wheel"): source / "dist" / f"vllm_fl-{VERSION}-py3-none-any.whl",
+        ("vllm-fl", "git"): f"git+{source.as_uri()}",
+        ("vllm-patchkit", "wheel"): source / "dist" / f"vllm_patchkit-{VERSION}-py3-none-any.whl",
+        ("vllm-patchkit", "git"): f"git+{source.as_uri()}#subdirectory=patchkit",
+    }
 
-    programs = tmp_path / "env" / "bin"
-    listed = json.loads(run(programs / "python", "-m", "patchkit", "list", "--json", cwd=elsewhere))
-    assert {patch["id"] for patch in listed["patches"]} == {patch.id for patch in PATCHES}
-    assert "envs.use-v1" in run(programs / "patchkit", "list", cwd=elsewhere)
-    assert "selftest" in run(programs / "vllm-fl", "--help", cwd=elsewhere)
-    (packages,) = (tmp_path / "env" / "lib").glob("*/site-packages")
-    assert (packages / "vllm_fl_patches" / "fl.lock").is_file()
-    assert (packages / "vllm_fl" / "ops" / "backends" / "reference.py").is_file()
-    assert not {"vllm", "torch", "patches"} & {path.name for path in packages.iterdir()}
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_plugin_installs_alone_and_runs_beside_a_patches_py(tmp_path, requirements, origin):
+    (tmp_path / "patches.py").write_text("raise SystemExit('the wrong patches were imported')")
+    environment = Environment(tmp_path)
+    environment.uv(requirements["vllm-fl", origin])
+
+    environment.assert_is_the_plugin()
+    assert not {"vllm", "torch", "patches"} & {path.name for path in environment.site.iterdir()}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_patchkit_installs_alone_and_adds_nothing_to_vllm(tmp_path, requirements, origin):
+    (tmp_path / "own.py").write_text(OWN_SET)
+    environment = Environment(tmp_path)
+    environment.uv(requirements["vllm-patchkit", origin])
+
+    assert environment.files() == shipped("patchkit")
+    (info,) = environment.site.glob("vllm*")
+    assert info.name == f"vllm_patchkit-{VERSION}.dist-info"
+    assert (info / "licenses" / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    entry_points = (info / "entry_points.txt").read_text().split()
+    assert entry_points == ["[console_scripts]", "patchkit", "=", "patchkit._cli:main"]
+    assert environment.run("patchkit", "--version") == f"patchkit {VERSION}\n"
+    against = ("--against", environment.site)
+    checked = environment.run("patchkit", "check", "--set", "own:PATCHES", "--json", *against)
+    assert [result["verdict"] for result in json.loads(checked)["results"]] == ["ok"]
+    use = "import own, packaging; own.Engine(own.PATCHES).apply(); print(packaging.ANSWER)"
+    assert environment.run("python", "-c", use) == "42\n"
+
+
+def wheel_like(release, folder):
+    """A release's files and entry points, which are all that an upgrade sees of it."""
+    info = f"vllm_fl-{release.name}.dist-info"
+    files = dict.fromkeys((release / "files.txt").read_text().split(), "raise SystemExit('stale')")
+    files[f"{info}/entry_points.txt"] = (release / "entry_points.txt").read_text()
+    files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: vllm-fl\nVersion: {release.name}\n"
+    files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
+    wheel = folder / f"vllm_fl-{release.name}-py3-none-any.whl"
+    wheel.write_bytes(wheel_bytes(files, zipfile.ZIP_DEFLATED))
+    return wheel
+
+
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_an_upgrade_in_place_leaves_nothing_stale(tmp_path, requirements, release, installer):
+    environment = Environment(tmp_path, "--seed")
+    install = getattr(environment, installer)
+    install(wheel_like(release, tmp_path))
+    environment.run("python", "-m", "compileall", "-q", *(environment.site / p for p in FOLDERS))
+    assert environment.files() - shipped(*FOLDERS)
+
+    install(requirements["vllm-fl", "wheel"])
+
+    environment.assert_is_the_plugin()
+    assert [path.name for path in environment.site.glob("vllm_fl-*")] == [
+        f"vllm_fl-{VERSION}.dist-info"
+    ]
+    # A folder that is left behind imports as an empty package.
+    folders = {path for p in FOLDERS for path in (environment.site / p).rglob("*") if path.is_dir()}
+    assert [f for f in folders if f.name != "__pycache__" and not any(f.rglob("*.py"))] == []

@@ -8,10 +8,12 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
+from itertools import chain
 
 from patchkit._declare import PatchSet, Ref
 from patchkit._errors import UsageError
 from patchkit._plan.input_warnings import ENTRY_POINT_GROUP, installed_sets
+from patchkit._suggest import did_you_mean
 
 EXIT_OK = 0
 EXIT_FINDINGS = 1
@@ -24,8 +26,9 @@ def add_shared_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         dest="sets",
-        metavar="MODULE:NAME",
-        help="a patch set; may be repeated (default: all installed sets)",
+        metavar="SET",
+        help="the name of an installed patch set, or MODULE:NAME; may be repeated "
+        "(default: all installed sets)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON alone on stdout")
 
@@ -41,7 +44,26 @@ def load_sets(args: argparse.Namespace) -> list[PatchSet]:
     if args.sets and os.getcwd() not in sys.path:
         # Last, so that a stray file here cannot shadow an installed package.
         sys.path.append(os.getcwd())
-    return list(dict.fromkeys(map(_load_set, paths)))
+    found = [_sets_named(p) if args.sets and ":" not in p else [_load_set(p)] for p in paths]
+    return list(dict.fromkeys(chain.from_iterable(found)))
+
+
+def _sets_named(name: str) -> list[PatchSet]:
+    """The installed sets of this name. Another that does not load is no obstacle."""
+    sets, failures = [], []
+    for path in installed_sets():
+        try:
+            sets.append(_load_set(path))
+        except UsageError as error:
+            failures.append(f"; {error}")
+    if named := [patch_set for patch_set in sets if patch_set.name == name]:
+        return named
+    names = sorted({patch_set.name for patch_set in sets})
+    raise UsageError(
+        f"no installed set is called {name!r}{did_you_mean(name, names)}; "
+        f"installed: {', '.join(names) or 'none'}; name any other as MODULE:NAME"
+        + "".join(failures)
+    )
 
 
 def _load_set(path: str) -> PatchSet:

@@ -4,8 +4,13 @@ import sys
 import pytest
 
 from patchkit._cli import main
+from support.toy_releases import write_files
 
 SET = ["--set", "declared:PATCHES"]
+
+
+def lines(text):
+    return [" ".join(line.split()) for line in text.splitlines()]
 
 
 @pytest.fixture(autouse=True)
@@ -62,8 +67,49 @@ def test_list_gives_the_plan_without_importing_host_or_replacements(capsys, monk
 def test_list_is_a_table_where_the_host_is_not_installed(capsys):
     assert main(["list", *SET]) == 0
     output = capsys.readouterr()
-    assert "plain    global  any       planned      It helps." in output.out
+    assert "plain global any planned It helps." in lines(output.out)
     assert "toy is not installed" in output.err
+
+
+def test_the_table_folds_skipped_patches_by_reason_unless_asked(toy, capsys):
+    toy.write(
+        "many",
+        """
+        from declared import *
+        same = [make(f"gpu.{n}", guard=lambda context: Skip("no GPU")) for n in range(3)]
+        PATCHES = PatchSet(name="many", host="toy", patches=[make("old", versions="<1"), *same])
+        """,
+    )
+    command = ["list", "--set", "many:PATCHES", "--host-version", "1.2"]
+    assert main(command) == 0
+    assert lines(capsys.readouterr().out) == [
+        "Set many on toy 1.2: 4 skipped",
+        "",
+        "SKIPPED WHY",
+        "3 patches no GPU",
+        "old wants toy<1, found 1.2",
+        "",
+        "--all gives each skipped patch a row.",
+    ]
+    assert main([*command, "--all"]) == 0
+    assert lines(capsys.readouterr().out)[3:] == [
+        "old global <1 skipped wants toy<1, found 1.2",
+        *(f"gpu.{n} global any skipped no GPU" for n in range(3)),
+    ]
+
+
+def test_a_set_is_found_by_its_name_beside_one_that_does_not_load(toy, capsys):
+    points = "[patchkit.sets]\nany-label = declared:PATCHES\nbroken = absent:PATCHES"
+    info = {
+        "x-1.dist-info/METADATA": "Name: x\nVersion: 1",
+        "x-1.dist-info/entry_points.txt": points,
+    }
+    write_files(toy.root, info)
+    assert main(["list", "--set", "demo", *SET, "--json"]) == 0
+    assert [row["set"] for row in json.loads(capsys.readouterr().out)["patches"]] == ["demo"] * 7
+    assert main(["list", "--set", "dem"]) == 2
+    error = capsys.readouterr().err
+    assert "did you mean 'demo'" in error and "cannot load the set absent:PATCHES" in error
 
 
 def test_explain_tells_everything_including_the_pickling_limit(capsys):

@@ -99,5 +99,7 @@ def class_paths(released):
                 raise
             found[path] = [f"{NEEDS}what is not there: {error}"]
         else:
-            found[path] = [f"is a {b.__name__}" for b in bases if b.__module__.startswith("vllm.")]
+            theirs = [base.__name__ for base in bases if base.__module__.startswith("vllm.")]
+            # Which of its two CUDA platforms vLLM takes depends on the machine.
+            found[path] = [f"is a {base}" for base in theirs if "Nvml" not in base]
     return found
