@@ -129,6 +129,11 @@ class LiveClass:
 
 def _declared(cls: type) -> set[str]:
     annotations = vars(cls).get("__annotations__")
+    if sys.version_info >= (3, 14) and annotations is None:
+        import annotationlib
+
+        # They are computed on demand. As strings, no name in them is looked up.
+        annotations = annotationlib.get_annotations(cls, format=annotationlib.Format.STRING)
     return {*vars(cls), *(annotations if isinstance(annotations, dict) else ())}
 
 

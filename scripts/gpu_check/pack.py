@@ -63,7 +63,10 @@ def _uv() -> str:
 
 def unpack(archive: Path, site: Path) -> None:
     """Fill a folder for ``PYTHONPATH``. Our own code is linked, so an edit needs no new pack."""
-    import tomllib  # not at the top: a Python 3.10 with a vLLM of its own needs no pack
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:  # not at the top: a Python 3.10 with a vLLM of its own needs no pack
+        import tomli as tomllib
 
     try:
         with tarfile.open(archive) as packed:
