@@ -23,7 +23,7 @@ from gpu_check import command, pack  # noqa: E402
 def check(tmp_path, monkeypatch):
     scripted = tmp_path / "python"
     script = ROOT / "tests" / "support" / "scripted_gpu.py"
-    scripted.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{script}" "$@"\n')
+    scripted.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"\n')
     scripted.chmod(0o755)
     monkeypatch.setattr(command, "_environment", lambda: (str(scripted), None))
     monkeypatch.setattr(signal, "signal", lambda *args: None)
