@@ -7,7 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 
-from patchkit._declare import Host, Patch, PatchSet, Replace, Target
+from patchkit._declare import Host, Patch, PatchSet, Target
 from patchkit._errors import UsageError
 from patchkit._plan import Decision, Settings, Verdict, find_host, make_plan
 from patchkit._plan.input_warnings import warn_of_doubts
@@ -65,7 +65,7 @@ def _with_conflicts(
 ) -> Decision:
     if decision.verdict is Verdict.FAILED:
         return Decision(Verdict.SKIPPED, f"would fail: {decision.reason}")
-    if decision.verdict is Verdict.PLANNED and isinstance(patch.change, Replace):
+    if decision.verdict is Verdict.PLANNED and patch.change.discards_original:
         if patch.targets in replaced:
             rival = replaced[patch.targets]
             return Decision(Verdict.PLANNED, f"fails if {rival} replaces the same target first")

@@ -72,7 +72,7 @@ def test_only_a_kinds_own_file_names_it():
         for module, node in nodes(ast.Name, ast.Attribute)
         if homes.get(name := getattr(node, "id", None) or node.attr, module) != module
     }
-    assert strays <= {("patchkit._cli.planning", "Replace")}
+    assert strays == set()
 
 
 @dataclass(frozen=True)
