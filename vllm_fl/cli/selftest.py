@@ -6,12 +6,14 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_fl._errors import SetupError
 from vllm_fl.cli.device import current_device
 
 if TYPE_CHECKING:
+    import torch
+
     from vllm_fl.device import Device
     from vllm_fl.ops import Spec
 
@@ -56,11 +58,11 @@ def run(args: argparse.Namespace) -> int:
     return 1 if counts["failed"] else 0
 
 
-def _name(dtype: Any) -> str:
+def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _results(device: Device, dtypes: list[Any], size: int) -> Iterator[Result]:
+def _results(device: Device, dtypes: list[torch.dtype], size: int) -> Iterator[Result]:
     from vllm_fl.ops import backends
     from vllm_fl.ops.kernel import UnavailableError
 
@@ -85,7 +87,7 @@ def _results(device: Device, dtypes: list[Any], size: int) -> Iterator[Result]:
         yield _try(device, "vendor", module, spec, None)
 
 
-def _specs(dtype: Any, size: int) -> list[Spec]:
+def _specs(dtype: torch.dtype, size: int) -> list[Spec]:
     import torch
 
     from vllm_fl.ops import Spec
@@ -103,7 +105,7 @@ def _specs(dtype: Any, size: int) -> list[Spec]:
     ]
 
 
-def _layer_specs(device: Device, dtype: Any) -> Iterator[Spec]:
+def _layer_specs(device: Device, dtype: torch.dtype) -> Iterator[Spec]:
     from vllm_fl.ops import Spec
 
     if "attention" in device.layer_operators():

@@ -30,10 +30,10 @@ class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded_at = 0.0
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._recorded_at = time.perf_counter()
 
-    def wait(self, stream: Any = None) -> None:
+    def wait(self, stream: object = None) -> None:
         pass
 
     def synchronize(self) -> None:
@@ -56,10 +56,10 @@ class Stream:
     def __exit__(self, *exc_info: object) -> None:
         pass
 
-    def wait_stream(self, stream: Any) -> None:
+    def wait_stream(self, stream: object) -> None:
         pass
 
-    def wait_event(self, event: Any) -> None:
+    def wait_event(self, event: object) -> None:
         pass
 
     def record_event(self, event: Event | None = None) -> Event:
@@ -77,19 +77,19 @@ class Stream:
 _ONLY_STREAM = Stream()
 
 
-def current_stream(device: Any = None) -> Stream:
+def current_stream(device: object = None) -> Stream:
     return _ONLY_STREAM
 
 
-def stream(stream: Any) -> AbstractContextManager[None]:
+def stream(stream: object) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def set_stream(stream: Any) -> None:
+def set_stream(stream: object) -> None:
     pass
 
 
-def synchronize(device: Any = None) -> None:
+def synchronize(device: object = None) -> None:
     pass
 
 
@@ -101,11 +101,11 @@ def empty_host_cache() -> None:
     pass
 
 
-def reset_peak_memory_stats(device: Any = None) -> None:
+def reset_peak_memory_stats(device: object = None) -> None:
     pass
 
 
-def set_device(device: Any) -> None:
+def set_device(device: object) -> None:
     pass
 
 

@@ -24,8 +24,11 @@ from vllm.model_executor.layers.rotary_embedding import (
 from vllm_fl.compat.layers import sharded_norms
 from vllm_fl.ops.current import resolve
 
+_Normed = Tensor | tuple[Tensor, Tensor]
+"""With a residual, the pair of the norm and the new residual."""
 
-def _as_dtype_of(x: Tensor, normed: Any) -> Any:
+
+def _as_dtype_of(x: Tensor, normed: _Normed) -> _Normed:
     """In torch, a wider weight widens the result; vLLM's kernels do not. A residual is vLLM's."""
     if isinstance(normed, Tensor):
         return normed.to(x.dtype)
@@ -39,7 +42,7 @@ class RMSNorm(layernorm.RMSNorm):
         self._norm = resolve("rms_norm", self.weight.dtype, size=self.hidden_size)
         self._add_norm = resolve("fused_add_rms_norm", self.weight.dtype, size=self.hidden_size)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> _Normed:
         weight = self.weight
         mixed = x.dtype != weight.dtype or (residual is not None and residual.dtype != x.dtype)
         if mixed or not self._is_plain:
@@ -54,7 +57,7 @@ class GemmaRMSNorm(layernorm.GemmaRMSNorm):
         super().__init__(*args, **kwargs)
         self._norm = resolve("gemma_rms_norm", self.weight.dtype, size=len(self.weight))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> _Normed:
         # Gemma's residual outgrows float16, so vLLM keeps it in float32 there.
         wider = residual is not None and (x.dtype == torch.float16 or residual.dtype != x.dtype)
         if wider or x.dtype != self.weight.dtype:
@@ -83,7 +86,7 @@ class SiluAndMul(activation.SiluAndMul):
         self._dtype = torch.get_default_dtype()
         self._gate = resolve("silu_and_mul", self._dtype, size=_gate_size())
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self._gate(x) if x.dtype == self._dtype else super().forward(x)
 
 
@@ -94,7 +97,7 @@ class GeluAndMul(activation.GeluAndMul):
         shape = dict(size=_gate_size(), approximate=self.approximate)
         self._gate = resolve("gelu_and_mul", self._dtype, **shape)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self._gate(x, self.approximate) if x.dtype == self._dtype else super().forward(x)
 
 
@@ -108,7 +111,7 @@ class _Rotary(CustomOp):
 
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, *rest: Any, **more: Any
-    ) -> Any:
+    ) -> tuple[Tensor, Tensor | None]:
         table = self.cos_sin_cache
         fits = table.dtype == query.dtype == self.dtype and table.device == query.device
         if key is None or rest or more or not fits:

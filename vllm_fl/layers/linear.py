@@ -15,7 +15,7 @@ PATCHES = ("cpu.matrix-product", "device.matrix-product")
 """Either one makes vLLM call ``gemm``."""
 
 
-def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return getattr(layer, "fl_product", F.linear)(x, weight, bias)
 
 

@@ -33,7 +33,7 @@ class Batch:
         self.queries = [run.queries for run in runs]
         self.keys = [run.keys for run in runs]
         self.device = step.block_table.device
-        columns = torch.tensor(runs, device="cpu").split(1, dim=1)
+        columns: tuple[Tensor, ...] = torch.tensor(runs, device="cpu").split(1, dim=1)
         request, self._first_token, self._queries, first_block, blocks, self._keys = columns
         entries = first_block + torch.minimum(_count(int(blocks.max())), blocks - 1)
         table = step.block_table[

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
 from vllm_fl.devices.ascend import chips
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "SUM": torch.add,
     "PRODUCT": torch.mul,
     "MIN": torch.minimum,
@@ -32,7 +32,8 @@ def broadcast(
     if not _is_emulated(tensor, group) or (src is None and group_src is None):
         return original(tensor, src, group, async_op, group_src)
     if group_src is None:
-        group_src = dist.get_group_rank(group or dist.group.WORLD, src)
+        among = cast(dist.ProcessGroup, group or dist.group.WORLD)
+        group_src = dist.get_group_rank(among, cast(int, src))
     parts, work = _gather(tensor, group)
     tensor.detach().copy_(parts[group_src])
     return work if async_op else None

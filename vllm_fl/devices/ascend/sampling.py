@@ -76,7 +76,7 @@ def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_ba
 
 
 def gumbel_sample(
-    original: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any
+    original: Callable[..., Tensor], logits: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
     """The sampler calls this with logits that it has divided by their temperature."""
     if (batch := _batch.get(None)) is None:

@@ -25,7 +25,7 @@ class HCCL(Broadcasts):
     name = "hccl"
     packs_up_to = float("inf")
 
-    def _create(self, store: Any, rank: int, world_size: int) -> Any:
+    def _create(self, store: dist.Store, rank: int, world_size: int) -> Any:
         c10d: Any = dist.distributed_c10d
         plugin = c10d.Backend._plugins.get("HCCL")
         if plugin is None:
@@ -47,10 +47,10 @@ class HCCL(Broadcasts):
             group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
         return group
 
-    def _start(self, buffer: torch.Tensor) -> list[Any]:
+    def _start(self, buffer: torch.Tensor) -> list[dist.Work]:
         return [self._group.broadcast(buffer, 0)]
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, work: dist.Work) -> None:
         # wait() alone only orders streams, and the next synchronisation would have no limit.
         deadline = time.monotonic() + self._timeout.total_seconds()
         while not work.is_completed():

@@ -27,7 +27,7 @@ _WIDE_TOKENS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" els
 _USE_ONEDNN = (
     platform.machine() == "x86_64"
     and torch.backends.mkldnn.is_available()
-    and torch.__version__ >= (2, 14)
+    and torch.__version__ >= (2, 14)  # type: ignore[operator]
 )
 
 

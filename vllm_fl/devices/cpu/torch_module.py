@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import psutil
 
 from vllm_fl.device.synchronous import *  # noqa: F403
 from vllm_fl.devices.cpu import host
 
 
-def mem_get_info(device: Any = None) -> tuple[int, int]:
+def mem_get_info(device: object = None) -> tuple[int, int]:
     return host.memory()
 
 
-def memory_reserved(device: Any = None) -> int:
+def memory_reserved(device: object = None) -> int:
     """The process's resident size: torch keeps no account of host memory."""
     return int(psutil.Process().memory_info().rss)
 
@@ -22,6 +20,6 @@ def memory_reserved(device: Any = None) -> int:
 max_memory_allocated = memory_reserved
 
 
-def memory_stats(device: Any = None) -> dict[str, int]:
+def memory_stats(device: object = None) -> dict[str, int]:
     resident = memory_reserved()
     return {"allocated_bytes.all.current": resident, "allocated_bytes.all.peak": resident}

@@ -79,7 +79,7 @@ def grouped_topk(
 
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
-) -> Any:
+) -> Tensor:
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
     return fused_experts(x.contiguous(), w13, w2, weights, ids)

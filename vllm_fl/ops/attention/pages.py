@@ -112,5 +112,5 @@ class TorchPages(Pages):
         scores = heads.adjust(scores, call.distance)
         if call.visible is not None:
             scores.masked_fill_(~call.visible, -torch.inf)
-        weights = scores.softmax(dim=-1).to(value.dtype).unflatten(1, (self.kv_heads, -1))
+        weights: Tensor = scores.softmax(dim=-1).to(value.dtype).unflatten(1, (self.kv_heads, -1))
         return (weights @ value[:, :, None]).flatten(1, 2)

@@ -48,29 +48,31 @@ def gems() -> Any:
     return module
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return gems().rms_norm_forward(x, weight.shape, weight, eps)[0]
 
 
-def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Any:
+def fused_add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
     return gems().fused_add_rms_norm(x, residual, weight.shape, weight, eps)
 
 
-def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Any:
+def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(x, 1 + weight.float(), eps)
 
 
-def silu_and_mul(x: Tensor) -> Any:
+def silu_and_mul(x: Tensor) -> Tensor:
     return gems().silu_and_mul(*x.chunk(2, dim=-1))
 
 
-def gelu_and_mul(x: Tensor, approximate: str) -> Any:
+def gelu_and_mul(x: Tensor, approximate: str) -> Tensor:
     return gems().gelu_and_mul(*x.chunk(2, dim=-1), approximate)
 
 
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     cos, sin = cos_sin.chunk(2, dim=-1)
     return gems().apply_rotary_pos_emb(query, key, cos, sin, positions, not neox)
 
@@ -105,7 +107,7 @@ def grouped_topk(
 
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
-) -> Any:
+) -> Tensor:
     return gems().outplace_fused_experts(x.contiguous(), w13, w2, weights, ids.clamp(min=0))
 
 

@@ -123,7 +123,9 @@ def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, 
 
 
 def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
+    by_token: Tensor = (
+        torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
+    )
     return (by_token * weights[..., None]).sum(dim=1).to(rows.dtype)
 
 

@@ -96,7 +96,7 @@ class Rehearsal:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, parameters: dict[str, Any], specs: Sequence[Spec]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.effect = Effect()
         self.current: Spec | None = None
         self._sent = [(s, torch.empty(s.shape, dtype=s.dtype, device="meta")) for s in specs]

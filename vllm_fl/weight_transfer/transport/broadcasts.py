@@ -31,10 +31,10 @@ class Broadcasts(ABC):
 
     device: torch.device
 
-    def __init__(self, store: Any, rank: int, world_size: int, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
         self._timeout = timedelta(seconds=timeout)
         self._group = self._create(store, rank, world_size)
-        self._under_way: deque[tuple[torch.Tensor, list[Any]]] = deque()
+        self._under_way: deque[tuple[torch.Tensor, list[dist.Work]]] = deque()
         self._bytes = 0
         self.buffers = Buffers(self.device)
         # Some connect only on first use.
@@ -78,13 +78,13 @@ class Broadcasts(ABC):
         )
 
     @abstractmethod
-    def _create(self, store: Any, rank: int, world_size: int) -> Any: ...
+    def _create(self, store: dist.Store, rank: int, world_size: int) -> Any: ...
 
     @abstractmethod
-    def _start(self, buffer: torch.Tensor) -> list[Any]: ...
+    def _start(self, buffer: torch.Tensor) -> list[dist.Work]: ...
 
     @abstractmethod
-    def _wait(self, work: Any) -> None: ...
+    def _wait(self, work: dist.Work) -> None: ...
 
 
 class Gloo(Broadcasts):
@@ -92,16 +92,16 @@ class Gloo(Broadcasts):
     packs_up_to = 1 << 18
     device = torch.device("cpu")
 
-    def _create(self, store: Any, rank: int, world_size: int) -> Any:
+    def _create(self, store: dist.Store, rank: int, world_size: int) -> Any:
         return dist.ProcessGroupGloo(store, rank, world_size, self._timeout)
 
-    def _start(self, buffer: torch.Tensor) -> list[Any]:
+    def _start(self, buffer: torch.Tensor) -> list[dist.Work]:
         # gloo's own broadcast needs a thread each, so that only two would be under way.
         if self._group.rank():
             return [self._group.recv([buffer], 0, 0)]
         return [self._group.send([buffer], rank, 0) for rank in range(1, self._group.size())]
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, work: dist.Work) -> None:
         work.wait(self._timeout)
 
 
@@ -116,7 +116,7 @@ def by_name(name: str) -> type[Broadcasts]:
     raise WeightTransferError(f"the engine uses {name}, and no device package here provides that")
 
 
-def host_store(address: str, timeout: float) -> tuple[Any, int]:
+def host_store(address: str, timeout: float) -> tuple[dist.Store, int]:
     """The store through which a group forms, and its port. It listens on this address only."""
     listener = control.listen(address, 0)
     port = listener.getsockname()[1]
@@ -132,5 +132,5 @@ def host_store(address: str, timeout: float) -> tuple[Any, int]:
     return store, port
 
 
-def join_store(address: str, port: int, timeout: float) -> Any:
+def join_store(address: str, port: int, timeout: float) -> dist.Store:
     return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)
