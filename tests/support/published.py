@@ -10,9 +10,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from patchkit._static.files.storage import cache_folder, written_atomically
-from patchkit._static.sources.client import Client
-from patchkit._static.sources.configuration import read_settings
-from patchkit._static.sources.index import links_at, local_path
 
 
 def wheel(project, version):
@@ -40,16 +37,22 @@ def source(project, version, path):
 
 def download(project, filename):
     """The first file whose name matches this glob."""
-    settings = read_settings()
-    client = Client(settings.certificate)
-    for page in [*(f"{index}/{project}/" for index in settings.indexes), *settings.find_links]:
-        for link in links_at(page, client):
-            if not fnmatch(link.filename, filename):
-                continue
-            if path := local_path(link.url):
-                return path.read_bytes()
-            with client.get(link.url) as response:
-                data = response.read()
-            assert link.sha256 in (None, hashlib.sha256(data).hexdigest()), f"{filename} is damaged"
-            return data
+    # Not at the top: importing unearth changes a class of httpx2, which vLLM's clients use.
+    from patchkit._static.sources import index
+    from patchkit._static.sources.client import Client
+    from patchkit._static.sources.configuration import read_settings
+
+    settings = read_settings().with_default(index.default_index())
+    with Client(settings) as client:
+        for page in settings.pages(project):
+            for link in index.links_at(page, client, print):
+                if not fnmatch(index.filename(link), filename):
+                    continue
+                if link.is_file:
+                    return link.file_path.read_bytes()
+                response = client.ask(link.url, {"Accept-Encoding": "identity"}, stream=True)
+                data = response.raw.read()
+                digest = [hashlib.sha256(data).hexdigest()]
+                assert (link.hash_option or {}).get("sha256", digest) == digest, "it is damaged"
+                return data
     raise LookupError(f"no configured index has {filename}")

@@ -1,95 +1,122 @@
-"""HTTP for package indexes: certificates, credentials, and errors that name their cause."""
+"""HTTP for package indexes: unearth's session set up as pip's, and errors that name their cause."""
 
 from __future__ import annotations
 
-import base64
-import netrc
-import os
 import ssl
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse
-from urllib.error import HTTPError, URLError
-from urllib.parse import unquote, urlsplit
-from urllib.request import HTTPSHandler, Request, build_opener
+from typing import Any
+from urllib.parse import urlsplit
+
+import truststore
+from requests import Response
+from requests.adapters import HTTPAdapter
+from requests.exceptions import InvalidHeader, ProxyError, SSLError
+from unearth.auth import MultiDomainBasicAuth
+
+# unearth's other client, on httpx, retries nothing and reaches trusted hosts past the proxy.
+from unearth.fetchers.legacy import PyPISession
+from unearth.utils import get_netrc_auth, split_auth_from_url
+from urllib3 import Retry
+from urllib3.exceptions import HTTPError
 
 from patchkit._errors import UsageError
+from patchkit._static.sources.configuration import IndexSettings, without_credentials
 
-_TIMEOUT_SECONDS = 60
-_PAUSES_SECONDS = (0.5, 2.0)
-_PASSING_TROUBLE = (429, 502, 503, 504)
-
-
-class NotFound(UsageError):
-    """The server has no such page."""
+_CONNECT_SECONDS, _READ_SECONDS = 15, 60
+_PASSING_TROUBLE = (429, 500, 502, 503, 504, 520, 527)
 
 
-def without_credentials(url: str) -> str:
-    parts = urlsplit(url)
-    return url.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+class ErrorStatus(UsageError):
+    """The server answered, and with an error."""
+
+    def __init__(self, url: str, response: Response) -> None:
+        super().__init__(f"{url} answered {response.status_code} {response.reason}")
+        self.status = response.status_code
 
 
-class Client:
-    def __init__(self, certificate: str | None) -> None:
-        self._certificate = certificate
-        self._context: ssl.SSLContext | None = None
-        self._credentials: dict[tuple[str, str], str] = {}
-
-    @contextmanager
-    def get(self, url: str, **headers: str) -> Iterator[HTTPResponse]:
-        shown = without_credentials(url)
+class Client(PyPISession):
+    def __init__(self, settings: IndexSettings) -> None:
+        self.settings = settings
         try:
-            with self._open(self._request(url, headers)) as response:
-                yield response
-        except HTTPError as error:
-            error.close()
-            kind = NotFound if error.code == 404 else UsageError
-            raise kind(f"{shown} answered {error.code} {error.reason}") from None
-        except (URLError, HTTPException, ConnectionError, TimeoutError, ssl.SSLError) as error:
-            raise UsageError(f"cannot reach {shown}: {getattr(error, 'reason', error)}") from None
+            super().__init__(
+                trusted_hosts=settings.trusted_hosts,
+                timeout=settings.timeout or (_CONNECT_SECONDS, _READ_SECONDS),
+            )
+        except ValueError as error:
+            raise UsageError(f"pip's trusted-host must be HOST or HOST:PORT: {error}") from None
+        del self.adapters["file://"]  # or a server could redirect to it
+        self.mount("https://", _SystemTrust())
+        for adapter in self.adapters.values():
+            assert isinstance(adapter, HTTPAdapter)
+            adapter.max_retries = Retry(
+                total=settings.retries,
+                status_forcelist=_PASSING_TROUBLE,
+                backoff_factor=0.25,
+                raise_on_status=False,
+            )
+        places = filter(_is_web_address, settings.indexes + settings.find_links)
+        self.auth = MultiDomainBasicAuth(prompting=False, index_urls=places)
+        self.headers["User-Agent"] = "patchkit"
+        self.cert = settings.client_certificate
+        self.trust_env = settings.proxy_variables and not settings.proxy
+        if settings.proxy:
+            self.proxies = {"http": settings.proxy, "https": settings.proxy}
 
-    def _open(self, request: Request) -> HTTPResponse:
-        opener = build_opener(HTTPSHandler(context=self._trust()))
-        pauses = list(_PAUSES_SECONDS)
-        while True:
-            try:
-                response: HTTPResponse = opener.open(request, timeout=_TIMEOUT_SECONDS)
-                return response
-            except HTTPError as error:
-                if error.code not in _PASSING_TROUBLE or not pauses:
-                    raise
-                error.close()
-                time.sleep(pauses.pop(0))
+    def ask(self, url: str, headers: dict[str, str], *, stream: bool = False) -> Response:
+        """A good answer to a GET, or else a UsageError that shows no credentials."""
+        shown = without_credentials(url)
+        if not _is_web_address(url):
+            raise UsageError(f"{shown} is neither a valid web address nor a folder")
+        # Given to the session instead, the certificate would lose to REQUESTS_CA_BUNDLE.
+        verify = self.settings.certificate or True
+        try:
+            response = self.get(_with_password(url), headers=headers, stream=stream, verify=verify)
+        except (HTTPError, OSError, ValueError) as error:
+            raise UsageError(f"cannot reach {shown}: {self._cause(error)}") from None
+        if not response.ok:
+            response.close()
+            raise ErrorStatus(shown, response)
+        return response
 
-    def _trust(self) -> ssl.SSLContext:
-        if self._context is None:
-            bundle = self._certificate
-            file, folder = (None, bundle) if os.path.isdir(bundle or "") else (bundle, None)
-            try:
-                self._context = ssl.create_default_context(cafile=file, capath=folder)
-            except OSError as error:
-                raise UsageError(f"cannot load the certificate {bundle}: {error}") from error
-        return self._context
+    def _cause(self, error: BaseException) -> str:
+        """The innermost error, since those around it only list pools and counts of retries."""
+        hint = ""
+        if isinstance(error, ProxyError):
+            hint = " (at the proxy)"
+        elif isinstance(error, SSLError):
+            given = filter(None, (self.settings.certificate, self.settings.client_certificate))
+            hint = f" (certificates: {', '.join(given) or 'those of the system'})"
+        elif isinstance(error, ValueError) and not isinstance(error, InvalidHeader):
+            # Its text may quote the address, password and all.
+            return "the address of a proxy or of a redirect is not valid, or not supported"
+        while inner := error.__cause__ or error.__context__:
+            error = inner
+        return without_credentials(str(error)) + hint
 
-    def _request(self, url: str, headers: dict[str, str]) -> Request:
+
+class _SystemTrust(HTTPAdapter):
+    """Trusts the system's certificates too, as pip does. requests alone knows only certifi's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def build_connection_pool_key_attributes(self, *args: Any, **kwargs: Any) -> Any:
+        host, pool = super().build_connection_pool_key_attributes(*args, **kwargs)
+        return host, {**pool, "ssl_context": self._context}
+
+
+def _is_web_address(url: str) -> bool:
+    try:
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https"):
-            raise UsageError(f"{without_credentials(url)} is neither a web address nor a folder")
-        stated, _, server = parts.netloc.rpartition("@")
-        origin = parts.scheme, server
-        if stated:
-            self._credentials[origin] = unquote(stated if ":" in stated else f"{stated}:")
-        request = Request(without_credentials(url), headers={"User-Agent": "patchkit", **headers})
-        # Credentials go to the server that they were given for, and follow no redirect.
-        if credentials := self._credentials.get(origin) or _from_netrc(parts.hostname or ""):
-            token = base64.b64encode(credentials.encode()).decode()
-            request.add_unredirected_header("Authorization", f"Basic {token}")
-        return request
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
-def _from_netrc(server: str) -> str | None:
-    with suppress(OSError, netrc.NetrcParseError):
-        if entry := netrc.netrc(os.environ.get("NETRC")).authenticators(server):
-            return f"{entry[0]}:{entry[2]}"
-    return None
+def _with_password(url: str) -> str:
+    """pip sends the token in ``https://TOKEN@host`` with an empty password; unearth would not."""
+    stated, _ = split_auth_from_url(url)
+    if stated and stated[1] is None and not get_netrc_auth(url):
+        user = urlsplit(url).username
+        return url.replace(f"//{user}@", f"//{user}:@", 1)
+    return url

@@ -4,37 +4,55 @@ from __future__ import annotations
 
 import configparser
 import importlib
+import math
 import os
 import re
-import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from packaging.utils import canonicalize_name
 
 from patchkit._env import env_flag
 from patchkit._errors import UsageError
 
-_INSTALLERS = (
-    ("uv", "pip"),
-    (sys.executable, "-m", "pip"),
-    (os.path.join(sys.base_prefix, "bin", "python3"), "-m", "pip"),
-    ("pip3",),
-    ("pip",),
-)
+DEFAULT_INDEX = ""
+"""Stands for the public index among ``indexes``, until `IndexSettings.with_default` names it."""
+
+# The second branch is for a password whose "/", "?" or "#" was not escaped.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/?#:@\[\s]*:(?!\d+/)\S*)@")
 
 
 class IndexSettings(NamedTuple):
     indexes: tuple[str, ...]
     find_links: tuple[str, ...]
     certificate: str | None
+    client_certificate: str | None
+    trusted_hosts: tuple[str, ...]
+    proxy: str | None
+    proxy_variables: bool
+    timeout: float | None
+    retries: int
+    resume_retries: int
+
+    def with_default(self, index: str) -> IndexSettings:
+        return self._replace(indexes=tuple(dict.fromkeys(x or index for x in self.indexes)))
+
+    def pages(self, project: str) -> list[str]:
+        name = canonicalize_name(project)
+        return [*(f"{index}/{name}/" for index in self.indexes), *self.find_links]
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
 
 
 def read_settings() -> IndexSettings:
     """The environment wins over files, and pip over uv; their extra indexes add up."""
     pip_variables = {
-        name[4:].lower().replace("_", "-"): value
+        _pip_key(name[4:]): value
         for name, value in os.environ.items()
         if name.startswith("PIP_") and value
     }
@@ -57,27 +75,36 @@ def read_settings() -> IndexSettings:
         *uv.get("extra-index-url", []),
     ]
     offline = env_flag("no-index", environ=pip) or uv.get("no-index")
-    indexes = (
-        [] if offline else [next(filter(None, defaults), None) or _installers_index(), *extras]
-    )
+    indexes = [] if offline else [next(filter(None, defaults), DEFAULT_INDEX), *extras]
     links = [*pip.get("find-links", "").split(), *_uv_list("UV_FIND_LINKS")]
     return IndexSettings(
-        tuple(dict.fromkeys(_unnamed(index).rstrip("/") for index in indexes)),
-        tuple(dict.fromkeys([*links, *uv.get("find-links", [])])),
-        pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE"),
+        indexes=tuple(dict.fromkeys(_unnamed(index).rstrip("/") for index in indexes)),
+        find_links=tuple(dict.fromkeys([*links, *uv.get("find-links", [])])),
+        certificate=_path(pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE")),
+        client_certificate=_path(pip.get("client-cert")),
+        trusted_hosts=tuple(pip.get("trusted-host", "").split()),
+        proxy=pip.get("proxy"),
+        proxy_variables=not env_flag("no-proxy-env", environ=pip),
+        timeout=_number(pip, "timeout", 0) or None,
+        retries=int(_number(pip, "retries", 5)),
+        resume_retries=int(_number(pip, "resume-retries", 5)),
     )
 
 
-@cache
-def _installers_index() -> str:
-    """The index that pip or uv uses when none is configured. Only their help tells it."""
-    for installer in _INSTALLERS:
-        with suppress(OSError):
-            command = [*installer, "install", "--help"]
-            usage = subprocess.run(command, capture_output=True, text=True).stdout
-            if found := re.search(r"--index-url.*?default:?\s+<?(https?://[^\s>)]+)", usage, re.S):
-                return found[1]
-    raise UsageError("no package index is configured, and no pip or uv is here; set PIP_INDEX_URL")
+def _pip_key(name: str) -> str:
+    key = name.lower().replace("_", "-").removeprefix("--")
+    return {"default-timeout": "timeout", "pypi-url": "index-url"}.get(key, key)
+
+
+def _path(text: str | None) -> str | None:
+    return os.path.expanduser(text) if text else None
+
+
+def _number(pip: dict[str, str], key: str, default: float) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(pip.get(key) or default)) < math.inf:
+            return number
+    raise UsageError(f"pip's setting {key} must be a number that is not negative: {pip[key]!r}")
 
 
 def _uv_list(variable: str) -> list[str]:
@@ -94,7 +121,12 @@ def _config_folders() -> list[Path]:
     """From the weakest to the strongest."""
     system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    others = [os.path.expanduser("~/Library/Application Support"), os.environ.get("APPDATA")]
+    others = [
+        "/Library/Application Support",
+        os.environ.get("PROGRAMDATA"),
+        os.path.expanduser("~/Library/Application Support"),
+        os.environ.get("APPDATA"),
+    ]
     return [Path(folder) for folder in (*system, "/etc", *others, user) if folder]
 
 
@@ -105,14 +137,16 @@ def _pip_files() -> dict[str, str]:
     name = "pip.ini" if os.name == "nt" else "pip.conf"
     *system, user = (folder / "pip" / name for folder in _config_folders())
     legacy = Path(os.path.expanduser("~/.pip"), name)
-    files = [*system, Path("/etc", name), legacy, user, Path(sys.prefix, name), chosen]
+    own = [] if chosen and os.path.exists(chosen) else [legacy, user]
+    files = [*system, Path("/etc", name), *own, Path(sys.prefix, name), chosen]
     parser = configparser.RawConfigParser()
     try:
         parser.read(filter(None, files), encoding="utf-8-sig")
     except (configparser.Error, UnicodeDecodeError) as error:
-        raise UsageError(f"cannot read pip's configuration: {error}") from error
+        cause = without_credentials(str(error))
+        raise UsageError(f"cannot read pip's configuration: {cause}") from None
     sections = filter(parser.has_section, ("global", "install", "download"))
-    return {key.replace("_", "-"): value for s in sections for key, value in parser.items(s)}
+    return {_pip_key(key): value for s in sections for key, value in parser.items(s)}
 
 
 def _uv_files() -> dict[str, Any]:
@@ -139,6 +173,31 @@ def _uv_file(file: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read uv's configuration in {file}: {error}") from error
-    if file.name == "pyproject.toml":
-        table = table.get("tool", {}).get("uv", {})
-    return {**table, **table.get("pip", {})}
+    try:
+        if file.name == "pyproject.toml":
+            table = table.get("tool", {}).get("uv", {})
+        settings = {**table, **table.get("pip", {})}
+    except (AttributeError, TypeError):
+        raise UsageError(f"cannot read uv's configuration in {file}: it is no table") from None
+    for key, (shape, fits) in _UV_SHAPES.items():
+        if key in settings and not fits(settings[key]):
+            raise UsageError(f"cannot read uv's configuration in {file}: {key} must be {shape}")
+    return settings
+
+
+def _are_strings(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _are_indexes(value: object) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(item, dict) and isinstance(item.get("url", ""), str) for item in value
+    )
+
+
+_UV_SHAPES: dict[str, tuple[str, Callable[[object], bool]]] = {
+    "index": ("a list of tables with a url, each in double brackets", _are_indexes),
+    "index-url": ("a string", lambda value: isinstance(value, str)),
+    "extra-index-url": ("a list of strings", _are_strings),
+    "find-links": ("a list of strings", _are_strings),
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,55 +13,53 @@ from packaging.version import InvalidVersion, Version
 
 from patchkit._errors import UsageError
 from patchkit._static.files.storage import cache_folder, written_atomically
-from patchkit._static.sources.archives import open_archive
-from patchkit._static.sources.client import Client, without_credentials
-from patchkit._static.sources.configuration import IndexSettings, read_settings
-from patchkit._static.sources.download import remote_archive
-from patchkit._static.sources.index import Link, links_at, local_path, wheels_by_version
+from patchkit._static.sources.archives import Archive, open_archive
+from patchkit._static.sources.configuration import (
+    DEFAULT_INDEX,
+    IndexSettings,
+    read_settings,
+    without_credentials,
+)
 from patchkit._static.sources.release import Release, Say
 
 
 def index_releases(host: str, wanted: SpecifierSet, say: Say) -> list[Release]:
     """Every release that matches. A pinned one that is cached needs no network."""
-    settings = read_settings()
-    folder = _folder(host, settings)
-    pinned = _pinned(wanted)
+    settings, pinned = read_settings(), _pinned(wanted)
+    folder = _folder(host, settings.with_default(_noted_default()))
     if pinned is not None and _is_cached(folder, pinned):
         return [_release(host, pinned, folder)]
-    client = Client(settings.certificate)
-    releases = []
-    chosen = _choose(host, wanted, settings, client)
-    for count, (version, link) in enumerate(sorted(chosen.items()), start=1):
-        if not _is_cached(folder, version):
-            say(f"fetching {host} {version} ({count} of {len(chosen)})")
-            _store(link, _file(folder, version), client, say)
-        releases.append(_release(host, version, folder))
-    return releases
+
+    # unearth is slow to import, and changes a class of httpx2, which a host may use.
+    from patchkit._static.sources.client import Client
+    from patchkit._static.sources.download import wheel_archive
+    from patchkit._static.sources.index import choose_wheels, default_index
+
+    if DEFAULT_INDEX in settings.indexes:
+        settings = settings.with_default(_note_default(default_index()))
+        folder = _folder(host, settings)
+        if pinned is not None and _is_cached(folder, pinned):
+            return [_release(host, pinned, folder)]
+    with Client(settings) as client:
+        chosen = choose_wheels(host, wanted, pinned, client, say)
+        for count, (version, link) in enumerate(sorted(chosen.items()), start=1):
+            if not _is_cached(folder, version):
+                say(f"fetching {host} {version} ({count} of {len(chosen)})")
+                _store(wheel_archive(link, client, say), _file(folder, version))
+    return [_release(host, version, folder) for version in sorted(chosen)]
 
 
-def _choose(
-    host: str, wanted: SpecifierSet, settings: IndexSettings, client: Client
-) -> dict[Version, Link]:
-    pages = [f"{index}/{canonicalize_name(host)}/" for index in settings.indexes]
-    pages += settings.find_links
-    links, errors = [], []
-    for page in pages:
-        try:
-            links += links_at(page, client)
-        except UsageError as error:
-            errors.append(str(error))
-    wheels, pinned = wheels_by_version(links, host), _pinned(wanted)
-    offered = [version for version, link in wheels.items() if pinned or not link.yanked]
-    matches = [pinned] if pinned in offered else list(wanted.filter(offered))
-    # With an index missing, a range would quietly cover fewer releases.
-    if errors and not (pinned and matches):
-        raise UsageError(f"cannot resolve {host}{wanted}: {'; '.join(errors)}")
-    if not matches:
-        newest = ", ".join(map(str, sorted(wheels)[-5:]))
-        places = ", ".join(map(without_credentials, pages)) or "any index (none is configured)"
-        hint = f"; the newest are {newest}" if newest else ""
-        raise UsageError(f"no wheel matches {host}{wanted} in {places}{hint}")
-    return {version: wheels[version] for version in matches if version}
+def _noted_default() -> str:
+    """The public index's address, which names a cache folder and which only unearth knows."""
+    with suppress(OSError, ValueError):
+        return (cache_folder() / "default-index").read_text("utf-8")
+    return DEFAULT_INDEX
+
+
+def _note_default(index: str) -> str:
+    with suppress(OSError), written_atomically(cache_folder() / "default-index") as file:
+        file.write(index.encode())
+    return index
 
 
 def _pinned(wanted: SpecifierSet) -> Version | None:
@@ -71,15 +69,13 @@ def _pinned(wanted: SpecifierSet) -> Version | None:
     return None
 
 
-def _store(link: Link, file: Path, client: Client, say: Say) -> None:
-    path = local_path(link.url)
-    source = open_archive(path, str(path)) if path else remote_archive(link, client, say)
+def _store(source: AbstractContextManager[Archive], file: Path) -> None:
     try:
         with source as archive, written_atomically(file) as out:
             archive.write_source(out)
     except OSError as error:
         raise UsageError(
-            f"cannot store {link.filename} in {file.parent}: {error.strerror}; "
+            f"cannot store {file.name} in {file.parent}: {error.strerror}; "
             "PATCHKIT_CACHE_DIR chooses another place"
         ) from error
 

@@ -1,9 +1,13 @@
 import base64
+import hashlib
 import os
 import random
+import subprocess
+import sys
 import zipfile
 
 import pytest
+from pip._internal.models.index import PyPI
 
 from patchkit import Replace
 from patchkit._static.sources.configuration import read_settings
@@ -121,7 +125,8 @@ def test_compiled_parts_are_skipped_where_the_server_allows(gate, index, ranges)
     assert (index.sent < len(blob) / 10) == ranges
 
 
-def test_a_cached_release_needs_no_network_and_a_range_says_that_it_does(gate, index):
+def test_a_cached_release_needs_no_network_and_a_range_says_that_it_does(gate, index, monkeypatch):
+    monkeypatch.setenv("PIP_RETRIES", "0")
     index.add("1.0", MOD)
     gate.check("toy==1.0")
     index.close()
@@ -153,7 +158,7 @@ def test_an_interrupted_download_leaves_no_cache(gate, index, cache, ranges):
 def test_a_whole_download_must_match_its_digest(gate, index):
     index.ranges = False
     index.digests[index.add("1.0", MOD)] = "0" * 64
-    assert_refused(gate.check("toy==1.0"), "SHA-256")
+    assert_refused(gate.check("toy==1.0"), "its sha256 digest is not")
 
 
 def test_credentials_are_sent_and_never_shown(gate, index, monkeypatch):
@@ -183,3 +188,61 @@ def test_a_folder_of_links(gate, monkeypatch, tmp_path):
     write_files(tmp_path, {"links/toy-1.0-py3-none-any.whl": wheel})
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path / "links"))
     assert versions(gate.check("toy")) == ["1.0"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[tool.uv.index]\nurl = 'a'", "index must be a list of tables"),
+        ("[[tool.uv.index]]\nurl = 1", "index must be a list of tables"),
+        ("[tool.uv.pip]\nindex-url = ['a']", "index-url must be a string"),
+        ("[tool.uv]\nextra-index-url = 'a'", "extra-index-url must be a list"),
+        ("[tool.uv]\nfind-links = 'a'", "find-links must be a list"),
+        ("[tool]\nuv = 1", "it is no table"),
+    ],
+)
+def test_a_mistake_in_uvs_file_is_named(gate, monkeypatch, tmp_path, text, cause):
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.chdir(write_files(tmp_path, {"pyproject.toml": text}))
+    assert_refused(gate.check("toy==1.0"), f"{tmp_path / 'pyproject.toml'}: {cause}")
+
+
+# It stops at the first process or connection, and prints which libraries for HTTP were loaded.
+WATCHED_CHECK = """
+import os, sys
+
+def watch(event, arguments):
+    if event in ("subprocess.Popen", "os.posix_spawn", "socket.getaddrinfo", "socket.connect"):
+        print(event, arguments, file=sys.stderr, flush=True)
+        os._exit(9)
+
+sys.addaudithook(watch)
+from patchkit._cli import main
+
+status = main(["check", "--set", "watched:PATCHES", "--against", "toy==1.0"])
+print("loaded:", *sorted({"unearth", "requests", "httpx2"} & set(sys.modules)))
+sys.exit(status)
+"""
+WATCHED_SET = """
+from patchkit import Patch, PatchSet, Replace
+patch = Patch(id="p", target="toy.mod:X", change=Replace(2), why="A test.")
+PATCHES = PatchSet(name="demo", host="toy", patches=[patch])
+"""
+
+
+@pytest.mark.parametrize("configured", [True, False])
+def test_a_cached_release_costs_no_process_and_no_request(cache, monkeypatch, tmp_path, configured):
+    monkeypatch.delenv("PIP_NO_INDEX")
+    address = PyPI.simple_url
+    if configured:
+        address = "http://127.0.0.1:1/simple"
+        monkeypatch.setenv("PIP_INDEX_URL", "http://me:secret@127.0.0.1:1/simple/")
+    # Where 0.1.0 stored it, which asked pip for the default address.
+    stored = f"releases/{hashlib.sha256(address.encode()).hexdigest()[:12]}/toy/1.0.zip"
+    write_files(cache, {stored: wheel_bytes(host_files("1.0", MOD))})
+    write_files(tmp_path, {"watched.py": WATCHED_SET})
+    for _ in range(1 if configured else 2):  # the first run learns the default address
+        command = [sys.executable, "-c", WATCHED_CHECK]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+    assert run.stdout.endswith("\nloaded:\n")
