@@ -16,6 +16,8 @@ MODULES = {
     "patchkit": "[Writing a patch](writing-a-patch.md) and [Lifecycle](lifecycle.md)",
     "patchkit.testing": "[Testing patches](testing.md)",
     "vllm_fl": "[Running vLLM](running.md)",
+    "vllm_fl.device": "[Adding a device](adding-a-device.md)",
+    "vllm_fl.ops": "[Adding an operator](adding-an-operator.md)",
     "vllm_fl.weight_transfer": "[Weight transfer](weight-transfer.md)",
 }
 HEAD = """# API reference

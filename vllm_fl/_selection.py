@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from patchkit import env_list, get_logger
-from vllm_fl import _machine, _vendors, settings
+from vllm_fl import _machine, _predecessor, _vendors, settings
 from vllm_fl.device import Vendor
 
 _REFUSED_CLASS = "vllm_fl.platforms.refused.RefusedPlatform"
@@ -75,9 +76,19 @@ def decide() -> Selection:
 
 def _announce(selection: Selection) -> None:
     log = get_logger("vllm_fl")
+    # Each process that vLLM starts comes here again, with the same environment.
+    is_first = multiprocessing.current_process().name == "MainProcess"
     if selection.vendor is None and not selection.refused:
-        say = log.warning if _requested() not in ("auto", "off") else log.debug
-        say(f"vllm-fl stands aside and patches nothing: {selection.reason}")
+        message = f"vllm-fl stands aside and patches nothing: {selection.reason}"
+        if is_first and _requested() != "off" and (names := _predecessor.kernel_requests()):
+            log.warning(f"{message}. Until then, nothing reads {' or '.join(names)}")
+        else:
+            (log.debug if _requested() in ("auto", "off") else log.warning)(message)
+    elif is_first:
+        for sentence in _predecessor.unread_variables():
+            log.warning(sentence)
+    if is_first and (found := _predecessor.collision()):
+        log.warning(f"{found.problem}: {found.remedy}")
     if selection.second_best:
         log.warning(f"vllm-fl runs on {selection.device}: {selection.reason}")
 

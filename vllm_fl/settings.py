@@ -15,12 +15,34 @@ TRIAL = "VLLM_FL_TRIAL"
 USE_FLAGGEMS = "USE_FLAGGEMS"
 ALLOW = "VLLM_FL_FLAGOS_WHITELIST"
 DENY = "VLLM_FL_FLAGOS_BLACKLIST"
+DENY_MORE = "VLLM_FL_FLAGOS_BLACKLIST_APPEND"
+PREFER_ENABLED = "VLLM_FL_PREFER_ENABLED"
+ALLOW_VENDORS = "VLLM_FL_ALLOW_VENDORS"
+DENY_VENDORS = "VLLM_FL_DENY_VENDORS"
+CONFIG = "VLLM_FL_CONFIG"
+OP_CONFIG = "VLLM_FL_OP_CONFIG"
 RECORD = "FLAGGEMS_ENABLE_OPLIST_PATH"
 TRANSFER_TIMEOUT = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
 TRANSFER_IGNORE = "VLLM_FL_WEIGHT_TRANSFER_IGNORE"
 
 READ = tuple(value for name, value in dict(vars()).items() if name.isupper())
 """All of the above. vLLM is told of them, Ray forwards them, and ``doctor`` shows them."""
+
+_PER_LAYER = f"{PER_OP} chooses each operator's kernel, as in rms_norm=vendor|reference"
+UNREAD = {
+    "VLLM_FL_OOT_ENABLED": f"{PREFER}=reference gives plain torch, and {PLATFORM}=off stock vLLM",
+    "VLLM_FL_OOT_WHITELIST": _PER_LAYER,
+    "VLLM_FL_OOT_BLACKLIST": _PER_LAYER,
+    "VLLM_FL_PLUGIN_MODULES": "a vendor's kernels come through the entry point vllm_fl.devices",
+    "VLLM_FL_LOG_LEVEL": "set PATCHKIT_LOG_LEVEL",
+    "VLLM_FL_DISPATCH_DEBUG": "`vllm-fl ops --last` says which kernels an engine chose, and why",
+    "VLLM_FL_HOPPER_LONG_CONTEXT_OPT": (
+        f"beside vLLM's kernels, attention is vLLM's own; {DENY}=mm keeps torch's product"
+    ),
+    "FLAGCX_PATH": "collectives use the device's own library, NCCL or HCCL, with no setting",
+    "FLAGOS_DEVICE_CONTROL_ENV_VAR": "set the device's own variable, such as CUDA_VISIBLE_DEVICES",
+}
+"""vllm-plugin-FL's other variables, and what to use in place of each."""
 
 
 class Default(NamedTuple):

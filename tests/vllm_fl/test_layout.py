@@ -114,11 +114,11 @@ def test_each_variable_is_written_once_and_documented():
     trees = [*OURS.values(), *modules("patches").values()]
     nodes = (node for tree in trees for node in ast.walk(tree))
     written = Counter(node.value for node in nodes if isinstance(node, ast.Constant))
-    names = [*settings.READ, *(default.name for default in settings.DEFAULTS)]
+    names = [*settings.READ, *settings.UNREAD, *(default.name for default in settings.DEFAULTS)]
     assert {name: written[name] for name in names} == dict.fromkeys(names, 1)
     strays = {text for text in written if re.fullmatch(r"VLLM_FL_\w+", str(text))}
     assert strays <= set(names)
-    manual = (ROOT / "docs" / "environment.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("environment.md", "switching.md"))
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -35,7 +35,10 @@ class WorkerOperators:
         # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace,
         # so there we step in for the compiled layers and the experts only when asked to.
         ours = (op for op, operator in OPERATORS.items() if not operator.for_layer)
-        asked = {op for op in ours if (order := policy.order(op)) and order[0][0] != "vendor"}
+        firsts = {op: pinned[0][:1] for op in ours if (pinned := policy.order(op))}
+        asked = {op for op, first in firsts.items() if first != ("vendor",)}
+        if policy.vendor_refusal:
+            asked = set(OPERATORS)
         native = _selection.current().keeps_vllm_kernels
         if batch_invariant():
             self._keep_invariant_kernels(device)

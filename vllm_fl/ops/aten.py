@@ -14,7 +14,7 @@ from vllm_fl.ops.backends import flagos
 from vllm_fl.ops.kernel import UnavailableError
 from vllm_fl.ops.manager import OpManager
 from vllm_fl.ops.policy import OPERATOR_NAMES, report_unknown
-from vllm_fl.settings import ALLOW, DENY, RECORD
+from vllm_fl.settings import ALLOW, DENY, RECORD, STRICT
 
 # vllm-plugin-FL reproduced these on NVIDIA (its dispatch/config/nvidia.yaml), some only under load
 # or in dtypes that no trial has. Where other functions run the same code, they are listed too.
@@ -50,7 +50,7 @@ def override_torch(
         return None
     known = set(gems.FULL_CONFIG_BY_FUNC)
     report_unknown(ALLOW, policy.allow, known | OPERATOR_NAMES)
-    report_unknown(DENY, policy.deny, known | OPERATOR_NAMES)
+    report_unknown(policy.origin(DENY), policy.deny, known | OPERATOR_NAMES)
     recording = _recording() if record else {}
     wanted = known.intersection(policy.allow or (COMMON if policy.trial else known))
     sound = _sound(manager, sorted(wanted.difference(policy.deny)), dtype)
@@ -75,7 +75,7 @@ def _sound(manager: OpManager, names: list[str], dtype: torch.dtype) -> list[str
     for name, problem in problems.items():
         message = f"torch keeps its own {name}, since FlagGems' {problem}"
         if policy.strict and policy.allow:
-            raise SetupError(f"{message}, and VLLM_FL_STRICT is on.")
+            raise SetupError(f"{message}, and {policy.origin(STRICT)} is on.")
         (warning_once if policy.allow else info_once)(message)
     return [name for name in names if name not in problems]
 

@@ -18,6 +18,7 @@ from vllm_fl.ops.operators import OPERATORS
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.store import VerdictStore
 from vllm_fl.ops.trial import Trial, Verdict
+from vllm_fl.settings import PER_OP, STRICT
 
 if TYPE_CHECKING:
     from vllm_fl.device import Device
@@ -139,8 +140,8 @@ class OpManager:
             notes[backend] = verdict.problem or _describe(verdict)
 
         if not passed:
-            causes = "; ".join(f"{name}: {notes[name]}" for name in order)
-            self.complain(f"no back end in VLLM_FL_PER_OP can run {spec} ({causes})")
+            causes = "; ".join(f"{name}: {notes[name]}" for name in order) or "none is for here"
+            self.complain(f"no back end in {self.policy.origin(PER_OP)} can run {spec} ({causes})")
             backend, reason = "reference", "the last resort"
         elif len(passed) > 1:
             backend = min(passed, key=lambda name: _cost(passed[name]))
@@ -178,6 +179,8 @@ class OpManager:
         return max(trials, key=_cost)
 
     def _refusal(self, spec: Spec, backend: str) -> str | None:
+        if backend == "vendor" and self.policy.vendor_refusal:
+            return self.policy.vendor_refusal
         if backend == "flagos":
             if refusal := self.policy.flagos_refusal(spec.op):
                 return refusal
@@ -203,7 +206,7 @@ class OpManager:
 
     def complain(self, message: str) -> None:
         if self.policy.strict:
-            raise SetupError(f"{message}, and VLLM_FL_STRICT is on.")
+            raise SetupError(f"{message}, and {self.policy.origin(STRICT)} is on.")
         warning_once(message)
 
 

@@ -123,7 +123,12 @@ def test_a_kernel_that_fails_or_lags_on_another_rank_is_not_used_here(theirs):
         (dict(VLLM_FL_PREFER="vendor"), "rms_norm", "vendor"),
         (dict(VLLM_FL_PREFER=" Reference "), "rms_norm", "reference"),
         (dict(VLLM_FL_PREFER="flagos"), "rms_norm", "vendor"),
-        (dict(VLLM_FL_PER_OP="rms_norm=flaggems|vendor:cuda;x=reference"), "rms_norm", "vendor"),
+        (dict(VLLM_FL_PER_OP="rms_norm=flaggems|vendor:cpu;x=reference"), "rms_norm", "vendor"),
+        (dict(VLLM_FL_PER_OP="rms_norm=vendor:cuda"), "rms_norm", "reference"),
+        (dict(VLLM_FL_PREFER="vendor", VLLM_FL_DENY_VENDORS="cuda,cpu"), "rms_norm", "reference"),
+        (dict(VLLM_FL_PREFER="vendor", VLLM_FL_DENY_VENDORS="cuda"), "rms_norm", "vendor"),
+        (dict(VLLM_FL_PREFER="vendor", VLLM_FL_ALLOW_VENDORS="cuda"), "rms_norm", "reference"),
+        (dict(VLLM_FL_PREFER="vendor", VLLM_FL_ALLOW_VENDORS="CPU"), "rms_norm", "vendor"),
         (dict(VLLM_FL_PER_OP="rms_norm=vendor"), "fused_add_rms_norm", "vendor"),
         (
             dict(VLLM_FL_PER_OP="rms_norm=reference", VLLM_FL_PREFER="vendor"),
@@ -177,7 +182,7 @@ def test_every_operation_traces_whole_under_torch_compile(op):
 def test_the_command_says_what_and_why(capsys):
     assert cli.main(["ops", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [choice["op"] for choice in report["operators"]] == list(SPECS)
+    assert [choice["op"] for choice in report["operators"]] == [*SPECS, "attention", "linear"]
     assert cli.main(["ops"]) == 0
     assert "rms_norm(" in (text := capsys.readouterr().out)
     assert "flagos     its Triton kernels do not run on cpu" in text

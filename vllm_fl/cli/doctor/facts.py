@@ -17,7 +17,8 @@ from vllm_fl.device import Facts
 _PACKAGES = ("vllm-fl", "vllm", "torch", "triton", "flag_gems", "transformers")
 # Named one by one, so that no key or token reaches a bug report.
 _PREFIXES = ("VLLM_FL_", "PATCHKIT_")
-_VARIABLES = (*settings.READ, "VLLM_PLUGINS", "VLLM_TARGET_DEVICE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+_OTHERS = ("VLLM_PLUGINS", "VLLM_TARGET_DEVICE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+_VARIABLES = (*settings.READ, *settings.UNREAD, *_OTHERS)
 _PATIENCE = 300
 
 

@@ -7,14 +7,14 @@ from importlib.metadata import requires
 
 from packaging.requirements import Requirement
 
-from vllm_fl import _vendors, settings
+from vllm_fl import _predecessor, _vendors, settings
 from vllm_fl._machine import parse_version
 from vllm_fl.compat import release
 from vllm_fl.device import Facts, Finding
 
 
 def find(facts: Facts) -> list[Finding]:
-    checks = (_missing, _devices, _versions, _platforms)
+    checks = (_missing, _devices, _versions, _platforms, _switching)
     findings = [finding for check in checks for finding in check(facts)]
     explained = any(finding.kind != "broken-device" for finding in findings)
     if facts.stage is not None and not explained:
@@ -73,3 +73,8 @@ def _platforms(facts: Facts) -> Iterator[Finding]:
         )
     if facts.refused:
         yield Finding("refused", facts.reason, "correct or unset VLLM_FL_PLATFORM")
+
+
+def _switching(facts: Facts) -> Iterator[Finding]:
+    if collision := _predecessor.collision():
+        yield collision

@@ -1,0 +1,56 @@
+"""What someone who comes from vllm-plugin-FL must be told. It imports neither vLLM nor torch."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from patchkit import env_flag, env_list
+from vllm_fl import _machine, settings
+from vllm_fl.device import Finding
+
+_DISTRIBUTION = "vllm-plugin-fl"
+_OUR_PREFIX = "VLLM_FL_"
+
+
+def unread_variables() -> Iterator[str]:
+    """A sentence for each variable that is set for a plugin called ``fl``, and that we ignore."""
+    for name in sorted(filter(env_list, os.environ)):
+        if remedy := settings.UNREAD.get(name):
+            yield f"vllm-fl does not read {name}: {remedy}"
+        elif name.startswith(_OUR_PREFIX) and name not in settings.READ:
+            nearest = difflib.get_close_matches(name, settings.READ, n=1, cutoff=0.85)
+            remedy = f"did you mean {nearest[0]}?" if nearest else "docs/environment.md lists ours"
+            yield f"vllm-fl does not read {name}: {remedy}"
+
+
+def kernel_requests() -> list[str]:
+    """The variables that ask for FlagGems or choose kernels, which needs our platform."""
+    names = (settings.PREFER, settings.PER_OP, settings.CONFIG, settings.OP_CONFIG)
+    lists = (settings.ALLOW, settings.DENY, settings.DENY_MORE)
+    switch = [settings.USE_FLAGGEMS] if env_flag(settings.USE_FLAGGEMS) else []
+    return [*switch, *filter(env_list, (*names, *lists))]
+
+
+def collision() -> Finding | None:
+    """Both install the package ``vllm_fl``, and each overwrites files of the other."""
+    plugins = _machine.entry_points("vllm.platform_plugins")
+    owners = [entry.dist.name for entry in plugins if entry.module == __package__ and entry.dist]
+    shadow = Path(__file__).with_name("worker")
+    if _DISTRIBUTION in map(canonicalize_name, owners):
+        return Finding(
+            "both-installed",
+            "vllm-plugin-FL is installed too, and it owns the same package vllm_fl",
+            f"pip uninstall {_DISTRIBUTION} vllm-fl, then install vllm-fl again",
+        )
+    if (shadow / "__init__.py").exists():
+        return Finding(
+            "both-installed",
+            f"{shadow} is left from vllm-plugin-FL, and hides our worker.py",
+            f"pip uninstall vllm-fl, delete {shadow.parent}, then install vllm-fl again",
+        )
+    return None
