@@ -118,7 +118,9 @@ def test_each_variable_is_written_once_and_documented():
     assert {name: written[name] for name in names} == dict.fromkeys(names, 1)
     strays = {text for text in written if re.fullmatch(r"VLLM_FL_\w+", str(text))}
     assert strays <= set(names)
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("environment.md", "switching.md"))
+    manual = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("environment.md", "switching.md")
+    )
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -107,7 +107,10 @@ def test_what_is_not_read_gets_one_warning(read, capfd, config, words):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        (dict(VLLM_FL_CONFIG="/absent.yaml"), "VLLM_FL_CONFIG=/absent.yaml cannot be read.*No such"),
+        (
+            dict(VLLM_FL_CONFIG="/absent.yaml"),
+            "VLLM_FL_CONFIG=/absent.yaml cannot be read.*No such",
+        ),
         (dict(config="prefer: [vendor"), "cannot be read.*line 1"),
         (dict(config="- vendor"), "must hold a mapping"),
         (dict(config="prefer: fast"), "prefer in VLLM_FL_CONFIG names 'fast'"),
