@@ -1,6 +1,7 @@
 """Failures for which vLLM alone would not name the cause."""
 
 from patchkit import Patch, Ref, Wrap
+from vllm_fl.compat.release import FIRST_UNKNOWN
 from vllm_fl.guards import active
 
 PATCHES = [
@@ -8,7 +9,7 @@ PATCHES = [
         id="errors.unknown-release",
         target="vllm.v1.engine.core:EngineCore.__init__",
         change=Wrap(Ref("vllm_fl.compat.release:start_unknown")),
-        versions=">=0.36",
+        versions=f">={FIRST_UNKNOWN}",
         guard=active,
         why="Where a release that we do not know fails to start, the error names those that we do.",
         remove_when="Never; its range starts after the newest supported release.",

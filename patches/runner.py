@@ -32,6 +32,12 @@ PATCHES = [
         versions=">=0.19,<0.34",
         phase="worker",
         guard=off_cuda,
+        uses=[
+            (
+                "vllm.v1.worker.block_table:_compute_slot_mapping_kernel",
+                "vllm.v1.worker.block_table:ComputeSlotMappingKernel.kernel",
+            )
+        ],
         required=True,
         why="Maps tokens to cache slots in torch instead of a Triton kernel.",
         remove_when=_FIRST_RUNNER_GOES,
@@ -54,6 +60,7 @@ PATCHES = [
         versions=">=0.20,<0.22",
         phase="worker",
         guard=off_cuda,
+        uses=["vllm.v1.worker.gpu.sample.logprob:_topk_log_softmax_kernel"],
         aliases=False,
         why="A request with logprob_token_ids would launch a Triton kernel, and end the engine.",
         remove_when="vLLM 0.21 is no longer supported.",

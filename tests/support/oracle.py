@@ -1,7 +1,7 @@
 """Runs each twin beside vLLM's own kernel, under Triton's interpreter.
 
 A script, because the interpreter must be chosen before Triton is imported. It prints, for each
-kernel, how many launches wrote something; a disagreement raises.
+twin, how many launches wrote something; a disagreement raises.
 """
 
 import collections
@@ -10,15 +10,20 @@ import pkgutil
 import sys
 import tempfile
 import types
+from functools import partial
 
 import torch
 from vllm import SamplingParams
 
 from support import engines, models
-from vllm_fl.triton_fallbacks import block_tables, registry
+from vllm_fl.triton_fallbacks import block_tables
+from vllm_fl.triton_fallbacks.launch import Twin
+from vllm_fl_patches import PATCHES
 
 VOCAB = 1100  # more than one block of the sampling kernels, and no multiple of 32
 effective = collections.Counter()
+launched = set()
+pairs = []
 
 
 def mapped(function, value):
@@ -46,23 +51,41 @@ def pointers(value):
 
 
 class Both:
-    def __init__(self, name, twin):
-        self.name, self.twin, self.kernel = name, twin, pkgutil.resolve_name(name)
+    """Made before the patch lands, while its target is still the kernel."""
 
-    def __getitem__(self, grid):
-        return lambda *args, **kwargs: self.launch(grid, args, kwargs)
+    def __init__(self, patch):
+        self.name, self.target = patch.id, patch.target
+        self.kernel = pkgutil.resolve_name(self.target)
 
-    def launch(self, grid, args, kwargs):
+    @property
+    def twin(self):
+        return pkgutil.resolve_name(self.target)
+
+    def launch(self, grid, *args, **kwargs):
         before, ours = mapped(clone, args), mapped(clone, args)
-        self.twin[grid](*ours, **kwargs)
+        self.twin._launch(grid, *ours, **kwargs)
         # Meta tensors have no values, so a twin that reads one back raises here.
-        self.twin[grid](*mapped(lambda t: t.to("meta"), args), **kwargs)
+        self.twin._launch(grid, *mapped(lambda t: t.to("meta"), args), **kwargs)
         self.kernel[grid](*map(pointers, args), **kwargs)
         torch.testing.assert_close(
             tensors(ours), tensors(args), equal_nan=True, msg=lambda m: f"{self.name}: {m}"
         )
-        pairs = zip(tensors(before), tensors(args), strict=True)
-        effective[self.name] += any(not torch.equal(a, b) for a, b in pairs)
+        states = zip(tensors(before), tensors(args), strict=True)
+        effective[self.name] += any(not torch.equal(a, b) for a, b in states)
+
+
+def pair_of(twin):
+    (pair,) = (pair for pair in pairs if pair.twin is twin)
+    return pair
+
+
+def run_both(twin, grid):
+    return partial(pair_of(twin).launch, grid)
+
+
+def note_only(twin, grid):
+    launched.add(pair_of(twin).name)
+    return partial(twin._launch, grid)
 
 
 def integers(low, high, *shape):
@@ -83,6 +106,38 @@ def drive_an_engine():
         sizes = dict(max_model_len=128, max_num_seqs=4, max_num_batched_tokens=32)
         with engines.running_tiny(model, **sizes) as llm:
             engines.generate(llm, models.random_prompts(5, 70, 12, 1, 9), params)
+            compare_needs(llm)
+
+
+def compare_needs(llm):
+    """Each field launches, beyond a plain request's twins, just those that we hold it to need."""
+    from vllm_fl.triton_fallbacks.features import NEEDS
+
+    def launches(**option):
+        launched.clear()
+        params = SamplingParams(max_tokens=1, temperature=0.5, detokenize=False, **option)
+        engines.generate(llm, [[3, 4, 5]], params)
+        return set(launched)
+
+    Twin.__getitem__ = note_only
+    plain = launches(stop_token_ids=[9])
+    assert plain == {patch.id for patch in PATCHES if patch.id in effective and patch.required}
+    for field, value in dict(
+        min_p=0.1,
+        repetition_penalty=1.1,
+        frequency_penalty=0.1,
+        presence_penalty=0.1,
+        logit_bias={1: 1.0},
+        allowed_token_ids=[1],
+        min_tokens=1,
+        _bad_words_token_ids=[[1]],
+        logprobs=0,
+        logprob_token_ids=[1],
+        prompt_logprobs=0,
+        prompt_logprob_token_ids=[[1], [2]],
+    ).items():
+        assert launches(stop_token_ids=[9], **{field: value}) - plain == set(NEEDS[field]), field
+    Twin.__getitem__ = run_both
 
 
 def drive_rare_cases():
@@ -142,15 +197,13 @@ def drive_rare_cases():
 
 
 def second_runner():
-    from vllm.triton_utils.dispatcher import register_kernels
     from vllm.v1.worker.gpu.metrics import logits as metrics
 
-    pairs = {name: Both(name, twin) for name, twin in registry.twins().items()}
-    effective.update(dict.fromkeys(pairs, 0))
+    pairs.extend(Both(patch) for patch in PATCHES if patch.id.startswith("runner.twin-"))
+    effective.update({pair.name: 0 for pair in pairs})
     # The interpreter has no libdevice, from which one kernel takes this.
     metrics.libdevice = types.SimpleNamespace(isnan=lambda x: x != x)
-    registry.register()
-    register_kernels(pairs)
+    Twin.__getitem__ = run_both  # so a launch counts only if it reaches what the patch installed
     drive_an_engine()
     for _ in range(12):
         drive_rare_cases()

@@ -14,6 +14,7 @@ from vllm_fl._log import warning_once
 OLDEST = (0, 13)
 NEWEST = (0, 35)
 SUPPORTED = f"{OLDEST[0]}.{OLDEST[1]} to {NEWEST[0]}.{NEWEST[1]}"
+FIRST_UNKNOWN = f"{NEWEST[0]}.{NEWEST[1] + 1}"
 
 
 def require_supported(version: Version | None) -> None:

@@ -129,12 +129,6 @@ class PortablePlatform(FLPlatform):
         if hasattr(getattr(vllm_config, "kernel_config", None), "enable_jit_warmup"):
             vllm_config.kernel_config.enable_jit_warmup = False
 
-    @classmethod
-    def register_triton_kernel_overrides(cls) -> None:
-        from vllm_fl.triton_fallbacks import registry
-
-        registry.register()
-
 
 _DEFAULT_LEVEL = 2
 # Some compile options turn these passes on, but vLLM imports them only beside its own kernels.

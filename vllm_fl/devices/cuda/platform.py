@@ -27,10 +27,6 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
         """vLLM's defaults, torch.compile and CUDA graphs, suit this device."""
 
     @classmethod
-    def register_triton_kernel_overrides(cls) -> None:
-        """The runner's Triton kernels run as they are."""
-
-    @classmethod
     def get_device_capability(cls, device_id: int = 0) -> Any:
         return DeviceCapability(*card(device_id).capability)
 
