@@ -128,6 +128,35 @@ def test_patchkit_installs_alone_and_adds_nothing_to_vllm(tmp_path, requirements
     assert environment.run("python", "-c", use) == "42\n"
 
 
+def test_doctor_names_a_mixture_of_the_two_builds(tmp_path, requirements):
+    environment = Environment(tmp_path)
+
+    def doctor():
+        command = [tmp_path / "env" / "bin" / "vllm-fl", "doctor", "--json"]
+        return subprocess.run(command, cwd=tmp_path, env={}, capture_output=True, text=True)
+
+    def problems():
+        findings = json.loads(doctor().stdout)["findings"]
+        return [finding["problem"] for finding in findings if finding["kind"] == "two-builds"]
+
+    environment.uv("--link-mode=copy", requirements["vllm-fl", "wheel"])
+    environment.uv("--link-mode=copy", requirements["vllm-patchkit", "wheel"])
+    assert problems() == []
+
+    with (environment.site / "patchkit" / "testing.py").open("a") as file:
+        file.write("# as of a later commit\n")
+    assert "has overwritten vllm-fl's patchkit" in problems()[0]
+
+    (metadata,) = environment.site.glob("vllm_patchkit-*/METADATA")
+    metadata.write_text(metadata.read_text().replace(f"Version: {VERSION}", "Version: 9.0"))
+    assert f"vllm-fl {VERSION} and vllm-patchkit 9.0 are both installed" in problems()[0]
+
+    run(UV, "pip", "uninstall", "--python", "env", "vllm-patchkit", cwd=tmp_path)
+    broken = doctor()
+    assert broken.returncode == 2
+    assert "patchkit are missing" in broken.stderr and "Traceback" not in broken.stderr
+
+
 def wheel_like(release, folder):
     """A release's files and entry points, which are all that an upgrade sees of it."""
     info = f"vllm_fl-{release.name}.dist-info"

@@ -30,7 +30,8 @@ raise SystemExit(child.exitcode)
 def warnings(**variables):
     process = python("-c", REGISTER_WITH_A_CHILD, VLLM_VERSION="0.35.0", **variables)
     assert process.returncode == 0, process.stderr
-    return process.stderr.splitlines()
+    # Where vLLM is absent, the engine also says that its patches have no target.
+    return [line for line in process.stderr.splitlines() if "[patchkit " not in line]
 
 
 def install(folder, name, plugin):

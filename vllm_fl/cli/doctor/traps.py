@@ -9,12 +9,13 @@ from packaging.requirements import Requirement
 
 from vllm_fl import _predecessor, _vendors, settings
 from vllm_fl._machine import parse_version
+from vllm_fl.cli import builds
 from vllm_fl.compat import release
 from vllm_fl.device import Facts, Finding
 
 
 def find(facts: Facts) -> list[Finding]:
-    checks = (_missing, _devices, _versions, _platforms, _switching)
+    checks = (_missing, _devices, _versions, _platforms, _switching, _builds)
     findings = [finding for check in checks for finding in check(facts)]
     explained = any(finding.kind != "broken-device" for finding in findings)
     if facts.stage is not None and not explained:
@@ -78,3 +79,8 @@ def _platforms(facts: Facts) -> Iterator[Finding]:
 def _switching(facts: Facts) -> Iterator[Finding]:
     if collision := _predecessor.collision():
         yield collision
+
+
+def _builds(facts: Facts) -> Iterator[Finding]:
+    if problem := builds.mismatch():
+        yield Finding("two-builds", problem, builds.REMEDY)
