@@ -41,7 +41,7 @@ def collision() -> Finding | None:
     plugins = _machine.entry_points("vllm.platform_plugins")
     owners = [entry.dist.name for entry in plugins if entry.module == __package__ and entry.dist]
     shadow = Path(__file__).with_name("worker")
-    if _DISTRIBUTION in map(canonicalize_name, owners):
+    if any(canonicalize_name(owner) == _DISTRIBUTION for owner in owners):
         return Finding(
             "both-installed",
             "vllm-plugin-FL is installed too, and it owns the same package vllm_fl",
