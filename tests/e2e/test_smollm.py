@@ -50,7 +50,7 @@ def test_greedy_tokens_equal_transformers(llm, reference):
 
 def test_attention_is_ours_inside_vllms_operator(llm):
     (layers,) = llm.collective_rpc("probe_attention")
-    expected = {"backend": "CPUAttention", "opaque": True, "same_signature": True}
+    expected = {"backend": "TorchAttention", "opaque": True, "same_signature": True}
     assert list(layers.values()) == [expected] * 30
 
 

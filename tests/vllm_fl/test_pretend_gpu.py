@@ -36,7 +36,7 @@ def test_a_driver_that_sees_no_gpu_can_ask_for_cuda(wheel, platform):
 
 def test_hidden_gpus_mean_the_cpu_and_one_line_says_so():
     assert (facts("empty")["hidden"], facts("empty")["shown"]) == (["cpu"] * 2, ["cuda"] * 2)
-    assert run("empty").stderr.count("runs on the CPU: CUDA_VISIBLE_DEVICES hides") == 1
+    assert run("empty").stderr.count("runs on cpu: CUDA_VISIBLE_DEVICES hides") == 1
 
 
 def test_vllms_own_platform_claims_hidden_gpus_as_forecast():

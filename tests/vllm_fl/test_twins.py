@@ -181,7 +181,9 @@ def names_read(scope, prefix=""):
         if isinstance(node, ast.ClassDef):
             yield from names_read(node, f"{node.name}.")
         elif isinstance(node, ast.FunctionDef):
-            yield prefix + node.name, {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
+            names = [n for n in ast.walk(node) if isinstance(n, ast.Name)]
+            own = {n.id for n in names if isinstance(n.ctx, ast.Store)}
+            yield prefix + node.name, {n.id for n in names} - own
 
 
 @SECOND_RUNNER
