@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from packaging.version import Version
@@ -39,6 +41,10 @@ class Engine:
         self._host_version = host_version
         # Now, because structlog cannot be imported from the hook of a module that it imports.
         self._logger = get_logger("patchkit")
+        # Likewise; and a module of declarations should not pay for multiprocessing.
+        from patchkit._runtime.applying import handover
+
+        self._handover = handover
         expect_first_uses()
         self._number = next(_numbers)
         self._lifecycle = Lifecycle(patch_set, self._on_import, self._is_essential)
@@ -96,12 +102,17 @@ class Engine:
 
     def report(self) -> Report:
         """The state now, with lazy patches and whatever has been displaced."""
+        if setting := self._setting:
+            _catch_up()
+            self._lifecycle.judge_second_runs(setting)
         return Report(self._announce(self._lifecycle.records.values()))
 
     def revert(self) -> Report:
         """Undo every patch, latest first, and cancel the pending ones."""
         with LOCK:
             _active.pop(self, None)
+            if not _active:
+                self._handover.uninstall()
             self._lifecycle.stop()
             for record in reversed(self._lifecycle.records.values()):
                 _revert(record)
@@ -128,6 +139,7 @@ class Engine:
 
     def _plan_and_advance(self, deferral: Callable[[Patch], str | None]) -> Changes:
         records = self._lifecycle.records
+        _catch_up()
         with LOCK:
             if self._setting is None:
                 # After a revert, even what failed or was not needed gets a fresh start.
@@ -148,6 +160,7 @@ class Engine:
         setting = Setting(self.patch_set, host, added, self._number)
         with LOCK:
             _active[self] = None
+            self._handover.install()
             self._settings, self._setting = settings, setting
             for id, decision in plan.items():
                 record = records[id]
@@ -219,6 +232,21 @@ class Engine:
 def active_engines() -> list[Engine]:
     """The engines that have been applied and not reverted, oldest first."""
     return list(_active)
+
+
+def _catch_up() -> None:
+    # Its own engine logs a required patch that fails here, and raises for it in `apply`.
+    with suppress(RequiredPatchError):
+        WATCHER.catch_up()
+
+
+@atexit.register
+def _last_look() -> None:
+    """Nothing else may be left to tell of a required patch whose module was loaded unseen."""
+    for engine in active_engines():
+        records = engine._lifecycle.records.values()
+        if any(record.patch.required and record.status is Status.PENDING for record in records):
+            engine.report()
 
 
 def _as_decision(record: Progress) -> Decision:

@@ -17,12 +17,13 @@ from patchkit._declare import Patch, PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Verdict
+from patchkit._runtime.applying import repeats
 from patchkit._runtime.applying.installer import LiveInstaller, Obsolete, Setting
 from patchkit._runtime.applying.locate import NotYet, first_module, module_names, waiting_out_cycles
 from patchkit._runtime.applying.progress import Progress
 from patchkit._runtime.attributes.access import ABSENT
 from patchkit._runtime.copies.rebind import rebind_copies
-from patchkit._runtime.imports.inspection import spec_of
+from patchkit._runtime.imports.inspection import SecondRuns, spec_of
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK
 from patchkit._runtime.reporting.report import Status
@@ -64,12 +65,15 @@ class Lifecycle:
         self._dependants: defaultdict[str, list[Transaction]] = defaultdict(list)
         self._by_module: defaultdict[str, dict[Transaction, None]] = defaultdict(dict)
         self._stalled: dict[Transaction, str] = {}
+        self._second_runs = SecondRuns()
         groups: defaultdict[str, Transaction] = defaultdict(Transaction)
         for id, record in self.records.items():
             unit = self._units[id] = (
                 groups[record.patch.group] if record.patch.group else Transaction()
             )
             unit.members.append(record)
+            with LOCK:
+                repeats.enrol(patch_set.name, record)
             for other in record.patch.requires:
                 self._dependants[other].append(unit)
 
@@ -85,6 +89,19 @@ class Lifecycle:
             units += [unit for unit, name in stalled if not WATCHER.is_half_imported(name)]
         return self._advance(units, setting)
 
+    def judge_second_runs(self, setting: Setting) -> None:
+        """A target's file may have run under another name, as ``python -m`` runs it."""
+        for module, other_name in self._second_runs.find(list(self._by_module)).items():
+            problem = f"the file of {module} has run as {other_name}, a copy that no patch reaches"
+            for unit in list(self._by_module.get(module, ())):
+                for member in unit.members:
+                    if member.effect and member.effect.module == module:
+                        member.note(problem)
+                    elif member.status is Status.PENDING and first_module(member.patch) == module:
+                        self._fail(unit, member, Refusal(problem), setting)
+                        # Should the module be imported after all, the patch starts again.
+                        member.executions[module] = None
+
     def stop(self) -> None:
         WATCHER.forget(self._on_import)
         self._by_module.clear()
@@ -98,7 +115,7 @@ class Lifecycle:
             effect = member.effect
             if member.is_final and (effect is None or effect.module):
                 member.stale_original = effect.copied_original if effect else ABSENT
-                member.withdraw()
+                member.withdraw(for_all=True)
                 member.status, member.obsolete = Status.PENDING, False
             member.executions.clear()
         rebind_copies(WATCHER.is_fresh)
@@ -146,6 +163,11 @@ class Lifecycle:
                     unit.gatherers.discard(threading.get_ident())
             for member in members:
                 self._land(unit, member, setting)
+                if member.effect and WATCHER.is_late(module := member.effect.module):
+                    member.note(
+                        f"{module} was loaded past the import hooks, so the patch landed late and "
+                        "earlier calls ran without it"
+                    )
         except NotYet as delay:
             if self._postpone(unit, delay):
                 self._attempt(unit, setting, changes)
@@ -210,10 +232,15 @@ class Lifecycle:
 
     def _land(self, unit: Transaction, member: Progress, setting: Setting) -> None:
         def is_open() -> bool:
-            return member.status is Status.PENDING and member.effect is None
+            """Asked under the lock, since a patch that another engine has landed closes here."""
+            if member.status is not Status.PENDING or member.effect:
+                return False
+            member.setting = setting
+            return not repeats.join_repeat(setting.patch_set.name, member)
 
-        if not is_open():
-            return
+        with LOCK:
+            if not is_open():
+                return
         try:
             effect = member.patch.change.prepare(
                 LiveInstaller(member.patch, member.position, setting)
@@ -232,7 +259,7 @@ class Lifecycle:
             except BaseException:
                 member.withdraw()
                 raise
-            member.stale_original = ABSENT
+            member.stale_original, member.values = ABSENT, repeats.loaded_values(member.patch)
         effect.after_commit()
         self._watch(unit, member)
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Final
 
+from patchkit._declare import Target
 from patchkit._errors import Refusal
 from patchkit._runtime.imports.inspection import namespace_of
 
@@ -98,3 +102,26 @@ class Place:
             return False
         descriptor = class_lookup(type(self.owner).__mro__, self.name)
         return isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType)
+
+
+def look_up(owner: object, path: Iterable[str]) -> Any:
+    """Follow attribute names without running any of the host's code."""
+    for name in path:
+        owner = Place(owner, name).visible()
+    return owner
+
+
+def loaded_target(target: Target) -> Any:
+    """What a target holds now, raw; ``ABSENT`` if it or its module is not there."""
+    found = look_up(sys.modules.get(target.module), target.path)
+    if target.is_entry and found is not ABSENT:
+        return Place(found, target.key, is_entry=True).visible()
+    return found
+
+
+def import_target(target: Target) -> Any:
+    """What the host's own code would get from a target, with its module imported."""
+    found: Any = importlib.import_module(target.module)
+    for name in target.path:
+        found = getattr(found, name)
+    return Place(found, target.key, is_entry=True).visible() if target.is_entry else found

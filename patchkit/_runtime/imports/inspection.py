@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from patchkit._errors import Contained
+
 _module_namespace = vars(ModuleType)["__dict__"].__get__
+_IMPORTLIB = vars(sys.modules["_frozen_importlib"])
 
 
 class OwnFinder:
@@ -19,14 +22,28 @@ class OwnFinder:
 
     def install(self) -> None:
         finders: list[Any] = sys.meta_path
-        if self not in finders[:2]:
+        if self not in finders[:2] or type(finders) is not _MetaPath:
             # A new list, because another thread may be walking the old one.
-            sys.meta_path = [self, *(other for other in finders if other is not self)]  # type: ignore[list-item]
+            sys.meta_path = _MetaPath([self, *(other for other in finders if other is not self)])
 
     def uninstall(self) -> None:
         finders: list[Any] = sys.meta_path
         if self in finders:
-            sys.meta_path = [other for other in finders if other is not self]
+            others = [other for other in finders if other is not self]
+            is_needed = any(isinstance(other, OwnFinder) for other in others)
+            sys.meta_path = _MetaPath(others) if is_needed else others
+
+
+class _MetaPath(list[Any]):
+    """Has importlib ask our finders first, though another package has since put one in front.
+
+    Everyone else sees the list as it is, because some remove their finder by its position.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        if sys._getframe(1).f_globals is not _IMPORTLIB:
+            return super().__iter__()
+        return iter(sorted(self[:], key=lambda finder: not isinstance(finder, OwnFinder)))
 
 
 def namespace_of(holder: object) -> dict[str, Any]:
@@ -50,6 +67,50 @@ def is_importing(name: str) -> bool:
     return getattr(spec_of(name), "_initializing", False) is True
 
 
+def has_run(name: str) -> bool:
+    """Whether a module's body has run to its end, whoever ran it. A lazy module's has not."""
+    namespace = namespace_of(sys.modules.get(name))
+    if sys.modules.get(name) is None or is_importing(name):
+        return False
+    if "__builtins__" not in namespace:
+        return not str(namespace.get("__file__")).endswith(".py")
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame:
+            if frame.f_globals is namespace and frame.f_code.co_name == "<module>":
+                return False
+            frame = frame.f_back
+    return True
+
+
+class SecondRuns:
+    """Finds the modules whose file has also, or only, been run under another name."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._names_by_file: dict[str, list[str]] = {}
+        self._files: dict[str, str | None] = {}
+
+    def find(self, names: Collection[str]) -> dict[str, str]:
+        for key in set(sys.modules) - self._seen:
+            self._seen.add(key)
+            file = namespace_of(sys.modules.get(key)).get("__file__")
+            if type(file) is str:
+                self._names_by_file.setdefault(file, []).append(key)
+        found = {}
+        for name in names:
+            if name not in self._files:
+                with Contained():
+                    self._files[name] = find(name).origin
+            for key in self._names_by_file.get(self._files.get(name) or "", ()):
+                # An alias is the module itself, and a stand-in that it leaves has its name.
+                namespace = namespace_of(sys.modules.get(key))
+                is_own = sys.modules.get(key) is sys.modules.get(name)
+                if "__builtins__" in namespace and not is_own and namespace.get("__name__") != name:
+                    found[name] = key
+        return found
+
+
 def import_locks() -> dict[str, Any]:
     """Weak references to the locks of the imports that are under way, by module name."""
     return dict(_lock_table())
@@ -63,7 +124,8 @@ def free_orphaned_imports() -> None:
 
 
 def _lock_table() -> dict[str, Any]:
-    return getattr(sys.modules.get("importlib._bootstrap"), "_module_locks", {})
+    locks: dict[str, Any] = _IMPORTLIB.get("_module_locks", {})
+    return locks
 
 
 def ask_finders(

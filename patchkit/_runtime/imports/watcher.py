@@ -1,7 +1,8 @@
 """Tells the engines when a module has been executed.
 
 wrapt's post-import hooks do the ordinary work. They fire once, never for a reload or a namespace
-package, and too early for a half-imported module; this module fills those gaps.
+package, and too early for a half-imported module; this module fills those gaps. A module that is
+loaded past every finder is caught up with at the next import, or when an engine asks.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from patchkit._runtime.imports.inspection import (
     OwnFinder,
     ask_finders,
     free_orphaned_imports,
+    has_run,
     import_locks,
     is_importing,
     spec_of,
@@ -34,6 +36,9 @@ class Watcher(OwnFinder):
         self._listeners: dict[str, list[Listener]] = {}
         self._armed: set[str] = set()
         self._executed: list[str] = []
+        self._awaited: set[str] = set()
+        self._late: list[str] = []
+        self._asking: set[tuple[int, str]] = set()
         self._importing_at_fork: set[str] = set()
 
     def watch(self, name: str, listener: Listener) -> None:
@@ -49,6 +54,8 @@ class Watcher(OwnFinder):
                 self.install()
         if is_new and name not in sys.modules:
             _let_other_thread_register(name)
+        if not self.has_arrived(name):
+            self._awaited.add(name)
         if self.is_half_imported(name):
             _report_end_of_import(spec_of(name))
 
@@ -59,6 +66,7 @@ class Watcher(OwnFinder):
                 for name, listeners in self._listeners.items()
                 if (remaining := [other for other in listeners if other != listener])
             }
+            self._awaited.intersection_update(self._listeners)
             if not self._listeners:
                 self.uninstall()
 
@@ -73,6 +81,30 @@ class Watcher(OwnFinder):
         """Whether the module's body has run but its importer has yet to see it."""
         return name in self._executed and is_importing(name)
 
+    def is_late(self, name: str | None) -> bool:
+        """Whether the listeners are hearing of a module that its importer already has."""
+        return name in self._late
+
+    def catch_up(self) -> None:
+        """Report the modules that have been loaded by a route that passes no hook of ours."""
+        for name in self._overdue():
+            self._late.append(name)
+            try:
+                self.notify(name)
+            finally:
+                self._late.remove(name)
+
+    def _overdue(self) -> list[str]:
+        present = sys.modules.keys() & self._awaited
+        for name in filter(self.is_half_imported, present):
+            _report_end_of_import(spec_of(name))
+        return sorted(filter(has_run, present))
+
+    def import_ended(self, name: str) -> None:
+        if name in self._awaited:
+            self.notify(name)
+        self.catch_up()
+
     def load(self, name: str) -> None:
         """Import a module, or wait for the thread that is doing so, if that thread still exists."""
         if not (name in self._importing_at_fork and is_importing(name)):
@@ -82,19 +114,34 @@ class Watcher(OwnFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._listeners:
+        is_watched = name in self._listeners
+        # Nothing can land here, under the import lock, so an overdue module waits for this one.
+        if not (self._overdue() or is_watched):
             return None
-        if name not in sys.modules and name not in self._armed:
+        if is_watched and name not in sys.modules:
+            self._arm(name)
+        question = threading.get_ident(), name
+        if question in self._asking:
+            return None  # a finder that we have asked is asking all the others in turn
+        try:
+            self._asking.add(question)
+            spec = ask_finders(name, path, target, but=Watcher)
+        finally:
+            self._asking.discard(question)
+        if spec is not None and (spec.loader is None or target is None):
+            # Also where wrapt is waiting, since another finder may have answered before its own.
+            _report_end_of_import(spec)
+        elif spec is not None and is_watched:
+            spec.loader = _ReloadLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def _arm(self, name: str) -> None:
+        self._awaited.add(name)
+        if name not in self._armed:
             import wrapt
 
             self._armed.add(name)
             wrapt.register_post_import_hook(lambda module: self._fired(name), name)
-        spec = ask_finders(name, path, target, but=Watcher)
-        if spec is not None and spec.loader is None:
-            _report_end_of_import(spec)
-        elif spec is not None and target is not None:
-            spec.loader = _ReloadLoader(spec.loader)  # type: ignore[assignment]
-        return spec
 
     def _fired(self, name: str) -> None:
         self._armed.discard(name)
@@ -104,6 +151,7 @@ class Watcher(OwnFinder):
         if name not in sys.modules:
             return
         failures = []
+        self._awaited.discard(name)
         self._executed.append(name)
         try:
             for listener in tuple(self._listeners.get(name, ())):
@@ -149,7 +197,7 @@ class _ReportingSpec(ModuleSpec):
         try:
             if attribute == "_initializing" and not value:
                 object.__setattr__(self, "__class__", ModuleSpec)
-                WATCHER.notify(self.name)
+                WATCHER.import_ended(self.name)
         except RequiredPatchError:
             # As after any failed import, so that a second attempt does not pass unpatched.
             sys.modules.pop(self.name, None)

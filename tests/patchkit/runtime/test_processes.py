@@ -56,7 +56,7 @@ def test_patches_and_pickled_targets_are_in_effect_in_a_child_that_loads_the_plu
     assert json.loads(result.stdout) == ["a(f)", "a(f)", "a(f)", "new"]
 
 
-def test_without_the_plugin_a_pickled_replacement_arrives_patched_and_a_wrap_does_not(toy):
+def test_a_replacement_and_a_wrap_arrive_patched_in_a_child_that_loads_no_plugin(toy):
     result = toy.run(
         """
         import multiprocessing
@@ -73,7 +73,7 @@ def test_without_the_plugin_a_pickled_replacement_arrives_patched_and_a_wrap_doe
             process.join()
         """
     )
-    assert result.stdout.split() == ["f", "new"]
+    assert result.stdout.split() == ["a(f)", "new"]
 
 
 def test_apply_does_not_hang_in_a_child_forked_while_a_thread_imports_a_replacement(toy):

@@ -35,7 +35,7 @@ def test_a_half_imported_target_with_a_spec_of_its_own_lands_at_the_next_hook(to
         "__spec__.__class__ = type('Own', (type(__spec__),), {})\n"
         f"import shared\nshared.engine.apply()\n{F}",
     )
-    assert shared.engine.report()["p"].status == "pending"
+    assert core.f() == "f"
     toy.load("toy.other")
     assert core.f() == "a(f)"
 
