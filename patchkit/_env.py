@@ -1,12 +1,14 @@
-"""The one parser of flags and lists in the environment."""
+"""The one parser of flags, lists and paths in the environment."""
 
 from __future__ import annotations
 
 import os
 import re
+import unicodedata
 from collections.abc import Mapping
 
 from patchkit._log import warn_once
+from patchkit._suggest import nearest
 
 ENVIRONMENT_VARIABLES = (
     "PATCHKIT_DISABLE",
@@ -22,13 +24,30 @@ ENVIRONMENT_VARIABLES = (
 )
 """Every variable that patchkit reads, for launchers that forward the environment by name."""
 
-_ON = ("1", "true", "yes", "on", "y", "t")
-_OFF = ("0", "false", "no", "off", "n", "f")
+_ON = ("1", "true", "yes", "on", "y", "t", "enable", "enabled")
+_OFF = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
+
+# White space and quotes, with the curly and the invisible ones that a pasted value brings along.
+_PADDING = r"""\s'"`\u2018\u2019\u201c\u201d\u200b\ufeff"""
+# As JSON or YAML writes a list. "[a-f]" alone is a glob.
+_BRACKETED = re.compile(r"\[(?![\w!-]+\])([^\[\]]*)\]")
+
+
+def _unpadded(text: str) -> str:
+    return re.sub(rf"\A[{_PADDING}]+|[{_PADDING}]+\Z", "", text)
 
 
 def env_text(name: str, environ: Mapping[str, str] = os.environ) -> str:
-    """A variable's value without the white space and stray quotes around it."""
-    return environ.get(name, "").strip(" \t\r\n'\"")
+    """A variable's value without the padding around it, and with full-width forms made plain."""
+    return _unpadded(unicodedata.normalize("NFKC", environ.get(name, "")))
+
+
+def env_path(name: str) -> str:
+    """A path, with the ``~`` and ``$HOME`` that only a shell would have expanded."""
+    path = os.path.expanduser(os.path.expandvars(_unpadded(os.environ.get(name, ""))))
+    if unknown := re.search(r"\A~[^/]*|\$\{?[A-Z_]\w*\}?", path):
+        warn_once(f"{name} holds {unknown[0]}, which stands for nothing here; it is taken as spelt")
+    return path
 
 
 def env_flag(name: str, default: bool = False, environ: Mapping[str, str] = os.environ) -> bool:
@@ -46,4 +65,20 @@ def env_flag(name: str, default: bool = False, environ: Mapping[str, str] = os.e
 
 def env_list(name: str, environ: Mapping[str, str] = os.environ) -> tuple[str, ...]:
     """Read a list, in lower case: commas, semicolons, white space and quotes all separate."""
-    return tuple(re.findall(r"""[^\s,;'"]+""", environ.get(name, "").lower()))
+    return tuple(word for entry in env_entries(name, environ) for word in entry)
+
+
+def env_entries(name: str, environ: Mapping[str, str] = os.environ) -> list[list[str]]:
+    """The words of a list, grouped by the commas, semicolons and line ends between them."""
+    text = env_text(name, environ).lower()
+    if bracketed := _BRACKETED.fullmatch(text):
+        text = bracketed[1]
+    return [re.findall(f"[^{_PADDING}]+", entry) for entry in re.split(r"[,;\n\u3001]", text)]
+
+
+def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
+    known = {name.removeprefix("PATCHKIT_"): name for name in ENVIRONMENT_VARIABLES}
+    for name in list(environ):
+        is_stray = name.upper().startswith("PATCHKIT_") and name not in ENVIRONMENT_VARIABLES
+        if is_stray and (meant := nearest(name.partition("_")[2], known)):
+            warn_once(f"{name} has no effect (did you mean {known[meant]}?)")

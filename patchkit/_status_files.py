@@ -10,13 +10,14 @@ from __future__ import annotations
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from patchkit._env import env_text
+from patchkit._env import env_path
+from patchkit._errors import describe_error
 
 SUFFIX = ".jsonl"
 _EXITING = 0x4  # among the flags of a process: it is dead, and still freeing its memory
@@ -33,7 +34,7 @@ class Published:
 
 
 def folder() -> Path:
-    parent = env_text("PATCHKIT_STATUS_DIR") or os.environ.get("TMPDIR") or "/tmp"
+    parent = env_path("PATCHKIT_STATUS_DIR") or env_path("TMPDIR") or "/tmp"
     return Path(parent, f"patchkit-{os.getuid()}")
 
 
@@ -76,23 +77,37 @@ def live_files(path: Path) -> Iterator[Path]:
             yield file
 
 
-def read_all() -> list[Published]:
+def read_all(complain: Callable[[str], None]) -> list[Published]:
+    """The reports of living processes. ``complain`` is told of each that cannot be read."""
     path = folder()
     if not path.exists():
         return []
     require_private(path)
-    return [report for file in live_files(path) if (report := _read(file))]
+    reports = []
+    for file in live_files(path):
+        try:
+            reports.append(_read(file))
+        except FileNotFoundError:
+            continue  # its process has just ended
+        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+            complain(f"cannot read the report {file}: {describe_error(error)}")
+    return reports
 
 
-def _read(file: Path) -> Published | None:
-    try:
-        first, *updates = map(json.loads, file.read_text().split("\n")[:-1])
-        patches: dict[str, Any] = first["patches"]
-        for update in updates:
-            patches.update(update["patches"])
-        return Published(first["pid"], first["role"], first["set"], patches)
-    except (KeyError, OSError, TypeError, ValueError):
-        return None
+def count_foreign() -> int:
+    """How many reports come from other containers, whose processes cannot be seen from here."""
+    ours = f"{_pid_namespace()}-"
+    return sum(not file.name.startswith(ours) for file in folder().glob(f"*{SUFFIX}"))
+
+
+def _read(file: Path) -> Published:
+    first, *updates = map(json.loads, file.read_text().split("\n")[:-1])
+    patches = {
+        id: {field: state[field] for field in ("status", "reason", "premature")}
+        for line in (first, *updates)
+        for id, state in line["patches"].items()
+    }
+    return Published(int(first["pid"]), str(first["role"]), str(first["set"]), patches)
 
 
 def _pid_namespace() -> str:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from patchkit._cli.shared import load_sets
+from patchkit._cli.sets import load_sets
 from patchkit._declare import Patch, PatchSet
 from patchkit._errors import UsageError
 
@@ -80,6 +80,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="only verify that the page is current")
     parser.add_argument("--set", action="append", default=[], dest="sets", metavar="MODULE:NAME")
     parser.add_argument("--page", type=Path, default=PAGE, help="default: docs/patches.md")
+    parser.set_defaults(complain=parser.error)
     args = parser.parse_args()
     try:
         wanted = catalogue(load_sets(args))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import sys
+import os
 from pathlib import Path
 
-from patchkit._cli.shared import load_sets
+from patchkit._cli.sets import load_sets
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
 
@@ -25,7 +25,7 @@ def add_against(parser: argparse.ArgumentParser) -> None:
 
 def add_lock(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--lock", type=Path, metavar="FILE", help="default: the set's own lock file"
+        "--lock", type=typed_path, metavar="FILE", help="default: the set's own lock file"
     )
 
 
@@ -37,5 +37,6 @@ def sets_of_one_host(args: argparse.Namespace) -> list[PatchSet]:
     return sets
 
 
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+def typed_path(text: str) -> Path:
+    """A shell leaves the ``~`` of ``--lock=~/x`` as it is."""
+    return Path(os.path.expanduser(text))

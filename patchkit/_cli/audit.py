@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
-from patchkit._cli.against import add_against, say
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, EXIT_USAGE, load_sets, print_json
+from patchkit._cli.against import add_against, typed_path
+from patchkit._cli.sets import load_sets, loadable_sets
+from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
+from patchkit._cli.streams import say
 from patchkit._declare import Patch
 from patchkit._errors import UsageError
 from patchkit._static.audit.emit import declarations
@@ -26,7 +27,9 @@ _STDOUT = "-"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=Path, metavar="DIR", help="the plugin's folder, or its wheel")
+    parser.add_argument(
+        "dir", type=typed_path, metavar="DIR", help="the plugin's folder, or its wheel"
+    )
     parser.add_argument("--host", required=True, help="the distribution that the plugin extends")
     add_against(parser)
     parser.add_argument(
@@ -52,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"{args.dir} does not exist")
     releases = find_releases(args.against, args.host, say)
     with ExitStack() as stack:
-        roots = scan_project(args.dir, host_packages(releases), stack)
+        roots = scan_project(args.dir, host_packages(releases), stack, say)
         rows = audit(roots, releases, _declared_patches(args))
     if args.emit:
         _emit(rows, args)
@@ -63,18 +66,14 @@ def run(args: argparse.Namespace) -> int:
         lines = _annotations(rows) if args.format == "github" else _text(rows, releases, args.all)
         print("\n".join(lines))
     for problem in problems:
-        say(f"patchkit audit: error: {problem}; the file was left out")
+        args.complain(f"{problem}; the file was left out")
     fails = any(outcome.verdict.fails for row in rows for outcome in row.outcomes)
-    return EXIT_USAGE if problems else EXIT_FINDINGS if fails else EXIT_OK
+    return EXIT_FINDINGS if fails else EXIT_OK
 
 
 def _declared_patches(args: argparse.Namespace) -> list[Patch]:
-    try:
-        sets = load_sets(args)
-    except UsageError:
-        if args.sets:
-            raise
-        sets = []  # an audit needs none
+    # An audit needs none, and without one it can only be stricter.
+    sets = load_sets(args) if args.sets else loadable_sets(lambda text: say(f"warning: {text}"))
     return [patch for patch_set in sets if patch_set.host == args.host for patch in patch_set]
 
 
@@ -84,7 +83,7 @@ def _emit(rows: Sequence[Row], args: argparse.Namespace) -> None:
         print(text, end="")
         return
     try:
-        with open(args.emit, "x", encoding="utf-8") as file:
+        with typed_path(args.emit).open("x", encoding="utf-8") as file:
             file.write(text)
     except OSError as error:
         raise UsageError(f"cannot write {args.emit}: {error.strerror}") from error

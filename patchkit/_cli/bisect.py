@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import os
-import signal
-import subprocess
-import sys
-import time
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from patchkit._cli.culprits import smallest_failing, with_needs
+from patchkit._cli.culprits import ever_smaller_causes, next_smaller, with_needs, without
 from patchkit._cli.planning import plan_sets
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, load_sets, print_json
+from patchkit._cli.sets import load_sets
+from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
+from patchkit._cli.streams import say
+from patchkit._cli.trials import Flaky, OutOfRuns, Trials, also_disabled
 from patchkit._declare import Patch
 from patchkit._env import env_list
 from patchkit._errors import UsageError
 from patchkit._plan import Verdict
 from patchkit._plan.settings import Selection
 from patchkit._suggest import did_you_mean
+
+
+class _Answer(NamedTuple):
+    outcome: str
+    culprits: frozenset[str] = frozenset()
+    remark: str = ""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +37,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERNS",
         help="ids or globs to leave on, such as those that the host cannot start without",
     )
+    parser.add_argument(
+        "--confirm",
+        type=int,
+        default=3,
+        metavar="N",
+        help="repeat the runs that the answer rests on this often (default: 3)",
+    )
+    parser.add_argument(
+        "--max-runs", type=int, default=100, metavar="N", help="give up after N runs (default: 100)"
+    )
     parser.add_argument("--show-output", action="store_true", help="show CMD's output on stderr")
     parser.add_argument("command", nargs="+", metavar="CMD", help="the command, after --")
 
@@ -41,6 +54,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.timeout is not None and not args.timeout > 0:
         raise UsageError(f"--timeout takes a positive number of seconds, not {args.timeout}")
+    if args.confirm < 0:
+        raise UsageError(f"--confirm takes 0 or more, not {args.confirm}")
+    if args.max_runs < 1:
+        raise UsageError(f"--max-runs takes 1 or more, not {args.max_runs}")
     rows = plan_sets(load_sets(args))
     # Guards and ranges are left to CMD, which may have another environment than this command.
     patches = [row.patch for row in rows if row.status is not Verdict.DISABLED]
@@ -49,26 +66,59 @@ def run(args: argparse.Namespace) -> int:
     required = with_needs((p.id for p in patches if p.required or keep.match(p.id)), needs)
     suspects = list(dict.fromkeys(patch.id for patch in patches if patch.id not in required))
     needs = {id: [other for other in needs[id] if other in suspects] for id in suspects}
-    trials = _Trials(args.command, suspects, args.timeout, args.show_output)
+    trials = Trials(args.command, suspects, args.timeout, args.show_output, args.max_runs)
 
-    culprits: list[str] = []
-    if not trials.fails(frozenset(suspects)):
-        outcome, message = "passes", "The command passes with all patches on: nothing to find."
-    elif trials.fails(frozenset()):
-        outcome, message = "always-fails", _always_fails(required)
-    else:
-        found = smallest_failing(suspects, needs, trials.fails)
-        culprits = [id for id in suspects if id in found]
-        outcome, message = "found", _verdict(culprits, patches)
-
+    outcome, found, remark = _search(trials, needs, args.confirm)
+    culprits = [id for id in suspects if id in found]
+    message = {
+        "passes": "The command passes with all patches on: nothing to find.",
+        "always-fails": _always_fails(required),
+        "found": "\n".join(filter(None, [_verdict(culprits, patches), remark])),
+    }.get(outcome)
     if args.json:
-        print(message, file=sys.stderr)
-        print_json(
-            culprits=culprits, outcome=outcome, kept_on=sorted(required), runs=len(trials.results)
-        )
-    else:
-        print(message)
+        print_json(culprits=culprits, outcome=outcome, kept_on=sorted(required), runs=trials.runs)
+    if message is None:
+        raise UsageError(remark)
+    (say if args.json else print)(message)
     return EXIT_OK if outcome == "passes" else EXIT_FINDINGS
+
+
+def _search(trials: Trials, needs: dict[str, list[str]], repeats: int) -> _Answer:
+    try:
+        everything, nothing = frozenset(trials.suspects), frozenset[str]()
+        if not trials.fails(everything):
+            trials.repeat(everything, repeats)
+            return _Answer("passes")
+        if trials.fails(nothing):
+            trials.repeat(nothing, repeats)
+            return _Answer("always-fails")
+        return _confirmed_cause(trials, needs, repeats)
+    except Flaky as patches:
+        remark = f"the command is flaky: it both passed and failed with the same {patches}"
+        return _Answer("flaky", remark=f"{remark}; make it fail every time, as by looping in it")
+    except OutOfRuns:
+        remark = f"no confirmed answer after {trials.runs} runs; --max-runs allows more"
+        return _Answer("gave-up", remark=remark)
+
+
+def _confirmed_cause(trials: Trials, needs: dict[str, list[str]], repeats: int) -> _Answer:
+    confirmed: frozenset[str] = frozenset()
+    try:
+        for cause in ever_smaller_causes(trials.suspects, needs, trials.fails):
+            # Runs of one kind follow each other, so that failing every other time does not fit.
+            for patches in (cause, *next_smaller(cause, needs)):
+                trials.repeat(patches, repeats)
+            confirmed = cause
+        rest = without(trials.suspects, confirmed, needs)
+        if not trials.fails(rest):
+            return _Answer("found", confirmed)
+        trials.repeat(rest, repeats)
+        remark = "It fails that way too, so there is another cause: set that and bisect again."
+    except OutOfRuns:
+        if not confirmed:
+            raise
+        remark = "--max-runs ended the search for other causes."
+    return _Answer("found", confirmed, remark)
 
 
 def _kept(values: list[str], ids: list[str]) -> Selection:
@@ -103,50 +153,4 @@ def _verdict(culprits: list[str], patches: list[Patch]) -> str:
         ties = [f"required by {other.id}" for other in guilty if patch.id in other.requires]
         ties += [f"in the group {patch.group}"] if patch.group else []
         lines.append(f"  {patch.id}" + (f" ({', '.join(ties)})" if ties else ""))
-    return "\n".join([*lines, f"To go without: PATCHKIT_DISABLE={','.join(culprits)}"])
-
-
-@dataclass
-class _Trials:
-    """Runs the command, once for each set of patches."""
-
-    command: list[str]
-    suspects: list[str]
-    timeout: float | None
-    show_output: bool
-    results: dict[frozenset[str], bool] = field(default_factory=dict)
-
-    def fails(self, enabled: frozenset[str]) -> bool:
-        if enabled not in self.results:
-            started = time.monotonic()
-            run = f"run {len(self.results) + 1}: {len(enabled)} of {len(self.suspects)} patches on"
-            print(f"{run} ...", end="\n" if self.show_output else " ", file=sys.stderr, flush=True)
-            status = self._run([id for id in self.suspects if id not in enabled])
-            result = {0: "passes", None: "times out"}.get(status, f"fails with status {status}")
-            print(f"{result} ({time.monotonic() - started:.1f} s)", file=sys.stderr)
-            self.results[enabled] = status != 0
-        return self.results[enabled]
-
-    def _run(self, disabled: list[str]) -> int | None:
-        listed = ",".join([*env_list("PATCHKIT_DISABLE"), *disabled])
-        output = 2 if self.show_output else subprocess.DEVNULL
-        try:
-            process = subprocess.Popen(
-                self.command,
-                env={**os.environ, "PATCHKIT_DISABLE": listed},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        except OSError as error:
-            raise UsageError(f"cannot run {self.command[0]}: {error.strerror}") from error
-        try:
-            return process.wait(self.timeout)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            # Workers that outlive a run would hold its ports and devices during the next.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    return "\n".join([*lines, f"To go without: PATCHKIT_DISABLE={also_disabled(culprits)}"])

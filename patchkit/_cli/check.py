@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from patchkit._cli.against import add_against, add_lock, say, sets_of_one_host
+from patchkit._cli.against import add_against, add_lock, sets_of_one_host
 from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
+from patchkit._cli.streams import say
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Lock, read_lock

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 Trial = Callable[[frozenset[str]], bool]
 """Whether the command fails with just these patches on."""
@@ -18,28 +18,45 @@ def with_needs(ids: Iterable[str], needs: Mapping[str, Sequence[str]]) -> frozen
     return frozenset(found)
 
 
-def smallest_failing(
-    suspects: Sequence[str], needs: Mapping[str, Sequence[str]], fails: Trial
+def without(
+    patches: Iterable[str], dropped: Iterable[str], needs: Mapping[str, Sequence[str]]
 ) -> frozenset[str]:
-    """The smallest set that fails, given that all suspects together do and none at all does not.
+    """The patches that can still land once these are off."""
+    gone = frozenset(dropped)
+    return frozenset(id for id in patches if gone.isdisjoint(with_needs([id], needs)))
 
-    ``suspects`` are in landing order. Every set that is tried holds what its members need.
+
+def next_smaller(
+    patches: frozenset[str], needs: Mapping[str, Sequence[str]]
+) -> list[frozenset[str]]:
+    """The largest sets that leave out one of the patches."""
+    sets = dict.fromkeys(without(patches, [id], needs) for id in sorted(patches))
+    return [one for one in sets if not any(one < other for other in sets)]
+
+
+def ever_smaller_causes(
+    suspects: Sequence[str], needs: Mapping[str, Sequence[str]], fails: Trial
+) -> Iterator[frozenset[str]]:
+    """Sets that fail and have no patch to spare. The last is the smallest that there is.
+
+    All suspects together must fail, and none at all must not. ``suspects`` are in landing order.
+    Every set that is tried holds what its members need.
     """
-    best = with_needs(suspects, needs)
+    smallest = len(suspects) + 1
     explored = set()
-    queue = [tuple(suspects)]
+    queue = [frozenset(suspects)]
     for pool in queue:
-        if pool in explored or not fails(with_needs(pool, needs)):
+        if pool in explored or not fails(pool):
             continue
         explored.add(pool)
-        found = _minimal(pool, needs, fails)
-        best = min(best, found, key=len)
-        if len(best) == 1:
+        found = _minimal([id for id in suspects if id in pool], needs, fails)
+        if len(found) < smallest:
+            smallest = len(found)
+            yield found
+        if smallest == 1:
             break
         # Another, smaller cause would have to do without one of these.
-        for id in sorted(found):
-            queue.append(tuple(p for p in pool if id not in with_needs([p], needs)))
-    return best
+        queue += (without(pool, [id], needs) for id in sorted(found))
 
 
 def _minimal(
@@ -56,4 +73,7 @@ def _minimal(
             else:
                 passing = middle
         kept, pool = with_needs([*kept, pool[passing]], needs), pool[:passing]
+    # A member of a group may have come along only because the culprit is its prerequisite.
+    while smaller := next(filter(fails, next_smaller(kept, needs)), None):
+        kept = smaller
     return kept

@@ -6,7 +6,8 @@ import argparse
 from typing import Any
 
 from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
-from patchkit._cli.shared import EXIT_OK, load_sets, print_json
+from patchkit._cli.sets import load_sets
+from patchkit._cli.shared import EXIT_OK, print_json
 from patchkit._declare.values import spell
 from patchkit._errors import UsageError
 from patchkit._suggest import did_you_mean

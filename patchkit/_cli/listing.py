@@ -6,7 +6,8 @@ import argparse
 from collections import Counter, defaultdict
 
 from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
-from patchkit._cli.shared import EXIT_OK, load_sets, print_json, print_table
+from patchkit._cli.sets import load_sets
+from patchkit._cli.shared import EXIT_OK, print_json, print_table
 from patchkit._plan import Verdict
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 
-from patchkit._cli.against import add_against, add_lock, say, sets_of_one_host
+from patchkit._cli.against import add_against, add_lock, sets_of_one_host
 from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json, print_table
+from patchkit._cli.streams import say
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
 from patchkit._static.gate.lock import Entry, lock_set
@@ -21,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     paths = {patch_set: _path(patch_set, args) for patch_set in sets_of_one_host(args)}
+    for a, b in combinations(paths, 2):
+        if a.name == b.name and paths[a].resolve() == paths[b].resolve():
+            raise UsageError(f"two sets are called {a.name}, so they cannot share {paths[a]}")
     releases = find_releases(args.against, next(iter(paths)).host, say)
     locked = {patch_set: lock_set(patch_set, releases, path) for patch_set, path in paths.items()}
     if args.json:

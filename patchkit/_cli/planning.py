@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 
+from patchkit._cli.streams import foreign_code
 from patchkit._declare import Host, Patch, PatchSet, Target
 from patchkit._errors import UsageError
 from patchkit._plan import Decision, Settings, Verdict, find_host, make_plan
@@ -51,8 +50,8 @@ def plan_sets(patch_sets: list[PatchSet], host_version: str | None = None) -> li
     rows = []
     for patch_set in patch_sets:
         host = find_host(patch_set, host_version)
-        warn_of_doubts(patch_set, host, settings, patch_sets)
-        with redirect_stdout(sys.stderr):
+        with foreign_code():
+            warn_of_doubts(patch_set, host, settings, patch_sets)
             plan = make_plan(patch_set, host, settings)
         for patch in patch_set.ordered:
             decision = _with_conflicts(patch, plan[patch.id], replaced)

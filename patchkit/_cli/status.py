@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from patchkit import _status_files as files
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, load_sets, print_json, print_table
+from patchkit._cli.sets import load_sets
+from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json, print_table
+from patchkit._cli.streams import say
 from patchkit._errors import UsageError
 from patchkit._runtime.reporting.report import Status
 
@@ -57,12 +59,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _read(args: argparse.Namespace) -> list[files.Published]:
     try:
-        reports = files.read_all()
+        reports = files.read_all(args.complain)
     except OSError as error:
         raise UsageError(f"cannot read the reports: {error}") from error
+    if foreign := files.count_foreign():
+        say(f"warning: {foreign} of the reports come from other containers; run this inside those")
     if args.sets:
         names = {patch_set.name for patch_set in load_sets(args)}
         reports = [report for report in reports if report.set in names]
+    for pid in sorted(set(args.pid or ()) - {report.pid for report in reports}):
+        args.complain(f"--pid {pid}: no live process with that id has published a report")
     return sorted((r for r in reports if not args.pid or r.pid in args.pid), key=lambda r: r.pid)
 
 

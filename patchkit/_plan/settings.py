@@ -10,10 +10,15 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 from patchkit._declare import Host, PatchSet, release_of
-from patchkit._env import env_flag, env_list, env_text
+from patchkit._env import env_entries, env_flag, env_list, env_text
 from patchkit._errors import Contained
 from patchkit._log import warn_once
 from patchkit._suggest import did_you_mean
+
+# "toy=1.2", with "==", ":", "@" or only a space for the "="; or "1.2" alone.
+_STATED = re.compile(
+    r"(?:(?P<host>(?!v?\d+\b)\w[\w.-]*)(?: ?(?:=+|[:@]) ?| ))?(?P<version>v?\d[\w.!+-]*)(?: |$)"
+)
 
 
 @dataclass(frozen=True)
@@ -93,18 +98,30 @@ def find_host(
 
 
 def _stated_version(host: str, environ: Mapping[str, str]) -> str | None:
-    for item in env_list("PATCHKIT_HOST_VERSION", environ):
-        name, _, version = item.rpartition("=")
-        if release_of(version) is None:
-            warn_once(
-                f"PATCHKIT_HOST_VERSION: {item!r} is not of the form {host}=1.2.3; it is ignored",
-            )
-        elif not name or _canonical(name.rstrip("=")) == _canonical(host):
-            return version
-    return None
+    stated = stated_versions(environ, example=host)
+    return stated.get(canonical(host)) or stated.get("")
 
 
-def _canonical(distribution: str) -> str:
+def stated_versions(environ: Mapping[str, str], example: str) -> dict[str, str]:
+    """``PATCHKIT_HOST_VERSION`` by host. A version on its own is for any host, and under ""."""
+    stated: dict[str, str] = {}
+    for entry in (" ".join(words) for words in env_entries("PATCHKIT_HOST_VERSION", environ)):
+        items = list(_STATED.finditer(entry))
+        # One part that is not understood may be the name that the next version belongs to.
+        if _STATED.sub("", entry) or not all(release_of(item["version"]) for item in items):
+            problem = f"is not of the form {example}=1.2.3"
+            warn_once(f"PATCHKIT_HOST_VERSION: {entry!r} {problem}; it is ignored")
+            continue
+        for item in items:
+            first = stated.setdefault(canonical(item["host"] or ""), item["version"])
+            if first != item["version"]:
+                warn_once(
+                    f"PATCHKIT_HOST_VERSION: {item[0].strip()!r} is ignored; {first} is first"
+                )
+    return stated
+
+
+def canonical(distribution: str) -> str:
     return re.sub(r"[-_.]+", "-", distribution).lower()
 
 

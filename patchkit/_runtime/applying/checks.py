@@ -72,9 +72,9 @@ def check_drift(
     for places in reviewed_symbols(patch, target):
         known = {mark for place in places for mark in recorded.get(str(place), {}).values()}
         for place in places if known else ():
-            mark = source.fingerprint(_definition_of(place))
-            if mark is not None:
-                changed += [] if mark in known else [str(place)]
+            reviewed = source.is_recorded(_definition_of(place), known)
+            if reviewed is not None:
+                changed += [] if reviewed else [str(place)]
                 break
     if not changed:
         return None

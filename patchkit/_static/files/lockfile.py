@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 
@@ -52,8 +53,8 @@ def _parse(content: bytes) -> Lock:
     if b"\n<<<<<<< " in content:
         raise ValueError("it holds an unresolved merge conflict")
     try:
-        document = json.loads(content)
-    except ValueError as error:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, RecursionError, UnicodeDecodeError) as error:
         raise ValueError(f"it is not JSON ({error})") from error
     if not isinstance(document, dict) or "format" not in document:
         raise ValueError('it has no "format" field')
@@ -61,6 +62,14 @@ def _parse(content: bytes) -> Lock:
         raise ValueError(f"it has format {document['format']!r}, and this patchkit reads {FORMAT}")
     _validate(document.get("sets"), ["sets"])
     return Lock(document["sets"])
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """A merge can leave a key twice, and JSON would keep only the last."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it holds the key {key!r} twice in one object; join the two")
+    return dict(pairs)
 
 
 def _validate(value: object, trail: list[str]) -> None:

@@ -10,7 +10,7 @@ from patchkit._checks.fit import Fit, ValueFacts, facts_of
 from patchkit._checks.hints import with_hint
 from patchkit._declare import Host, Patch, PatchSet, Ref, Target, in_range
 from patchkit._static.files.lockfile import Lock
-from patchkit._static.gate.drift import Drift
+from patchkit._static.gate.drift import Drift, lacks_review
 from patchkit._static.gate.replacements import ReplacementReader
 from patchkit._static.gate.results import Matrix, Result
 from patchkit._static.sources import Release, Say
@@ -22,6 +22,7 @@ from patchkit._static.symbols.releases import host_packages, read
 def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say) -> Matrix:
     replacements, drift = ReplacementReader(host_packages(releases)), Drift(releases, say)
     rows: dict[str, list[Result]] = {patch.id: [] for patch in patch_set}
+    unreviewed = set()
     for release in releases:
         with read(release) as facts:
             checker = _Checker(patch_set, release, facts, replacements)
@@ -30,7 +31,15 @@ def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say
                 findings = checker.check(patch)
                 if not any(finding.kind is Kind.OBSOLETE for finding in findings):
                     findings += drift.check(patch, records, release, facts, checker.applies(patch))
+                is_locked = patch_set.name in lock.sets and checker.applies(patch)
+                if is_locked and lacks_review(patch, records, facts):
+                    unreviewed.add(patch.id)
                 rows[patch.id].append(Result(patch, release, tuple(findings)))
+    if unreviewed:
+        say(
+            f"warning: the lock file lacks records for {', '.join(sorted(unreviewed))}, so drift "
+            "there is not judged; `patchkit lock` adds them"
+        )
     return Matrix(patch_set, releases, rows)
 
 

@@ -14,6 +14,7 @@ from patchkit._declare import Patch, Target, release_of
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Records, reviewed_symbols
 from patchkit._static.files.storage import keep_body, kept_body
+from patchkit._static.parsing.fingerprint import is_recorded
 from patchkit._static.sources import Release, Say
 from patchkit._static.sources.fetch import index_releases
 from patchkit._static.symbols.facts import Body, SourceFacts
@@ -21,6 +22,14 @@ from patchkit._static.symbols.facts import Body, SourceFacts
 
 def first_body(places: Sequence[Target], facts: SourceFacts) -> tuple[Target, Body] | None:
     return next(((place, body) for place in places if (body := facts.body(place))), None)
+
+
+def lacks_review(patch: Patch, records: Records, facts: SourceFacts) -> bool:
+    """Whether the patch depends on a body that ``lock`` could record, and has not."""
+    return any(
+        not any(records.get(str(place)) for place in places) and first_body(places, facts)
+        for places in reviewed_symbols(patch)
+    )
 
 
 class Drift:
@@ -45,8 +54,9 @@ class Drift:
             found = first_body(places, facts)
             if found is None:
                 yield from _gone(places, facts, release, reviewed)
-            elif any(found[1].fingerprint == known for _, _, known in reviews):
+            elif is_recorded(found[1].nodes, [known for _, _, known in reviews]):
                 self._texts[found[1].fingerprint] = found[1].text
+                keep_body(found[1].fingerprint, found[1].text)
             else:
                 place, body = found
                 message = (
@@ -64,7 +74,7 @@ class Drift:
         for release in self._holders(version, new):
             with release.open() as tree:
                 body = SourceFacts(tree).body(place)
-            if body and body.fingerprint == mark:
+            if body and is_recorded(body.nodes, [mark]):
                 self._texts[mark] = body.text
                 keep_body(mark, body.text)
                 return body.text

@@ -11,11 +11,15 @@ from patchkit._checks.hints import with_hint
 from patchkit._declare import Patch, PatchSet, Target, in_range
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Lock, Records, read_lock, reviewed_symbols
-from patchkit._static.files.storage import keep_body, written_atomically
+from patchkit._static.files.storage import keep_body, one_writer, written_atomically
 from patchkit._static.gate.drift import first_body
+from patchkit._static.parsing.fingerprint import is_recorded
 from patchkit._static.sources import Release
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.releases import read
+
+_FirstReads = dict[tuple[Target, str], tuple[str, str]]
+"""By symbol and release: the source that it was first read from, and its fingerprint there."""
 
 
 class Entry(NamedTuple):
@@ -30,20 +34,27 @@ class Entry(NamedTuple):
 
 def lock_set(patch_set: PatchSet, releases: Sequence[Release], path: Path) -> list[Entry]:
     """Update the file for these releases. Records of other releases and other sets stay."""
-    lock = Lock(deepcopy(read_lock(path).sets))
+    try:
+        with one_writer(path.resolve()):
+            lock = Lock(deepcopy(read_lock(path).sets))
+            entries = _update(lock, patch_set, releases)
+            with written_atomically(path.resolve()) as file:
+                file.write(lock.text().encode())
+    except OSError as error:
+        raise UsageError(f"cannot write the lock file {path}: {error.strerror}") from error
+    return entries
+
+
+def _update(lock: Lock, patch_set: PatchSet, releases: Sequence[Release]) -> list[Entry]:
     records = {p.id: _still_declared(p, lock.records(patch_set.name, p.id)) for p in patch_set}
     entries: list[Entry] = []
+    first_reads: _FirstReads = {}
     for release in releases:
         with read(release) as facts:
             for patch in patch_set:
                 if in_range(patch.versions, release.version) is not False:
-                    entries += _record(patch, records[patch.id], release, facts)
+                    entries += _record(patch, records[patch.id], release, facts, first_reads)
     lock.sets[patch_set.name] = {id: found for id, found in records.items() if found}
-    try:
-        with written_atomically(path.resolve()) as file:
-            file.write(lock.text().encode())
-    except OSError as error:
-        raise UsageError(f"cannot write the lock file {path}: {error.strerror}") from error
     return entries
 
 
@@ -58,7 +69,7 @@ def _still_declared(patch: Patch, records: Records) -> Records:
 
 
 def _record(
-    patch: Patch, records: Records, release: Release, facts: SourceFacts
+    patch: Patch, records: Records, release: Release, facts: SourceFacts, first_reads: _FirstReads
 ) -> Iterator[Entry]:
     for places in dict.fromkeys(reviewed_symbols(patch)):
         found = first_body(places, facts)
@@ -66,12 +77,21 @@ def _record(
             yield _unrecorded(patch, places, release, facts)
             continue
         place, body = found
+        origin, mark = first_reads.setdefault(
+            (place, release.label), (release.origin, body.fingerprint)
+        )
+        if mark != body.fingerprint:
+            raise UsageError(
+                f"{origin} and {release.origin} are both {release} but differ in {place}, and a "
+                "lock holds one record for each release; tell them apart with PATH@VERSION"
+            )
         marks = records.setdefault(str(place), {})
         before, marks[release.label] = marks.get(release.label), body.fingerprint
         keep_body(body.fingerprint, body.text)
         entry = Entry(patch.id, str(place), release.label, "new")
         if before:
-            entry = entry._replace(outcome="unchanged" if before == body.fingerprint else "changed")
+            is_same = is_recorded(body.nodes, [before])
+            entry = entry._replace(outcome="unchanged" if is_same else "changed")
         yield entry
 
 

@@ -8,43 +8,68 @@ from __future__ import annotations
 
 import ast
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
 
 _IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_ignores", "simple"})
 
 
+class _Word(str):
+    """Finished text, as against a string in the tree."""
+
+
 def fingerprint(nodes: Iterable[ast.AST]) -> str:
+    return _digest(nodes, eager_mark=False)
+
+
+def is_recorded(nodes: Sequence[ast.AST], recorded: Collection[str]) -> bool:
+    """Whether a lock holds this definition, whichever patchkit and Python wrote it."""
+    # patchkit 0.1.0 on Python 3.15 wrote "is_lazy 0" into every import.
+    return any(_digest(nodes, eager_mark) in recorded for eager_mark in (False, True))
+
+
+def _digest(nodes: Iterable[ast.AST], eager_mark: bool) -> str:
+    # A stack of our own, because a sum of a thousand terms is a tree of that depth.
     words: list[str] = []
-    for node in nodes:
-        _spell(node, words)
+    stack: list[object] = list(nodes)[::-1]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, _Word):
+            words.append(value)
+        elif isinstance(value, ast.Constant):
+            words.append(_literal(value.value))
+        elif isinstance(value, ast.JoinedStr):
+            stack.append(_pieces(value))
+        elif isinstance(value, ast.AST):
+            words.append(f"{type(value).__name__}(")
+            stack += [_Word(")"), *reversed(list(_fields(value, eager_mark)))]
+        elif isinstance(value, list):
+            words.append("[")
+            stack += [_Word("]"), *reversed(value)]
+        else:
+            words.append(ascii(value))
     return hashlib.sha256(" ".join(words).encode()).hexdigest()[:16]
 
 
-def _spell(value: object, words: list[str]) -> None:
-    if isinstance(value, ast.Constant):
-        words.append(ascii(value.value))
-    elif isinstance(value, ast.JoinedStr):
-        _spell(_pieces(value), words)
-    elif isinstance(value, ast.AST):
-        words.append(f"{type(value).__name__}(")
-        for field in value._fields:
-            child = getattr(value, field, None)
-            if field == "format_spec" and child is not None:
-                child = _pieces(child)
-            elif isinstance(child, list):
-                child = [item for item in child if not _is_filler(item)]
-            # Newer releases add fields, which are empty in code that older ones can parse.
-            if child is not None and child != [] and field not in _IGNORED_FIELDS:
-                words.append(field)
-                _spell(child, words)
-        words.append(")")
-    elif isinstance(value, list):
-        words.append("[")
-        for item in value:
-            _spell(item, words)
-        words.append("]")
-    else:
-        words.append(ascii(value))
+def _fields(node: ast.AST, eager_mark: bool) -> Iterator[object]:
+    for field in node._fields:
+        child = getattr(node, field, None)
+        if field == "format_spec" and child is not None:
+            child = _pieces(child)
+        elif field == "is_lazy":
+            child = child or None
+        elif isinstance(child, list):
+            child = [item for item in child if not _is_filler(item)]
+        # Newer releases add fields, which are empty in code that older ones can parse.
+        if child is not None and child != [] and field not in _IGNORED_FIELDS:
+            yield from (_Word(field), child)
+    if eager_mark and isinstance(node, ast.Import | ast.ImportFrom):
+        yield from () if getattr(node, "is_lazy", 0) else (_Word("is_lazy"), 0)
+
+
+def _literal(value: object) -> str:
+    # Decimal knows no limit on an integer's digits; that of str() is a setting of the process.
+    return str(Decimal(value)) if type(value) is int else ascii(value)
 
 
 def _pieces(node: ast.expr) -> list[str | ast.expr]:

@@ -16,6 +16,7 @@ from patchkit._static.parsing.syntax import (
     last_name,
     literal_key,
     parse,
+    walking,
 )
 
 _WRITES_ITS_NAMESPACE = re.compile(
@@ -31,7 +32,8 @@ class Module:
         self.name = module_name(path)
         self.text = decode(content, path)
         self.node = parse(self.text, path)
-        self.scope = Scope(self.node.body, path)
+        with walking(path):
+            self.scope = Scope(self.node.body, path)
         self._class_scopes: dict[ast.ClassDef, Scope] = {}
 
     @cached_property
@@ -40,7 +42,8 @@ class Module:
 
     def scope_of(self, node: ast.ClassDef) -> Scope:
         if node not in self._class_scopes:
-            self._class_scopes[node] = Scope(node.body, self.path)
+            with walking(self.path):
+                self._class_scopes[node] = Scope(node.body, self.path)
         return self._class_scopes[node]
 
     def literal_keys(self, node: ast.expr | None) -> set[str | int] | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 import importlib.util
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType
 
 from patchkit._static.files.trees import Unreadable
@@ -42,6 +44,15 @@ def _compile(source: str | ast.Module, path: str, flags: int) -> object:
         raise Unreadable(f"{path}:{error.lineno or 1}: syntax error: {error.msg}") from error
     except (MemoryError, RecursionError, ValueError) as error:
         raise Unreadable(f"{path} cannot be parsed: {error}") from error
+
+
+@contextmanager
+def walking(path: str) -> Iterator[None]:
+    """Name the file whose tree is too deep for a recursive walk."""
+    try:
+        yield
+    except RecursionError as error:
+        raise Unreadable(f"{path} is nested too deeply to be analysed") from error
 
 
 def dotted(node: ast.AST) -> list[str]:

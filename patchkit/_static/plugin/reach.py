@@ -8,7 +8,7 @@ from enum import IntEnum
 from functools import cache
 
 from patchkit._declare import Host, Target
-from patchkit._static.files.trees import Tree
+from patchkit._static.files.trees import Tree, Unreadable, module_name
 from patchkit._static.parsing.modules import Module
 from patchkit._static.plugin.conditions import Conditions, all_of, negated
 from patchkit._static.plugin.scanner import Owns, scan
@@ -50,6 +50,17 @@ class Plugin:
             is_own = self.facts.tree.holds
             self._scans[name] = scan(module, self._is_host, is_own) if module else None
         return self._scans[name]
+
+    def scan_file(self, path: str) -> Scan | None:
+        """Also one that no import can name, such as ``v0.11/fix.py``: it may be loaded by path."""
+        name, tree = module_name(path), self.facts.tree
+        imported, _ = tree.source_of(name) or (None, None)
+        if imported == path:
+            return self.scan(name)
+        content = tree.read(path)
+        if content is None:
+            raise Unreadable(f"{path} is no file, or is a link to none")
+        return scan(Module(path, content), self._is_host, tree.holds)
 
     def units(self, symbol: Target, is_import: bool) -> Iterator[Unit]:
         """The code that importing the symbol runs, or that using it may run."""

@@ -11,7 +11,7 @@ from types import UnionType
 from patchkit._declare import Target
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.scopes import assignment_targets, imported_names
-from patchkit._static.parsing.syntax import Function, absolute_module, dotted, last_name
+from patchkit._static.parsing.syntax import Function, absolute_module, dotted, last_name, walking
 from patchkit._static.plugin import mutations
 from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
 from patchkit._static.plugin.sites import (
@@ -31,7 +31,8 @@ Owns = Callable[[str], bool]
 
 
 def scan(module: Module, is_host: Owns, is_plugin: Owns) -> Scan:
-    return _Scanner(module, is_host, is_plugin).run()
+    with walking(module.path):
+        return _Scanner(module, is_host, is_plugin).run()
 
 
 class _Scanner(ast.NodeVisitor):

@@ -11,8 +11,8 @@ from patchkit._static.report.cells import cell, details, status_of, tally, title
 
 
 def render(matrix: Matrix) -> str:
-    labels = [release.label for release in matrix.releases]
-    lines = [f"## {title(matrix)}", "", tally(map(status_of, matrix.results)), ""]
+    labels = [escaped(release.label) for release in matrix.releases]
+    lines = [f"## {escaped(title(matrix))}", "", tally(map(status_of, matrix.results)), ""]
     lines += [_row(["Patch", "Range", *labels]), _row(["---"] * (len(labels) + 2))]
     for id, row in matrix.rows.items():
         versions = matrix.patch_set[id].versions
@@ -21,7 +21,8 @@ def render(matrix: Matrix) -> str:
     if found := details(matrix):
         lines += ["", "### Findings", ""]
     for detail in found:
-        where = f"`{'`, `'.join(detail.ids)}`: {detail.status} on {matrix.spell(detail.versions)}"
+        versions = escaped(matrix.spell(detail.versions))
+        where = f"`{'`, `'.join(detail.ids)}`: {detail.status} on {versions}"
         lines.append(f"- {where} (`{detail.kind}`): {escaped(detail.message)}")
         if detail.diff:
             fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", detail.diff))])
@@ -34,7 +35,7 @@ def render(matrix: Matrix) -> str:
 
 
 def escaped(text: str) -> str:
-    return re.sub(r"([\\`*_<>\[\]|])", r"\\\1", text)
+    return re.sub(r"([\\`*_<>\[\]|&~$])", r"\\\1", " ".join(text.splitlines()))
 
 
 def _row(cells: Iterable[str]) -> str:

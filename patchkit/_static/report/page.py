@@ -48,7 +48,9 @@ def render(matrices: Sequence[Matrix]) -> str:
         f"<title>{escape('; '.join(map(title, matrices)))}</title>",
         f"<style>{_STYLE}</style>",
     ]
-    return "\n".join([*head, *(line for m in matrices for line in _section(m)), "</html>"])
+    page = "\n".join([*head, *(line for m in matrices for line in _section(m)), "</html>"])
+    # ASCII is the UTF-8 that the page declares, whatever stdout's encoding is.
+    return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
 def _section(matrix: Matrix) -> Iterator[str]:

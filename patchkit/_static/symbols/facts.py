@@ -24,6 +24,7 @@ _MOST_HOMES = 3
 class Body(NamedTuple):
     fingerprint: str
     text: str
+    nodes: list[ast.AST]
 
 
 class SourceFacts:
@@ -74,7 +75,8 @@ class SourceFacts:
         parts = [thing for thing in self.find(symbol).things if isinstance(thing, Defined)]
         if not parts:
             return None
-        return Body(fingerprint(part.node for part in parts), "\n".join(map(_text, parts)))
+        nodes = [part.node for part in parts]
+        return Body(fingerprint(nodes), "\n".join(map(_text, parts)), nodes)
 
     def hint(self, symbol: Target) -> str:
         return self.moved(symbol, symbol.module.partition(".")[0]) or self.nearest(symbol)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 from patchkit._declare import Target
 from patchkit._static.files.trees import ImportPath, Unreadable
 from patchkit._static.parsing.excerpt import excerpt
-from patchkit._static.parsing.fingerprint import fingerprint
+from patchkit._static.parsing.fingerprint import is_recorded
 from patchkit._static.parsing.syntax import decode
 
 if TYPE_CHECKING:
@@ -30,12 +31,12 @@ class InstalledSource:
             return True if self._excerpt(symbol) else self._full.exists(symbol)
         return None
 
-    def fingerprint(self, symbol: Target) -> str | None:
+    def is_recorded(self, symbol: Target, fingerprints: Collection[str]) -> bool | None:
         with suppress(Unreadable):
             if statement := self._excerpt(symbol):
-                return fingerprint([statement])
+                return is_recorded([statement], fingerprints)
             if body := self._full.body(symbol):
-                return body.fingerprint
+                return is_recorded(body.nodes, fingerprints)
         return None
 
     def moved(self, symbol: Target, package: str) -> str:

@@ -6,7 +6,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from patchkit._cli import main
-from patchkit._cli.culprits import smallest_failing, with_needs
+from patchkit._cli.culprits import ever_smaller_causes, with_needs
 
 SET = ["--set", "declared:PATCHES"]
 
@@ -109,5 +109,5 @@ def test_the_result_is_the_smallest_of_several_causes(causes, edges):
         assert enabled == with_needs(enabled, needs)
         return any(cause <= enabled for cause in causes)
 
-    found = smallest_failing(IDS, needs, fails)
+    *_, found = ever_smaller_causes(IDS, needs, fails)
     assert fails(found) and len(found) == min(len(with_needs(cause, needs)) for cause in causes)
