@@ -108,7 +108,7 @@ def _subset(patch_set: PatchSet, ids: tuple[str, ...]) -> PatchSet:
 
 def _import_targets(engine: Engine) -> None:
     for patch in engine.patch_set.ordered:
-        for target in patch.targets:
+        for target in (*patch.targets, *patch._during):
             if engine.report()[patch.id].status is Status.PENDING:
                 try:
                     importlib.import_module(target.module)

@@ -50,6 +50,8 @@ def _entry(patch: Patch, host: str) -> Iterator[str]:
     facts = {
         "Target": _code(patch.targets, " or "),
         "Change": f"`{patch.change.describe()}`",
+        "During": _code(patch._during, " or "),
+        "Waives": " ".join(f"`{kind}`: {reason}" for kind, reason in patch.waive.items()),
         "Uses": ", ".join(_code(places, " or ") for places in patch.used_targets),
         "Guard": guard and f"`{guard}`",
         "Requires": _code(patch.requires),

@@ -52,7 +52,7 @@ def self_use(code: CodeType, position: int = 0) -> SelfUse:
     if position >= code.co_argcount:
         return SelfUse((), frozenset(), False)
     me = code.co_varnames[position]
-    steps = [step for part in _seeing(code, me) for step in _steps(part)]
+    steps = [step for part in _seeing(code, me) for step in steps_of(part)]
     names = {name for part in nested(code) for name in part.co_names}
     texts = {text for part in nested(code) for text in _strings(part.co_consts)}
     reads, sets, calls, sets_unnamed = [], set(), set(), False
@@ -104,7 +104,7 @@ def mentions(code: CodeType, name: str) -> bool:
 def stores(code: CodeType, attribute: str) -> bool:
     """Whether the code sets the attribute on any object at all."""
     parts = (part for part in nested(code) if attribute in part.co_names)
-    return any(Step("STORE_ATTR", attribute) in _steps(part) for part in parts)
+    return any(Step("STORE_ATTR", attribute) in steps_of(part) for part in parts)
 
 
 def _seeing(code: CodeType, variable: str) -> Iterator[CodeType]:
@@ -115,7 +115,7 @@ def _seeing(code: CodeType, variable: str) -> Iterator[CodeType]:
             yield from _seeing(constant, variable)
 
 
-def _steps(code: CodeType) -> Iterator[Step]:
+def steps_of(code: CodeType) -> Iterator[Step]:
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if operation.count("_FAST") == 2:

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from patchkit._declare.patch import StringEnum
+from patchkit._declare import Patch
+from patchkit._declare.kinds import Kind
 
-
-class Kind(StringEnum):
-    MISSING_TARGET = "missing-target"
-    SIGNATURE = "signature"
-    MISSING_ATTRIBUTE = "missing-attribute"
-    MISSING_IMPORT = "missing-import"
-    BODY_CHANGED = "body-changed"
-    OBSOLETE = "obsolete"
+__all__ = ["Finding", "Kind"]
 
 
 class Finding(NamedTuple):
@@ -23,3 +17,8 @@ class Finding(NamedTuple):
     """False for a doubt: the facts prove neither that the patch fits nor that it does not."""
 
     diff: str = ""
+    waivable: bool = True
+    """False where the patch could not land at all, whatever its author knows."""
+
+    def is_waived_by(self, patch: Patch) -> bool:
+        return self.waivable and self.kind in patch.waive

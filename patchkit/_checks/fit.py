@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -9,9 +10,14 @@ from types import CodeType
 from typing import NamedTuple
 
 from patchkit._checks import objects, rules
+from patchkit._checks.bodies.definitions import Definition
+from patchkit._checks.bodies.judging import HostBody, RewriteJudge
+from patchkit._checks.bodies.rewriting import Placed
+from patchkit._checks.bytecode import self_use
 from patchkit._checks.facts import ClassFacts, Routine
 from patchkit._checks.findings import Finding
 from patchkit._declare import Target
+from patchkit._declare.changes.rewrite import Rewrite
 
 
 class ValueFacts(NamedTuple):
@@ -34,17 +40,47 @@ class Fit:
     host: str
     original: Callable[[], Routine | None]
     owner: Callable[[], ClassFacts | None]
-    """Both are asked for only if a rule needs them, since that may parse further files."""
+    bodies: Callable[[], Iterable[HostBody | Finding]]
+    """These are asked for only if a rule needs them, since that may parse further files."""
 
     added: Collection[str]
     read: Callable[[object], ValueFacts]
     findings: list[Finding] = field(default_factory=list)
+    rewrites: list[tuple[Definition, Placed]] = field(default_factory=list)
 
     def fit_replacement(self, value: object) -> None:
         self._fit(value, is_hook=False)
 
     def fit_hook(self, hook: object) -> None:
         self._fit(hook, is_hook=True)
+
+    def fit_rewrite(self, rewrite: Rewrite) -> None:
+        for body in self.bodies():
+            if isinstance(body, Finding):
+                self.findings.append(body)
+                continue
+            judge = RewriteJudge(body, rewrite, self.target.qualname, self.host)
+            self.findings += judge.findings(lambda value: self.read(value).routine)
+            self.rewrites.append((body.definition, judge.placed))
+            if judge.code and not rewrite.hook:
+                self._fit_new_reads(body.definition.code, judge.code, rewrite)
+
+    def _fit_new_reads(self, before: CodeType, after: CodeType, rewrite: Rewrite) -> None:
+        """What the host's own code reads from ``self`` is not the edit's concern."""
+        nodes = (node for top in rewrite.new for node in ast.walk(top))
+        owners = {
+            getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)
+        }
+        if owners.isdisjoint(before.co_varnames[:1]):
+            return  # disassembling a long function takes longer than editing it
+        known = self_use(before).needs
+        if set(self_use(after).needs) <= set(known):
+            return
+        routine = Routine("function", None, code=after)
+        edit = rules.Candidate(self.target, self.host, routine, self.original(), self.owner())
+        values = rewrite.names.values()
+        neighbours = cache(lambda: [code for v in values for code in self.read(v).neighbours])
+        self.findings += rules.check_attributes(edit, self.added, neighbours, "the edit", known)
 
     def _fit(self, value: object, *, is_hook: bool) -> None:
         routine, neighbours = self.read(value)
@@ -55,5 +91,5 @@ class Fit:
         )
         self.findings += rules.check_signature(candidate)
         self.findings += rules.check_attributes(
-            candidate, self.added, cache(lambda: list(neighbours))
+            candidate, self.added, cache(lambda: list(neighbours)), candidate.subject
         )

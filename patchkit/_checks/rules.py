@@ -89,7 +89,11 @@ def _bound(form: Form, in_class: bool) -> int:
 
 
 def check_attributes(
-    candidate: Candidate, added: Collection[str], neighbours: Callable[[], Iterable[CodeType]]
+    candidate: Candidate,
+    added: Collection[str],
+    neighbours: Callable[[], Iterable[CodeType]],
+    subject: str,
+    besides: Collection[str] = (),
 ) -> Iterator[Finding]:
     """Whatever a method reads from ``self`` must be there.
 
@@ -104,14 +108,14 @@ def check_attributes(
     members = {t.name for t in map(Target.parse, added) if len(t.path) > 1 and not t.is_entry}
     use = self_use(code, position)
     for name in use.needs:
-        if name == candidate.target.name or name in members:
+        if name == candidate.target.name or name in members or name in besides:
             continue
         provided = owner.provides(name)
         if provided is None and name in use.calls and name.startswith("_"):
             provided = False if owner.lacks_private_method(name) else None
         if provided or any(stores(neighbour, name) for neighbour in neighbours()):
             continue
-        reads = f"{candidate.subject} reads {code.co_varnames[position]}.{name}"
+        reads = f"{subject} reads {code.co_varnames[position]}.{name}"
         if provided is None:
             doubt = f"{reads}, which the source of {owner.name} does not show in {candidate.host}"
             yield Finding(Kind.MISSING_ATTRIBUTE, doubt, certain=False)
@@ -122,7 +126,11 @@ def check_attributes(
 
 
 def check_uses(
-    uses: Iterable[Sequence[Target]], facts: HostFacts, added: Collection[str], host: str
+    uses: Iterable[Sequence[Target]],
+    facts: HostFacts,
+    added: Collection[str],
+    host: str,
+    verb: str = "uses",
 ) -> Iterator[Finding]:
     """Each symbol that a patch leans on must be in one of the places where it has lived."""
     for places in uses:
@@ -135,7 +143,7 @@ def check_uses(
                 break
             unknown |= found is None
         else:
-            leans = f"the patch uses {' or '.join(map(str, places))}"
+            leans = f"the patch {verb} {' or '.join(map(str, places))}"
             if unknown:
                 doubt = f"{leans}, which the source of {host} does not show"
                 yield Finding(Kind.MISSING_TARGET, doubt, certain=False)

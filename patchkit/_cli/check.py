@@ -75,4 +75,8 @@ def _entry(patch_set: PatchSet, result: Result) -> dict[str, object]:
             for finding in result.findings
         ],
         "doubts": result.doubts,
+        "waived": [
+            {"kind": f.kind, "message": f.message, "reason": result.patch.waive[f.kind]}
+            for f in result.waived
+        ],
     }

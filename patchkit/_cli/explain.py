@@ -38,6 +38,8 @@ def _details(row: Planned) -> dict[str, Any]:
         "host": str(row.host),
         "why": patch.why,
         "change": patch.change.describe(),
+        "during": " or ".join(map(str, patch._during)) or None,
+        "waive": patch.waive,
         "guard": patch.guard and spell(patch.guard),
         "after": patch.after,
         "requires": patch.requires,
@@ -56,18 +58,24 @@ def _details(row: Planned) -> dict[str, Any]:
 
 def _limits(row: Planned) -> list[str]:
     patch, limits = row.patch, []
-    if patch.change.takes_original_name or len(patch.targets[0].path) > 1:
+    change = patch.change
+    if change.takes_original_name or change.edits_body or len(patch.targets[0].path) > 1:
         limits.append(
-            "pickle sends the target by name, so it arrives patched only in a process that "
-            f"has applied the {patch.phase} phase itself"
+            "pickle sends the target by name, so unless multiprocessing sends it, it arrives "
+            f"patched only in a process that has applied the {patch.phase} phase itself"
         )
-    if not patch.aliases:
+    if change.edits_body:
+        limits.append("it needs the host's source, and a call that is under way goes on as it was")
+    if patch.during:
+        limits.append("it looks at its callers, which a tracing compiler cannot follow")
+    if not (patch.aliases or change.edits_body):
         limits.append("copies of the target that other modules have imported stay as they are")
     return limits
 
 
 def _render(details: dict[str, Any]) -> str:
     shown = {**details, "versions": details["versions"] or "any"}
+    shown["waive"] = [f"{kind}: {reason}" for kind, reason in details["waive"].items()]
     lines = [shown.pop("id")]
     for name, value in shown.items():
         if isinstance(value, bool):

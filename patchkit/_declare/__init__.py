@@ -1,6 +1,6 @@
 """Declarations: plain data that applies nothing and imports nothing of the host."""
 
-from patchkit._declare.changes import Add, AliasModule, Change, Replace, Tier, Wrap
+from patchkit._declare.changes import Add, AliasModule, Change, Edit, Replace, Tier, Wrap, WrapCall
 from patchkit._declare.guard import Context, Guard, Skip
 from patchkit._declare.patch import Patch, Phase
 from patchkit._declare.patch_set import PatchSet
@@ -13,6 +13,7 @@ __all__ = [
     "AliasModule",
     "Change",
     "Context",
+    "Edit",
     "Guard",
     "Host",
     "Patch",
@@ -24,6 +25,7 @@ __all__ = [
     "Target",
     "Tier",
     "Wrap",
+    "WrapCall",
     "in_range",
     "release_of",
 ]

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import NoReturn
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from patchkit._declare.changes import Change
 from patchkit._declare.guard import Guard
+from patchkit._declare.kinds import Kind, StringEnum
 from patchkit._declare.target import Target
+from patchkit._declare.values import state_of
 from patchkit._errors import DeclarationError
+from patchkit._suggest import did_you_mean
 
 # Ids are listed in environment variables, so they hold no separator, quote or glob character.
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
-
-
-class StringEnum(str, Enum):
-    """``enum.StrEnum``, which Python 3.10 lacks."""
-
-    def __str__(self) -> str:
-        return str(self.value)
 
 
 class Phase(StringEnum):
@@ -55,12 +50,18 @@ class Patch:
     required: bool = False
     remove_when: str | None = None
     upstream: str | None = None
+    during: str | tuple[str, ...] | None = None
+    waive: Mapping[str, str] = field(default_factory=dict)
 
     targets: tuple[Target, ...] = field(init=False, repr=False)
     """``target``, parsed: the places where the symbol has lived."""
 
     used_targets: tuple[tuple[Target, ...], ...] = field(init=False, repr=False)
     """``uses``, parsed: for each symbol, the places where it has lived."""
+
+    _during: tuple[Target, ...] = field(init=False, repr=False)
+    _state: str = field(init=False, repr=False)
+    """What the change's values held when it was declared. They may count or cache later on."""
 
     def __post_init__(self) -> None:
         self._check_plain_fields()
@@ -73,10 +74,13 @@ class Patch:
             "uses": uses,
             "targets": self._places("target", self.target),
             "used_targets": tuple(self._places("uses", symbol) for symbol in uses),
+            "_during": () if self.during is None else self._places("during", self.during),
+            "waive": self._waivers(),
         }
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
         self._check_change()
+        object.__setattr__(self, "_state", state_of(self.change.carried))
 
     def _reject(self, name: str, problem: str) -> NoReturn:
         raise DeclarationError(f"patch {self.id!r}: {name} {problem}")
@@ -101,6 +105,22 @@ class Patch:
         self._expect(isinstance(self.change, Change), "change", "a change such as Replace or Wrap")
         if wanted := self.change.wanted_target(self.targets):
             self._expect(False, "target", wanted)
+        if self._during and not self.change.can_pause:
+            self._reject("during", f"goes with Wrap, not with {type(self.change).__name__}")
+        self._expect(not any(t.is_module for t in self._during), "during", "'module:function'")
+
+    def _waivers(self) -> dict[str, str]:
+        self._expect(isinstance(self.waive, Mapping), "waive", "a dict of kinds and reasons")
+        kinds = [str(kind) for kind in Kind if kind is not Kind.MISSING_TARGET]
+        for kind, reason in self.waive.items():
+            if kind == Kind.MISSING_TARGET:
+                self._reject("waive", f"cannot name {kind}: without its target no patch works")
+            if kind not in kinds:
+                hint = did_you_mean(str(kind), kinds) or f" (the kinds are {', '.join(kinds)})"
+                self._reject("waive", f"names no kind of finding: {kind!r}{hint}")
+            if not (isinstance(reason, str) and reason.strip()):
+                self._reject("waive", f"must say why {kind} is safe to set aside, not {reason!r}")
+        return {str(kind): reason for kind, reason in self.waive.items()}
 
     def _phase(self) -> Phase:
         self._expect(self.phase in tuple(Phase), "phase", "'global' or 'worker'")

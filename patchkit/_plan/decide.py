@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from patchkit._declare import Context, Host, Patch, PatchSet, Skip, in_range
-from patchkit._declare.patch import StringEnum
+from patchkit._declare.kinds import StringEnum
 from patchkit._errors import Contained, describe_error
 from patchkit._plan.settings import Settings
 
@@ -69,7 +69,10 @@ def digest(patch_set: PatchSet, host: Host, settings: Settings) -> str:
             patch.id,
             patch.target,
             patch.change.describe(),
+            patch._state,
             patch.aliases,
+            patch.during,
+            sorted(patch.waive),
             str(plan[patch.id].verdict),
         )
         for patch in patch_set.ordered

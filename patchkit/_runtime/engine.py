@@ -18,6 +18,7 @@ from patchkit._plan.input_warnings import warn_of_doubts
 from patchkit._runtime.applying.installer import Setting
 from patchkit._runtime.applying.lifecycle import Changes, Lifecycle
 from patchkit._runtime.applying.progress import Progress
+from patchkit._runtime.copies.models import rebuild_models
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK, expect_first_uses
@@ -181,6 +182,8 @@ class Engine:
         """Rebind copies, then log and publish what is new about the records."""
         with LOCK:
             rebind_copies(WATCHER.is_fresh)
+        rebuild_models()
+        with LOCK:
             outcomes = [record.outcome() for record in records]
             news = [outcome for outcome in outcomes if self._announced.get(outcome.id) != outcome]
             self._announced.update((outcome.id, outcome) for outcome in news)

@@ -1,6 +1,7 @@
 """``vllm serve`` with a real model, and with its engine core and its worker spawned."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from support import models
 from support.processes import python
 from support.server import family, serving, survivors
+from support.toy_releases import write_files
 from vllm_fl_patches import PATCHES
 
 pytestmark = pytest.mark.engine
@@ -19,13 +21,39 @@ CHAT = dict(
     temperature=0,
     max_tokens=12,
 )
+# It patches the function in which the engine core's process starts, before that loads any plugin.
+OTHER_PLUGIN = {
+    "site/other-1.dist-info/METADATA": "Name: other\nVersion: 1\n",
+    "site/other-1.dist-info/entry_points.txt": "[vllm.general_plugins]\nother = other:register\n",
+    "site/other.py": """
+        import multiprocessing
+        from patchkit import Engine, Patch, PatchSet, Wrap, WrapCall
+
+        def note(what):
+            with open("entries", "a") as file:
+                print(what, multiprocessing.current_process().name[:10], file=file)
+
+        def enter(original, *args, **kwargs):
+            note("entered")
+            return original(*args, **kwargs)
+
+        def serve(original):
+            note("served")
+            return original()
+
+        ENTRY = "vllm.v1.engine.core:EngineCoreProc.run_engine_core"
+        CHANGES = dict(enter=Wrap(enter), serve=WrapCall("engine_core.run_busy_loop", serve))
+        patches = [Patch(id=id, target=ENTRY, change=c, why="A test.") for id, c in CHANGES.items()]
+        register = Engine(PatchSet(name="other", host="vllm", patches=patches)).apply
+    """,
+}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     (folder / "patches.py").write_text("raise SystemExit('the wrong patches were imported')")
-    return folder
+    return write_files(folder, OTHER_PLUGIN)
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +61,7 @@ def http(folder):
     # The one flag gives the worker a process of its own.
     options = ("--distributed-executor-backend", "mp")
     spawned = dict(VLLM_WORKER_MULTIPROC_METHOD="spawn", PATCHKIT_STATUS_DIR=str(folder))
+    spawned["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(folder / "site")])
     with serving(models.SMOLLM, *options, log=folder / "log", **spawned) as http:
         yield http
 
@@ -73,7 +102,13 @@ def test_global_patches_are_in_effect_in_every_process(http, folder):
     for role, ids in applied.items():
         assert {"envs.use-v1", "envs.compile-cache-key", "cpu.accelerator-empty-cache"} <= ids
         assert any(id.startswith("attention.enum") for id in ids)
-        assert any(PATCHES[id].phase == "worker" for id in ids) == (role == "worker 0")
+        ours = [PATCHES[id] for id in ids if id in PATCHES]
+        assert any(patch.phase == "worker" for patch in ours) == (role == "worker 0")
+    assert {"enter", "serve"} <= applied["EngineCore"]
+
+
+def test_a_patch_of_the_engine_cores_entry_function_runs_there_once(http, folder):
+    assert (folder / "entries").read_text() == "entered EngineCore\nserved EngineCore\n"
 
 
 def test_sigterm_leaves_no_process_report_or_shared_memory(http, folder):
@@ -81,7 +116,7 @@ def test_sigterm_leaves_no_process_report_or_shared_memory(http, folder):
     mapped = {part.path for process in processes for part in process.memory_maps()}
     shared = [Path(path) for path in mapped if path.startswith("/dev/shm/")]
     assert any(path.exists() for path in shared)
-    assert len(list(folder.rglob("*.jsonl"))) == 3
+    assert len(list(folder.rglob("*.jsonl"))) == 3 * 2  # processes and sets
 
     http.process.terminate()
     assert not survivors(processes)

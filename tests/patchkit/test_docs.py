@@ -11,7 +11,7 @@ from patchkit.testing import no_leaks
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["writing-a-patch.md", "testing.md"])
+@pytest.mark.parametrize("page", ["writing-a-patch.md", "editing-a-body.md", "testing.md"])
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert "assert" in examples[0]

@@ -1,12 +1,15 @@
 """Patches real vLLM and torch, and writes what happened to the JSON file named in the arguments."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
 
 import torch
 
-from patchkit import Engine, PatchSet, Replace, Wrap
+from patchkit import Edit, Engine, PatchSet, Ref, Replace, Wrap, WrapCall
+from patchkit._runtime.attributes.functions import layers_behind
+from patchkit._runtime.undo.bodies import edited_function
 from support.toy_host import ToyHost, patch
 
 MODEL = """
@@ -18,10 +21,33 @@ def replaced(x): return x + 3
 @torch.compile(backend="eager")
 def compiled(x): return x + 4
 
+def calls(x): return torch.add(x, 7)
+def leaf(x): return x + 8
+def caller(x): return leaf(leaf(x) - 8)
+
+class Edited(torch.nn.Module):
+    @torch.no_grad()
+    def forward(self, x): return x + 9
+
 class Layer(torch.nn.Module):
     def forward(self, x): return x + 5
     @staticmethod
     def static(x): return x + 6
+"""
+REPLIES = """
+from typing import Optional
+import pydantic
+class Usage(pydantic.BaseModel):
+    tokens: int = 0
+class Reply(pydantic.BaseModel):
+    usage: Usage | None = pydantic.Field(default_factory=Usage)
+    parts: Optional[dict[str, list[Usage]]] = None
+    earlier: Optional["Reply"] = None
+class Batch(pydantic.BaseModel):
+    replies: list[Reply]
+@pydantic.dataclasses.dataclass
+class Config:
+    usage: Usage
 """
 
 
@@ -114,9 +140,83 @@ def compiled(toy):
     return {case: [results[case].item() for results in rounds] for case in rounds[0]}
 
 
+def compiled_edits(toy):
+    model = toy.load("toy.model")
+    layer = model.Edited()
+    run = torch.compile(lambda x: (model.calls(x), layer(x)), backend="eager", fullgraph=True)
+    entry = torch.compile(model.calls, backend="eager", fullgraph=True)
+    engine = engine_for(
+        patch("call", "toy.model:calls", WrapCall("torch.add", add_100)),
+        patch("edit", "toy.model:Edited.forward", Edit("9", "9 + more", {"more": 100})),
+    )
+    rounds = []
+    for step in (engine.report, engine.apply, engine.revert):
+        step()  # with no reset: what was compiled before has to follow
+        rounds.append([x.item() for x in (*run(torch.zeros(())), entry(torch.zeros(())))])
+    return rounds
+
+
+def compiled_during(toy):
+    model = toy.load("toy.model")
+    engine = engine_for(patch("p", "toy.model:leaf", Wrap(add_100), during="toy.model:caller"))
+    engine.apply()
+    zero = torch.zeros(())
+    seen = [torch.compile(f, backend="eager")(zero).item() for f in (model.caller, model.leaf)]
+    seen.append(torch.compile(lambda x: model.caller(x) + 0, backend="eager")(zero).item())
+    torch.compiler.reset()
+    try:
+        seen.append(torch.compile(model.caller, backend="eager", fullgraph=True)(zero).item())
+    except Exception as error:
+        seen.append(type(error).__name__)
+    engine.revert()
+    return seen
+
+
+def recompiled():
+    """Python's own import is the oracle: unedited, each function must compile to what runs."""
+    count = 0
+    for name in (
+        "v1.core.sched.scheduler",
+        "v1.engine.core",
+        "v1.engine.async_llm",
+        "config.model",
+    ):
+        module = importlib.import_module(f"vllm.{name}")
+        for owner in (module, *(v for v in vars(module).values() if isinstance(v, type))):
+            for key, member in list(vars(owner).items()):
+                code = getattr(function := layers_behind(member, key)[-1], "__code__", None)
+                if getattr(code, "co_filename", "") == module.__file__ and code.co_name == key:
+                    count += bool(edited_function(function))
+    return count
+
+
+def embedded(toy):
+    import pydantic
+
+    api = toy.load("toy.replies", REPLIES)
+    toy.write("plug", "import toy.replies\nclass Detailed(toy.replies.Usage):\n  extra: int = 0")
+    original = api.Usage
+
+    def dump():
+        usage = {"tokens": 5, "extra": 2}
+        reply = {"usage": usage, "parts": {"a": [usage]}, "earlier": {"usage": None}}
+        return api.Batch(replies=[reply]).model_dump(exclude_none=True)["replies"][0]
+
+    rounds = [dump()]
+    engine = engine_for(patch("p", "toy.replies:Usage", Replace(Ref("plug:Detailed"))))
+    warnings = engine.apply()["p"].warnings
+    later = pydantic.create_model("Later", usage=(api.Usage, ...))
+    later(usage=api.Reply().usage)
+    rounds.append(dump())
+    engine.revert()
+    later(usage=original())
+    return {"rounds": [*rounds, dump()], "warnings": warnings}
+
+
 if __name__ == "__main__":
     output = Path(sys.argv[1])
     host = ToyHost(output.parent / "site")
-    output.write_text(
-        json.dumps({"moved": moved(), "inert": inert(host), "compiled": compiled(host)})
-    )
+    seen = {"moved": moved(), "recompiled": recompiled()}
+    for case in (inert, compiled, compiled_edits, compiled_during, embedded):
+        seen[case.__name__] = case(host)
+    output.write_text(json.dumps(seen))

@@ -3,8 +3,10 @@
 from patchkit._declare.changes.add import Add
 from patchkit._declare.changes.alias_module import AliasModule
 from patchkit._declare.changes.base import Change
+from patchkit._declare.changes.edit import Edit
 from patchkit._declare.changes.replace import Replace
 from patchkit._declare.changes.tools import Tier
 from patchkit._declare.changes.wrap import Wrap
+from patchkit._declare.changes.wrap_call import WrapCall
 
-__all__ = ["Add", "AliasModule", "Change", "Replace", "Tier", "Wrap"]
+__all__ = ["Add", "AliasModule", "Change", "Edit", "Replace", "Tier", "Wrap", "WrapCall"]

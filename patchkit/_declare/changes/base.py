@@ -26,6 +26,12 @@ class Change(ABC):
     takes_original_name: ClassVar[bool] = False
     """What it installs goes by the target's name, which is all that pickle sends."""
 
+    edits_body: ClassVar[bool] = False
+    """It changes the code inside the target, which stays the same object."""
+
+    can_pause: ClassVar[bool] = False
+    """Each call can do without it, so its patch may have a ``during``."""
+
     @property
     def adds_target(self) -> bool:
         return self.adds_name or self.adds_module

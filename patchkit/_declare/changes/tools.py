@@ -5,6 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Protocol, TypeVar
 
+from patchkit._declare.changes.rewrite import Rewrite
+
 Prepared = TypeVar("Prepared", covariant=True)
 
 
@@ -28,6 +30,9 @@ class Installer(Protocol[Prepared]):
     def stack(self, value: object, tier: Tier) -> Prepared:
         """Put a loaded value in the attribute or mapping entry that the patch targets."""
 
+    def rewrite(self, rewrite: Rewrite) -> Prepared:
+        """Give the function that the patch targets other code. This loads the rewrite's names."""
+
     def alias_module(self, real: str) -> Prepared:
         """Make the path that the patch targets importable as the module ``real``."""
 
@@ -43,3 +48,6 @@ class Rules(Protocol):
 
     def fit_hook(self, hook: object) -> None:
         """The same, for a callable that is handed the original first."""
+
+    def fit_rewrite(self, rewrite: Rewrite) -> None:
+        """The target's body must have the sites, and whatever the new code calls and reads."""

@@ -19,6 +19,7 @@ class Wrap(Change):
     hook: Callable[..., Any] | Ref
 
     takes_original_name = True
+    can_pause = True
 
     def __post_init__(self) -> None:
         if not (isinstance(self.hook, Ref) or callable(self.hook)):

@@ -11,14 +11,24 @@ from collections.abc import Collection, Mapping
 from types import FunctionType
 
 from patchkit._checks import objects, rules
-from patchkit._checks.findings import Finding
+from patchkit._checks.bodies.judging import HostBody
+from patchkit._checks.findings import Finding, Kind
 from patchkit._checks.fit import Fit, facts_of
 from patchkit._declare import Patch, PatchSet, Ref, Target
 from patchkit._errors import UsageError
+from patchkit._runtime.applying.body_effect import LiveBody
+from patchkit._runtime.applying.named_super import pin_super_calls
 from patchkit._static.files.lockfile import read_lock, reviewed_symbols
 from patchkit._static.symbols.installed import InstalledSource
 
-__all__ = ["Finding", "check_drift", "check_landing", "explain_missing"]
+__all__ = [
+    "Finding",
+    "LiveBody",
+    "check_drift",
+    "check_landing",
+    "explain_missing",
+    "pin_super_calls",
+]
 
 
 def check_landing(
@@ -30,6 +40,7 @@ def check_landing(
     *,
     added: Collection[str],
     host: str,
+    body: HostBody | None = None,
 ) -> list[Finding]:
     """The reasons to refuse a patch; none where it fits, or where the facts leave it open.
 
@@ -42,11 +53,12 @@ def check_landing(
         host,
         original=lambda: objects.routine_of(original),
         owner=lambda: objects.LiveClass(owner) if isinstance(owner, type) else None,
+        bodies=lambda: [body] if body else [],
         added=added,
         read=lambda value: facts_of(loaded[value] if isinstance(value, Ref) else value),
     )
     patch.change.check(fit)
-    return [finding for finding in (*findings, *fit.findings) if finding.certain]
+    return [f for f in (*findings, *fit.findings) if f.certain and not f.is_waived_by(patch)]
 
 
 def explain_missing(target: Target, *, host_package: str) -> str:
@@ -62,7 +74,7 @@ def check_drift(
 
     ``target`` is the place where the patch landed, and ``host`` how to name the release.
     """
-    if patch_set.lock_path is None:
+    if patch_set.lock_path is None or Kind.BODY_CHANGED in patch.waive:
         return None
     try:
         recorded = read_lock(patch_set.lock_path).records(patch_set.name, patch.id)

@@ -7,15 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from patchkit._errors import Contained
 from patchkit._runtime.applying.locate import Location, place_now
 from patchkit._runtime.attributes.access import ABSENT
+from patchkit._runtime.copies import instances
 from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.undo.journal import JOURNAL, Slot
 from patchkit._runtime.undo.stacking import Layer
+
+if TYPE_CHECKING:
+    from patchkit._runtime.undo.bodies import BodyChange, EditedFunction
 
 
 class Effect(ABC):
@@ -89,6 +93,26 @@ class AttributeEffect(Effect):
         if self.slot and self.slot.shows_through(value):
             return None
         return f"{self.location.target} has since been overwritten with {_name_of(value)}"
+
+
+@dataclass(eq=False)
+class ClassEffect(AttributeEffect):
+    """Another class in a class's place. The original and its instances must go on working."""
+
+    original: type
+    pins: list[tuple[EditedFunction, BodyChange]]
+
+    def commit(self, stale_original: object) -> None:
+        super().commit(stale_original)
+        instances.keep_picklable(self.original)
+        for function, change in self.pins:
+            function.push(change)
+
+    def withdraw(self) -> None:
+        for function, change in self.pins:
+            function.pull(change)
+        instances.let_go(self.original)
+        super().withdraw()
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ from patchkit._runtime.applying.lifecycle import Lifecycle
 from patchkit._runtime.applying.progress import Progress
 from patchkit._runtime.attributes.access import import_target, loaded_target
 from patchkit._runtime.attributes.descriptors import inner_layers
+from patchkit._runtime.copies.models import rebuild_models
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK
@@ -209,6 +210,7 @@ class _Loan:
     def _settle(self, records: list[Progress]) -> None:
         with LOCK:
             rebind_copies(WATCHER.is_fresh)
+        rebuild_models()
         for record in records:
             if record.status is Status.FAILED:
                 if record.patch.required:

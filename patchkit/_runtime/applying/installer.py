@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from patchkit._declare import Host, Patch, PatchSet, Ref, Tier
+from patchkit._declare.changes.rewrite import Rewrite
 from patchkit._errors import Refusal
-from patchkit._runtime.applying.effects import AliasEffect, AttributeEffect, Effect
+from patchkit._runtime.applying.during import only_during
+from patchkit._runtime.applying.effects import AliasEffect, AttributeEffect, ClassEffect, Effect
 from patchkit._runtime.applying.locate import Location, locate, resolve_value, waiting_out_cycles
 from patchkit._runtime.applying.losses import describe_losses
-from patchkit._runtime.attributes.access import ABSENT
+from patchkit._runtime.attributes.access import ABSENT, is_class
+from patchkit._runtime.attributes.entries import remembers
 from patchkit._runtime.attributes.futile_writes import why_inert
 from patchkit._runtime.imports.aliases import ALIASES
 from patchkit._runtime.undo.journal import JOURNAL
 from patchkit._runtime.undo.stacking import Layer
+
+if TYPE_CHECKING:
+    from patchkit._checks.bodies.judging import HostBody
 
 
 class Obsolete(Exception):
@@ -35,7 +42,8 @@ class LiveInstaller:
     """One attempt at one patch. Any step may raise ``NotYet``, ``Obsolete`` or ``Refusal``."""
 
     def __init__(self, patch: Patch, position: int, setting: Setting) -> None:
-        self._patch, self._position, self._setting = patch, position, setting
+        self._patch, self._setting = patch, setting
+        self._position = setting.engine_number, position
         self._label = f"{patch.id} (set {setting.patch_set.name})"
         self._loaded: dict[Ref, object] = {}
 
@@ -59,11 +67,30 @@ class LiveInstaller:
         warnings = self._check(location, original)
         if self._patch.change.discards_original:
             warnings += describe_losses(location, original, value)
-        position = self._setting.engine_number, self._position
+        if location.place.is_entry and remembers(location.place.owner):
+            warnings.append(f"{location.target} may go on giving what it had built before")
+        if self._patch.during:
+            value = only_during(self._patch, self._setting.host, value)
         layer = Layer(
-            self._label, location.target, tier, position, value, self._patch.aliases, warnings
+            self._label, location.target, tier, self._position, value, self._patch.aliases, warnings
         )
+        if tier is Tier.REPLACE and is_class(original) and not location.place.is_entry:
+            from patchkit._runtime.applying.checks import pin_super_calls
+
+            pins = list(pin_super_calls(original, self._label, self._position, warnings))
+            return ClassEffect(location, layer, original, pins)
         return AttributeEffect(location, layer)
+
+    def rewrite(self, rewrite: Rewrite) -> Effect:
+        values = {name: self.load(value) for name, value in rewrite.names.items()}
+        self.load(None)  # even with no names, it waits for what it uses
+        with waiting_out_cycles():
+            from patchkit._runtime.applying.checks import LiveBody
+
+        location = self._locate()
+        body = LiveBody(location, self._setting.added)
+        warnings = self._check(location, location.found, body.facts)
+        return body.effect(rewrite, values, self._label, self._position, warnings)
 
     def alias_module(self, real: str) -> Effect:
         name = self._patch.targets[0].module
@@ -81,7 +108,9 @@ class LiveInstaller:
             raise Obsolete(f"no longer needed: {host} already has {location.target}")
         return location
 
-    def _check(self, location: Location, original: object) -> list[str]:
+    def _check(
+        self, location: Location, original: object, body: HostBody | None = None
+    ) -> list[str]:
         """Refuse a patch that does not fit. One that does may still get a warning of drift."""
         with waiting_out_cycles():
             from patchkit._runtime.applying.checks import check_drift, check_landing
@@ -95,6 +124,7 @@ class LiveInstaller:
                 self._loaded,
                 added=setting.added,
                 host=host,
+                body=body,
             )
         if findings:
             raise Refusal("; ".join(finding.message for finding in findings))

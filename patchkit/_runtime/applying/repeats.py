@@ -79,7 +79,7 @@ def join_repeat(set_name: str, record: Progress) -> bool:
 
 
 def _declaration(patch: Patch) -> object:
-    return patch.change.describe(), patch.aliases
+    return patch.change.describe(), patch.aliases, patch.during
 
 
 def _code(values: tuple[object, ...]) -> list[object]:

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from patchkit._declare import Target
 from patchkit._errors import Refusal
+from patchkit._runtime.attributes.entries import store_behind
 from patchkit._runtime.imports.inspection import namespace_of
 
 ABSENT: Final[Any] = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
@@ -55,6 +56,8 @@ class Place:
     def read(self) -> Any:
         """What the owner itself holds."""
         if self.is_entry:
+            if (store := store_behind(self.owner)) is not None:
+                return dict.get(store, self.name, ABSENT)
             # Not get(), which a mapping with defaults may answer for any key.
             return self.owner[self.name] if self.name in self.owner else ABSENT  # noqa: SIM401
         if self.in_class:
@@ -87,6 +90,8 @@ class Place:
                 delattr(self.owner, self.name)
             else:
                 setattr(self.owner, self.name, value)
+            if self.in_class:
+                _recount_abstract_methods(self.owner, self.name)
         else:
             mapping = self.owner if self.is_entry else vars(self.owner)
             if value is ABSENT:
@@ -102,6 +107,19 @@ class Place:
             return False
         descriptor = class_lookup(type(self.owner).__mro__, self.name)
         return isinstance(descriptor, MemberDescriptorType | GetSetDescriptorType)
+
+
+def _recount_abstract_methods(cls: type, name: str) -> None:
+    """Python works out which of a class's methods are abstract only when it builds the class."""
+    if isinstance(abstract := vars(cls).get("__abstractmethods__"), frozenset):
+        is_abstract = (
+            getattr(class_lookup(cls.__mro__, name), "__isabstractmethod__", False) is True
+        )
+        if is_abstract != (name in abstract):
+            cls.__abstractmethods__ = abstract ^ {name}  # type: ignore[attr-defined]
+        heir: type
+        for heir in type.__subclasses__(cls):
+            _recount_abstract_methods(heir, name)
 
 
 def look_up(owner: object, path: Iterable[str]) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 
 from patchkit._errors import Contained, Refusal
 from patchkit._runtime.attributes.access import Place, is_class
+from patchkit._runtime.attributes.handmade import around, introduce, is_handmade
 from patchkit._runtime.attributes.wrappers import Function
 
 LruCache = type(functools.lru_cache(len))
@@ -32,8 +33,11 @@ def as_replacement(place: Place, original: Any, value: Any) -> Any:
     if isinstance(original, classmethod) and type(value) is MethodType and is_class(value.__self__):
         return classmethod(value.__func__)
     if type(value) not in (FunctionType, LruCache):
-        return value
-    if isinstance(original, classmethod | ClassMethodDescriptorType):
+        return introduce(place, value)
+    if place.name == "__new__":
+        return staticmethod(value)
+    is_implicit = place.name in ("__init_subclass__", "__class_getitem__")
+    if is_implicit or isinstance(original, classmethod | ClassMethodDescriptorType):
         return classmethod(value)
     if isinstance(original, property):
         return original.getter(value)
@@ -41,7 +45,7 @@ def as_replacement(place: Place, original: Any, value: Any) -> Any:
         return _cached_property(place, value)
     if isinstance(original, staticmethod) or (callable(original) and not _binds(original)):
         return staticmethod(value)
-    return value
+    return around(place, original, lambda function: value) if is_handmade(original) else value
 
 
 def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]) -> Any:
@@ -57,12 +61,23 @@ def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]
         return staticmethod(wrap(original.__get__(None, place.owner)))
     if place.in_class and isinstance(original, classmethod | ClassMethodDescriptorType):
         return classmethod(wrap(_unbound(original, lambda cls: original.__get__(None, cls))))
+    if place.in_class and is_handmade(original):
+        return around(place, original, wrap)
+    if place.in_class and original is object.__new__:
+        return staticmethod(wrap(plain_new))
     _require_function(place, original)
     if not place.in_class or type(original) in _TAKE_SELF_FIRST:
         return wrap(original)
     if not _binds(original):
         return staticmethod(wrap(original))
     return wrap(_unbound(original, lambda self: original.__get__(self, type(self))))
+
+
+def plain_new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """``object.__new__``, which refuses arguments once a class has had a ``__new__`` of its own."""
+    if (args or kwargs) and cls.__init__ is object.__init__:  # type: ignore[misc]
+        raise TypeError(f"{cls.__name__}() takes no arguments")
+    return object.__new__(cls)
 
 
 def _require_function(place: Place, original: object) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from types import GetSetDescriptorType, MemberDescriptorType
 
-from patchkit._runtime.attributes.access import Place, class_lookup
+from patchkit._runtime.attributes.access import Place, class_lookup, same
 
 _PYDANTIC_DECORATORS = (
     "validators",
@@ -23,9 +23,12 @@ _ADVICE = "so assigning it changes nothing (wrap __init__ instead)"
 def why_inert(place: Place, value: object) -> str | None:
     """The cause for which putting ``value`` in the place would have no effect, if there is one."""
     if place.is_entry:
-        if isinstance(place.owner, MutableMapping) or hasattr(place.owner, "__setitem__"):
-            return None
-        return f"its owner is a {type(place.owner).__name__}, not a mapping that can be changed"
+        owner = f"its owner is a {type(place.owner).__name__}"
+        if not hasattr(place.owner, "__setitem__"):
+            return f"{owner}, not a mapping that can be changed"
+        if not same(place.read(), place.read()):
+            return f"{owner}, which builds an entry on each read and hides what it stores"
+        return None
     if place.in_class:
         return next(_class_causes(place.owner, place.name, value), None)
     descriptor = class_lookup(type(place.owner).__mro__, place.name)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Generator
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from types import FunctionType
 from typing import Any, cast
 
@@ -30,7 +31,9 @@ def make_wrapper(hook: Function, original: Function) -> FunctionType:
         if hasattr(original, name):
             setattr(wrapper, name, getattr(original, name))
     # Compilers cache by code object, and would take all wrappers that share one for the same.
-    wrapper.__code__ = wrapper.__code__.replace(co_name=wrapper.__name__)
+    code, flags = wrapper.__code__, getattr(getattr(original, "__code__", None), "co_flags", 0)
+    flags = code.co_flags | flags & inspect.CO_ITERABLE_COROUTINE
+    wrapper.__code__ = code.replace(co_name=wrapper.__name__, co_flags=flags)
     return wrapper
 
 
@@ -73,8 +76,9 @@ def _coroutine(call: Function) -> Function:
 def _async_generator(call: Function) -> Function:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         # There is no `yield from` for these, so sending, throwing and closing are passed by hand.
-        inner = call(*args, **kwargs)
-        step = anext(inner)
+        made = call(*args, **kwargs)
+        inner = aiter(await made if inspect.isawaitable(made) else made)
+        step = _first_step(inner)
         while True:
             try:
                 item = await step
@@ -83,11 +87,28 @@ def _async_generator(call: Function) -> Function:
             try:
                 sent = yield item
             except GeneratorExit:
-                await inner.aclose()
+                if hasattr(inner, "aclose"):
+                    await inner.aclose()
                 raise
             except BaseException as error:
+                if not hasattr(inner, "athrow"):
+                    raise
                 step = inner.athrow(error)
             else:
                 step = anext(inner) if sent is None else inner.asend(sent)
 
     return wrapper
+
+
+def _first_step(inner: AsyncIterator[Any]) -> Awaitable[Any]:
+    """Hidden from the event loop, which would close it while the wrapper is closing it too."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, hooks.finalizer and _leave_to_wrapper)
+    try:
+        return anext(inner)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+def _leave_to_wrapper(inner: object) -> None:
+    """The loop closes the wrapper, which holds ``inner`` and closes it in turn."""

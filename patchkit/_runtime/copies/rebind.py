@@ -9,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from patchkit._errors import Contained, Refusal
-from patchkit._runtime.attributes.access import Place, is_module
+from patchkit._runtime.attributes.access import Place, is_class, is_module
+from patchkit._runtime.copies import models
 from patchkit._runtime.copies.unreachable import describe_leftovers
 from patchkit._runtime.imports.inspection import import_locks, namespace_of
 from patchkit._runtime.undo.journal import JOURNAL, Slot
@@ -53,6 +54,7 @@ class _Pass:
     def run(self) -> list[tuple[Layer, str]]:
         self._rebase_other_slots()
         self._search()
+        self._schedule_models()
         if self._arriving:
             # A module that is still being imported may yet take a copy.
             unsearched = set(self._unsearched).difference(import_locks())
@@ -66,6 +68,14 @@ class _Pass:
         with Contained():
             return describe_leftovers(landed, self._modules)
         return []
+
+    def _schedule_models(self) -> None:
+        for slot, values in self._outdated.items():
+            for value in values:
+                if value is not slot.shared and is_class(value) and is_class(slot.shared):
+                    replacement = value if slot.shared is slot.original else slot.shared
+                    warnings = slot.layers[0].warnings if slot.layers else []
+                    models.schedule(models.Swap(value, slot.shared, replacement, warnings))
 
     def _search(self) -> None:
         wanted = {*self._leaving, *self._arriving}

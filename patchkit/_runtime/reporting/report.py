@@ -7,7 +7,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
 from dataclasses import dataclass
 from typing import TypeVar, overload
 
-from patchkit._declare.patch import StringEnum
+from patchkit._declare.kinds import StringEnum
 from patchkit._suggest import did_you_mean
 
 _Default = TypeVar("_Default")

@@ -15,7 +15,7 @@ from typing import Any
 from patchkit._declare import Tier
 from patchkit._errors import Refusal
 from patchkit._runtime.attributes.access import ABSENT, Place, is_class, same
-from patchkit._runtime.attributes.descriptors import LruCache, inner_layers
+from patchkit._runtime.attributes.descriptors import LruCache, inner_layers, plain_new
 from patchkit._runtime.imports.inspection import namespace_of
 from patchkit._runtime.undo.own_references import Site
 from patchkit._runtime.undo.replacement_names import Replacements
@@ -234,6 +234,9 @@ class Journal:
         if not self._by_place[key]:
             del self._by_place[key]
         self.by_original.discard(slot.original, slot)
+        place = slot.place
+        if place.in_class and place.name == "__new__" and place.visible() is object.__new__:
+            place.write(staticmethod(plain_new))
 
     def _rebuild(self, slot: Slot) -> None:
         if slot.is_ours:

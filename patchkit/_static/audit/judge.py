@@ -156,7 +156,9 @@ class _Judge:
         candidate = rules.Candidate(target, str(self._release), new, original, facts.owner(target))
         findings = [
             *rules.check_signature(candidate),
-            *rules.check_attributes(candidate, self._provided, lambda: [site.module.code]),
+            *rules.check_attributes(
+                candidate, self._provided, lambda: [site.module.code], candidate.subject
+            ),
         ]
         if not findings:
             return Judgement(self._release, GateVerdict.OK, present=True)

@@ -11,11 +11,14 @@ from patchkit._checks.hints import with_hint
 from patchkit._declare import Host, Patch, PatchSet, Ref, Target, in_range
 from patchkit._static.files.lockfile import Lock
 from patchkit._static.gate.drift import Drift, lacks_review
+from patchkit._static.gate.overlaps import Claim, overlaps
 from patchkit._static.gate.replacements import ReplacementReader
 from patchkit._static.gate.results import Matrix, Result
 from patchkit._static.sources import Release, Say
+from patchkit._static.symbols.bodies import bodies_of, functions_of
 from patchkit._static.symbols.classes import routine_of
 from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.lookups import Defined
 from patchkit._static.symbols.releases import host_packages, read
 
 
@@ -26,9 +29,10 @@ def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say
     for release in releases:
         with read(release) as facts:
             checker = _Checker(patch_set, release, facts, replacements)
+            found = {patch: checker.check(patch) for patch in patch_set.ordered}
             for patch in patch_set:
                 records = lock.records(patch_set.name, patch.id)
-                findings = checker.check(patch)
+                findings = [*found[patch], *overlaps(patch, checker.claims, str(release))]
                 if not any(finding.kind is Kind.OBSOLETE for finding in findings):
                     findings += drift.check(patch, records, release, facts, checker.applies(patch))
                 is_locked = patch_set.name in lock.sets and checker.applies(patch)
@@ -54,6 +58,10 @@ class _Checker:
         replacements: ReplacementReader,
     ) -> None:
         self._release, self._facts, self._replacements = release, facts, replacements
+        self._has_edits = any(patch.change.edits_body for patch in patch_set)
+        self.claims: dict[Patch, list[Claim]] = {}
+        """The bodies that the patches checked so far change or replace."""
+
         self._adders = [
             patch for patch in patch_set if patch.change.adds_target and self.applies(patch)
         ]
@@ -114,11 +122,33 @@ class _Checker:
                 label,
                 original=lambda: routine_of(facts.resolver, facts.find(target)),
                 owner=lambda: facts.owner(target),
+                bodies=lambda: bodies_of(facts, target, label, added),
                 added=added,
                 read=read_value,
             )
             patch.change.check(fit)
             yield from fit.findings
+            if self._has_edits and self.applies(patch):
+                self.claims[patch] = list(self._claims(patch, target, fit))
+        if patch._during:
+            yield from self._check_during(patch, added)
         yield from rules.check_uses(patch.used_targets, facts, added, label)
         for replacement in named.values():
             yield from replacement.findings
+
+    def _claims(self, patch: Patch, target: Target, fit: Fit) -> Iterator[Claim]:
+        for definition, placed in fit.rewrites:
+            yield Claim((definition.filename, definition.node.lineno), placed)
+        if patch.change.discards_original:
+            found = list(functions_of(self._facts, target, str(self._release)))
+            # One that replaces an inherited method leaves the base's body to the other heirs.
+            if not any(isinstance(f, Finding) and f.certain for f in found):
+                for function in (f for f in found if isinstance(f, Defined)):
+                    yield Claim((function.module.path, getattr(function.node, "lineno", 0)), None)
+
+    def _check_during(self, patch: Patch, added: Collection[str]) -> Iterator[Finding]:
+        facts, label = self._facts, str(self._release)
+        problems = list(rules.check_uses([patch._during], facts, added, label, "runs during"))
+        yield from problems
+        if place := next((p for p in patch._during if not problems and facts.exists(p)), None):
+            yield from (f for f in functions_of(facts, place, label) if isinstance(f, Finding))

@@ -38,12 +38,13 @@ class ReplacementReader:
         found = source.find(symbol)
         if plugin and symbol.module in plugin.resolver.unreadable:
             problem = plugin.resolver.unreadable[symbol.module]
-            return ReplacementFacts(ValueFacts(None, ()), [Finding(Kind.MISSING_IMPORT, problem)])
+            finding = Finding(Kind.MISSING_IMPORT, problem, waivable=False)
+            return ReplacementFacts(ValueFacts(None, ()), [finding])
         findings = []
         if found.exists is False:
             where = "does not exist" if plugin else f"is not in {host}"
             message = with_hint(f"the patch refers to {symbol}, which {where}", source.hint(symbol))
-            findings.append(Finding(Kind.MISSING_IMPORT, message))
+            findings.append(Finding(Kind.MISSING_IMPORT, message, waivable=False))
         elif not found.things:
             doubt = f"the patch refers to {symbol}, which cannot be read: {found.doubt}"
             findings.append(Finding(Kind.MISSING_IMPORT, doubt, certain=False))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from patchkit._checks.findings import Finding, Kind
 from patchkit._declare import Patch, PatchSet, in_range
-from patchkit._declare.patch import StringEnum
+from patchkit._declare.kinds import StringEnum
 from patchkit._static.sources import Release
 
 
@@ -38,11 +38,19 @@ class Result:
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self.observed if finding.certain and self.applies]
+        return [finding for finding in self._standing if finding.certain]
 
     @property
     def doubts(self) -> list[str]:
-        return [f.message for f in self.observed if not f.certain and self.applies]
+        return [finding.message for finding in self._standing if not finding.certain]
+
+    @property
+    def waived(self) -> list[Finding]:
+        return [f for f in self.observed if self.applies and f.is_waived_by(self.patch)]
+
+    @property
+    def _standing(self) -> list[Finding]:
+        return [f for f in self.observed if self.applies and not f.is_waived_by(self.patch)]
 
     @property
     def is_obsolete(self) -> bool:

@@ -31,7 +31,7 @@ def is_recorded(nodes: Sequence[ast.AST], recorded: Collection[str]) -> bool:
 def _digest(nodes: Iterable[ast.AST], eager_mark: bool) -> str:
     # A stack of our own, because a sum of a thousand terms is a tree of that depth.
     words: list[str] = []
-    stack: list[object] = list(nodes)[::-1]
+    stack: list[object] = [*reversed(list(nodes))]
     while stack:
         value = stack.pop()
         if isinstance(value, _Word):

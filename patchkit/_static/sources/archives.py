@@ -51,14 +51,20 @@ class Archive(Tree):
             self._folders[path].add(leaf)
 
     def read(self, path: str) -> bytes | None:
-        if path not in self.wanted:
-            return None
+        return self._read(self.wanted[path]) if path in self.wanted else None
+
+    def _read(self, entry: ZipInfo) -> bytes:
         try:
-            with self._zip.open(self.wanted[path]) as member:
+            with self._zip.open(entry) as member:
                 # With a size, zipfile inflates no more than that even if the header lies.
                 return member.read(LARGEST_FILE + 1)
         except _DAMAGE as error:
-            raise UsageError(f"{self._name} is corrupt at {path}: {error}") from error
+            raise UsageError(f"{self._name} is corrupt at {entry.filename}: {error}") from error
+
+    def verify(self) -> None:
+        """Raise ``UsageError`` unless every member matches its checksum."""
+        for member in self._zip.infolist():
+            self._read(member)
 
     def entries(self, folder: str) -> list[str]:
         return list(self._folders.get(folder, ()))

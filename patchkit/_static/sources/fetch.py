@@ -93,7 +93,8 @@ def _file(folder: Path, version: Version) -> Path:
 
 def _is_cached(folder: Path, version: Version) -> bool:
     """Whether a usable copy is there. One that was damaged on the disk is fetched again."""
-    with suppress(UsageError), open_archive(_file(folder, version), "the cached copy"):
+    with suppress(UsageError), open_archive(_file(folder, version), "the cached copy") as archive:
+        archive.verify()
         return True
     return False
 

@@ -29,7 +29,7 @@ _IMPLIED_FORMS: dict[str, Form] = {
     "__class_getitem__": "classmethod",
 }
 # Decorators of the standard library that leave the parameters as they are.
-_KEEP_SIGNATURE = frozenset(
+KEEP_SIGNATURE = frozenset(
     {
         *_FORMS,
         *("abstractmethod", "asynccontextmanager", "cache", "contextmanager", "deprecated"),
@@ -66,7 +66,7 @@ def node_routine(node: Function | ast.Lambda, path: str | None) -> Routine:
         forms[0] if forms else implied,
         _signature(node.args),
         is_async=isinstance(node, ast.AsyncFunctionDef) and not _yields(node),
-        exact=_KEEP_SIGNATURE.issuperset(decorators),
+        exact=KEEP_SIGNATURE.issuperset(decorators),
         code=_code_of(node, path) if path else None,
     )
 

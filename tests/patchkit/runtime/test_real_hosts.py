@@ -59,3 +59,26 @@ def test_wrapping_init_changes_a_config_default(seen):
 def test_a_patch_runs_inside_compiled_code(seen, case):
     before, patched, reverted = seen["compiled"][case]
     assert patched == before + 100 and reverted == before
+
+
+def test_code_that_was_compiled_earlier_follows_an_edit_and_its_revert(seen):
+    assert seen["compiled_edits"] == [[7, 9, 7], [107, 109, 107], [7, 9, 7]]
+
+
+def test_during_breaks_the_graph_and_gives_the_right_result(seen):
+    assert seen["compiled_during"] == [208, 8, 208, "Unsupported"]
+
+
+def test_vllms_functions_compile_from_source_to_what_is_running(seen):
+    assert seen["recompiled"] > 150
+
+
+def test_models_that_embed_a_replaced_one_follow_it_there_and_back(seen):
+    def reply(usage):
+        return {"usage": usage, "parts": {"a": [usage]}, "earlier": {}}
+
+    plain, detailed = reply({"tokens": 5}), reply({"tokens": 5, "extra": 2})
+    assert seen["embedded"] == {
+        "rounds": [plain, detailed, plain],
+        "warnings": ["the original Usage is still the type of a field of toy.replies:Config"],
+    }

@@ -6,7 +6,7 @@ import pytest
 
 from patchkit import Replace, Wrap
 from patchkit._static.parsing.excerpt import excerpt
-from patchkit._static.parsing.fingerprint import fingerprint
+from patchkit._static.parsing.fingerprint import fingerprint, is_recorded
 from support.toy_host import patch, tag
 
 OLD = "class Scheduler:\n    def update(self):\n        return True\ndef f():\n    return 1"
@@ -151,6 +151,9 @@ def test_a_fingerprint_sees_every_change_of_meaning():
     assert len({mark(f"def f(): return {body}") for body in bodies}) == len(bodies)
 
 
+IMPORTS = "def f():\n    import a\n    from b import c\n"
+
+
 def test_a_fingerprint_is_the_same_on_every_python():
     source = """
 @cache
@@ -163,6 +166,12 @@ async def f(a, /, *b, c: int = 1, **d) -> None:
         yield [n async for n in x if (m := n[1:, ...])], lambda *, k=b"z": -1e3j
 """
     assert mark(source) == "2daab5a4891a0c51"
+    assert mark(IMPORTS) == "863e451f9c1f3e63"
+
+
+def test_what_the_first_release_recorded_on_python_3_15_still_counts():
+    assert is_recorded(ast.parse(IMPORTS).body, ["0eb201b42fcdd995"])
+    assert not is_recorded(ast.parse(IMPORTS.replace("c", "d")).body, ["0eb201b42fcdd995"])
 
 
 LAYOUT = '''

@@ -134,12 +134,23 @@ def test_a_cached_release_needs_no_network_and_a_range_says_that_it_does(gate, i
     assert_refused(gate.check("toy>=1"), f"cannot reach {index.url}/toy/")
 
 
-def test_a_damaged_cache_is_filled_again(gate, index, cache):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"damaged",
+        lambda data: data[:-30],
+        lambda data: data.replace(b"toy/mod.py", b"toy/mud.py", 1),
+        lambda data: b"toy/mud.py".join(data.rsplit(b"toy/mod.py", 1)),
+        lambda data: data[: (at := data.index(b"toy/mod.py") + 11)] + b"\0\0" + data[at + 2 :],
+    ],
+    ids=["other", "cut", "a member's name", "the directory", "a member's content"],
+)
+def test_a_damaged_cache_is_filled_again(gate, index, cache, damage):
     index.add("1.0", MOD)
     gate.check("toy==1.0")
     [file] = files_in(cache)
-    file.write_bytes(b"damaged")
-    assert versions(gate.check("toy==1.0")) == ["1.0"]
+    file.write_bytes(damage(file.read_bytes()))
+    assert gate.check("toy==1.0").verdicts == ["ok"]
 
 
 def test_an_unknown_version_lists_those_on_offer(gate, index):

@@ -16,18 +16,15 @@ from vllm_fl.devices.ascend import chips
 ND, FRACTAL_NZ = 2, 29
 
 
-def allocate_layers(original: Callable[..., Any], self: Any, kv_cache_config: Any) -> Any:
-    if not chips.current().fractal:
-        return original(self, kv_cache_config)
-    buffers: dict[str, torch.Tensor] = {}
-    for tensor in kv_cache_config.kv_cache_tensors:
-        buffer = torch.empty(tensor.size, dtype=torch.int8, device="meta")
-        buffers.update(dict.fromkeys(tensor.shared_by, buffer))
-    return buffers
+def allocate_layer(original: Callable[..., Any], size: int, *, device: Any, **options: Any) -> Any:
+    return original(size, device=_place(device), **options)
 
 
 def allocate_buffer(
     original: Callable[..., Any], kv_cache_config: Any, device: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    place = torch.device("meta") if chips.current().fractal else device
-    return original(kv_cache_config, place, *args, **kwargs)
+    return original(kv_cache_config, _place(device), *args, **kwargs)
+
+
+def _place(device: Any) -> Any:
+    return torch.device("meta") if chips.current().fractal else device

@@ -41,19 +41,3 @@ def count_tokens(tokens: Tensor, vocab_size: int, num_seqs: int) -> tuple[Tensor
 def count_in_floats(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     self.output_bin_counts = self.output_bin_counts.float()
-
-
-def add_biases(self: Any, logits: Tensor) -> Tensor:
-    if self.biases:
-        rows, tokens = self.logits_slice
-        add_at(logits, rows, tokens, self.bias_tensor)
-    return logits
-
-
-def hide_stop_tokens(original: Callable[..., Tensor], self: Any, logits: Tensor) -> Tensor:
-    # From 0.29, a grammar that allows nothing but stopping outranks min_tokens.
-    if not self.min_toks or len(getattr(self, "restore_logits_slice", [()])[0]):
-        return original(self, logits)
-    rows, tokens = self.logits_slice
-    add_at(logits, rows, tokens, self.neg_inf_tensor)
-    return logits

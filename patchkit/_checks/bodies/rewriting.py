@@ -1,0 +1,92 @@
+"""Compiles a function with rewrites in it, so that the result can take its code's place."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Mapping, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from patchkit._checks.bodies.definitions import Definition, FunctionNode, follow, replaced
+from patchkit._checks.bodies.sites import BodySite
+from patchkit._declare.changes.rewrite import MATCHED, Rewrite
+from patchkit._errors import Refusal
+
+_YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+
+
+class Placed(NamedTuple):
+    """A rewrite, with its sites in one function."""
+
+    rewrite: Rewrite
+    sites: Sequence[BodySite]
+    aliases: Mapping[str, str]
+    """For each of its ``names``, the global under which the host's module holds the value."""
+
+    def clash(self, other: Placed) -> BodySite | None:
+        """A site at which the two cannot both have their way."""
+        if self.rewrite.hook and other.rewrite.hook:
+            return None
+        return next((site for site in self.sites if any(map(site.overlaps, other.sites))), None)
+
+
+def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
+    """Raises ``Refusal``. Of rewrites that share a site, the later ends up outermost."""
+    node, original = definition.node, definition.code
+    steps = [(site, placed) for placed in rewrites for site in placed.sites]
+    # From the end and from the inside, so that the paths which are yet to come stay true.
+    for site, placed in sorted(steps, key=lambda step: step[0].path, reverse=True):
+        matched = follow(node, site.path)
+        new = _instance(list(placed.rewrite.new), placed.aliases, matched)
+        node = replaced(node, site.path, site.length, new)
+    try:
+        code = definition.compile(node)
+        if unused := set(original.co_freevars) - set(code.co_freevars):
+            code = definition.compile(_mentioning(node, sorted(unused)))
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise Refusal(f"it does not compile there ({getattr(error, 'msg', error)})") from None
+    _require_same_shape(original, code)
+    return code
+
+
+def _instance(template: Any, aliases: Mapping[str, str], matched: Any) -> Any:
+    """A copy of new code that stands on the line of the code which it replaces."""
+    if isinstance(template, list):
+        return [_instance(item, aliases, matched) for item in template]
+    if not isinstance(template, ast.AST):
+        return template
+    fields = {name: _instance(value, aliases, matched) for name, value in ast.iter_fields(template)}
+    if isinstance(template, ast.Name):
+        if template.id == MATCHED:
+            return matched
+        fields["id"] = aliases.get(template.id, template.id)
+    node: Any = type(template)(**fields)
+    if "lineno" in node._attributes:
+        node.lineno = node.end_lineno = matched.lineno
+        node.col_offset = matched.col_offset
+        is_one_line = matched.end_lineno == matched.lineno
+        node.end_col_offset = matched.end_col_offset if is_one_line else matched.col_offset + 1
+    return node
+
+
+def _mentioning(node: FunctionNode, variables: Sequence[str]) -> Any:
+    """A function's closure is fixed, so its code must go on naming each cell. This never runs."""
+    names: list[ast.expr] = [ast.Name(variable, ast.Load()) for variable in variables]
+    dead = ast.If(ast.Constant(False), [ast.Expr(ast.Tuple(names, ast.Load()))], [])
+    return replaced(node, ("body", len(node.body)), 0, [_instance(dead, {}, node.body[-1])])
+
+
+def _require_same_shape(original: CodeType, code: CodeType) -> None:
+    if (original.co_flags ^ code.co_flags) & _YIELDS:
+        effect = "make it a generator" if code.co_flags & _YIELDS else "remove its last yield"
+        raise Refusal(f"it would {effect}, which its callers do not expect")
+    gained = sorted(set(code.co_freevars) - set(original.co_freevars))
+    if "__class__" in gained:
+        raise Refusal("a bare super() works only where the body has one (write super(Class, self))")
+    if gained:
+        raise Refusal(
+            f"it reads {gained[0]} of an enclosing function, which the body does not keep"
+        )
+    if lost := sorted(set(original.co_freevars) - set(code.co_freevars)):
+        raise Refusal(f"it assigns to {lost[0]}, which belongs to an enclosing function")

@@ -1,0 +1,54 @@
+"""A change inside a function's body, as the engine and ``check`` see it."""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from patchkit._errors import DeclarationError
+
+MATCHED = "<matched>"
+"""A name in ``new`` that stands for the expression which ``old`` has matched."""
+
+
+class Rewrite(NamedTuple):
+    """Put ``new`` wherever the host's body has ``old``: one expression, or a run of statements."""
+
+    old: Sequence[ast.AST]
+    new: Sequence[ast.AST]
+    names: Mapping[str, object]
+    matches: int
+    hook: str | None = None
+    """Set where ``old`` counts only as the callee of a call: the name that takes those calls.
+
+    Such a rewrite keeps what it has matched, so several can share a place.
+    """
+
+    @property
+    def wanted(self) -> str:
+        text = "; ".join(" ".join(ast.unparse(node).split()) for node in self.old)
+        return f"`{text}(...)`" if self.hook else f"`{text}`"
+
+
+def parse_snippet(text: object, field: str) -> list[ast.stmt]:
+    if not isinstance(text, str):
+        raise DeclarationError(f"{field} must be Python source in a string, not {text!r}")
+    try:
+        return ast.parse(textwrap.dedent(text).strip()).body
+    except (SyntaxError, ValueError) as error:
+        problem = getattr(error, "msg", error)
+    raise DeclarationError(
+        f"{field} must be an expression or whole statements, not {text!r} ({problem})"
+    )
+
+
+def as_expression(statements: Sequence[ast.stmt]) -> ast.expr | None:
+    is_one = len(statements) == 1
+    return statements[0].value if is_one and isinstance(statements[0], ast.Expr) else None
+
+
+def check_count(count: object, field: str) -> None:
+    if type(count) is not int or count < 1:
+        raise DeclarationError(f"{field} must be a whole number from 1 up, not {count!r}")

@@ -1,0 +1,59 @@
+"""Finds the function whose body runs when a target is called."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from patchkit._declare import Target
+from patchkit._errors import Refusal
+from patchkit._runtime.attributes.access import ABSENT, Place, is_class
+from patchkit._runtime.attributes.descriptors import inner_layers
+from patchkit._runtime.imports.inspection import namespace_of
+
+_MOST_FUNCTIONS = 50
+
+
+def layers_behind(value: object, name: str) -> list[Any]:
+    """What a value says it wraps, outermost first, and on to the function called ``name``.
+
+    A decorator without ``functools.wraps`` says nothing, but holds that function in its closure.
+    """
+    routes = [_declared(value)]
+    seen = {id(layer) for layer in routes[0]}
+    for route in routes:
+        last = route[-1]
+        if type(last) is not FunctionType or len(routes) > _MOST_FUNCTIONS:
+            continue
+        if last.__code__.co_name == name:
+            return route
+        for cell in last.__closure__ or ():
+            with suppress(ValueError):
+                if id(inner := cell.cell_contents) not in seen and callable(inner):
+                    seen.add(id(inner))
+                    routes.append([*route, *_declared(inner)])
+    return routes[0]
+
+
+def _declared(value: object) -> list[object]:
+    chain = inner_layers(value)
+    wrapped = None if is_class(chain[-1]) else namespace_of(chain[-1]).get("__wrapped__")
+    return chain if wrapped is None else [*chain, *inner_layers(wrapped)]
+
+
+def function_at(target: Target, place: Place, value: object) -> FunctionType:
+    """The target's own function, under any decorators. Raises ``Refusal`` if it has none."""
+    if place.in_class and place.read() is ABSENT:
+        base = next(cls for cls in place.owner.__mro__ if place.name in vars(cls))
+        # A class that a patch has replaced with a subclass is still the one that was meant.
+        if base.__name__ != target.path[-2]:
+            raise Refusal(
+                f"{target} is inherited, and its body serves other classes too "
+                f"(name {base.__module__}:{base.__qualname__}.{place.name})"
+            )
+    function = layers_behind(value, target.name)[-1]
+    if type(function) is not FunctionType:
+        kind = "class" if is_class(function) else type(function).__name__
+        raise Refusal(f"{target} is a {kind}, not a function written in Python")
+    return function

@@ -1,0 +1,97 @@
+"""The functions behind a symbol, as far as source tells which ones the engine would find."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Iterator
+
+from patchkit._checks.bodies.definitions import FunctionNode, Outline, first_line
+from patchkit._checks.bodies.judging import HostBody
+from patchkit._checks.findings import Finding, Kind
+from patchkit._declare import Target
+from patchkit._static.parsing.scopes import assigned_value
+from patchkit._static.parsing.syntax import last_name
+from patchkit._static.symbols.classes import KEEP_SIGNATURE
+from patchkit._static.symbols.facts import SourceFacts
+from patchkit._static.symbols.lookups import Defined, Package
+
+# Decorators from outside the host that are known to call the function which they are given.
+_CALL_THROUGH = KEEP_SIGNATURE | {"compile", "enable_grad", "inference_mode", "no_grad", "wraps"}
+_NOT_THE_BODY = frozenset({"overload", "setter", "deleter"})
+_NO_FUNCTIONS = (ast.ClassDef, ast.Constant, ast.Dict, ast.Lambda, ast.List, ast.Set, ast.Tuple)
+
+
+def functions_of(facts: SourceFacts, symbol: Target, host: str) -> Iterator[Defined | Finding]:
+    """One for each branch that may define the symbol, and what stands in the way or is in doubt."""
+    things = facts.find(symbol).things
+    if not things:
+        yield _doubt(f"the source of {host} does not show the body of {symbol}")
+    for thing in things:
+        node = (assigned_value(thing.node) or thing.node) if isinstance(thing, Defined) else None
+        if isinstance(thing, Package) or isinstance(node, _NO_FUNCTIONS):
+            yield _obstacle(f"{symbol} in {host} is not a function made by def")
+        elif not (isinstance(thing, Defined) and isinstance(node, FunctionNode)):
+            yield _doubt(f"the source of {host} does not show the body of {symbol}")
+        elif not _NOT_THE_BODY.intersection(map(last_name, node.decorator_list)):
+            yield from _obstacles(facts, symbol, thing, node, host)
+            yield thing
+
+
+def bodies_of(
+    facts: SourceFacts, symbol: Target, host: str, added: Collection[str]
+) -> Iterator[HostBody | Finding]:
+    for found in functions_of(facts, symbol, host):
+        yield _body(facts, found, added) if isinstance(found, Defined) else found
+
+
+def _body(facts: SourceFacts, function: Defined, added: Collection[str]) -> HostBody | Finding:
+    module, node = function.module, function.node
+    assert isinstance(node, FunctionNode)
+    outline = Outline(module.path, module.text, module.node)
+    try:
+        definition = outline.definition(node.name, first_line(node))
+        if not (definition and definition.code):
+            return _doubt(f"{module.path}:{node.lineno} cannot be compiled by itself")
+    except SyntaxError as error:
+        return _doubt(f"{module.path}:{error.lineno} does not compile: {error.msg}")
+
+    def has_global(name: str) -> bool | None:
+        symbol = Target(module.name, (name,))
+        if str(symbol) in added:
+            return True
+        if name in module.scope.for_type_checkers and name not in module.scope.names:
+            return False  # a module's __getattr__ does not serve the module's own code
+        return facts.exists(symbol)
+
+    return HostBody(definition, module.name, has_global)
+
+
+def _obstacles(
+    facts: SourceFacts, symbol: Target, function: Defined, node: FunctionNode, host: str
+) -> Iterator[Finding]:
+    cls = None if symbol.is_entry else facts.resolver.lookup(symbol.module, symbol.owner_path)
+    if owner := cls and cls.only_class():
+        for base in facts.resolver.lineage(owner)[1:]:
+            if isinstance(base, Defined) and isinstance(base.node, ast.ClassDef):
+                binding = base.module.scope_of(base.node).names.get(node.name)
+                if binding and node in binding.origins and base.node.name != symbol.path[-2]:
+                    message = (
+                        f"{symbol} is inherited in {host}, and its body serves other classes too "
+                        f"(name {base.module.name}:{base.node.name}.{node.name})"
+                    )
+                    yield _obstacle(message)
+    for decorator in node.decorator_list:
+        if last_name(decorator) not in _CALL_THROUGH:
+            callee = getattr(decorator, "func", decorator)
+            found = facts.resolver.evaluate(function.module, callee).things
+            nodes = [thing.node if isinstance(thing, Defined) else None for thing in found]
+            if not nodes or not all(isinstance(other, FunctionNode) for other in nodes):
+                yield _doubt(f"@{ast.unparse(callee)} on {symbol} may keep its body from running")
+
+
+def _obstacle(message: str) -> Finding:
+    return Finding(Kind.MISSING_SITE, message, waivable=False)
+
+
+def _doubt(message: str) -> Finding:
+    return Finding(Kind.MISSING_SITE, message, certain=False)
