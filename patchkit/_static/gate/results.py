@@ -38,18 +38,18 @@ class Result:
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for finding in self._standing if finding.certain]
+        return [finding for finding in self.standing if finding.certain]
 
     @property
     def doubts(self) -> list[str]:
-        return [finding.message for finding in self._standing if not finding.certain]
+        return [finding.message for finding in self.standing if not finding.certain]
 
     @property
     def waived(self) -> list[Finding]:
         return [f for f in self.observed if self.applies and f.is_waived_by(self.patch)]
 
     @property
-    def _standing(self) -> list[Finding]:
+    def standing(self) -> list[Finding]:
         return [f for f in self.observed if self.applies and not f.is_waived_by(self.patch)]
 
     @property

@@ -56,7 +56,7 @@ def details(matrix: Matrix) -> list[Detail]:
 def _across_releases(row: list[Result]) -> Iterable[Detail]:
     merged: dict[tuple[str, ...], Detail] = {}
     for result in row:
-        for finding in result.observed if result.applies else ():
+        for finding in result.standing:
             status = _STATUS.get(finding.kind, "broken") if finding.certain else "unknown"
             general = finding.message.replace(str(result.release), result.release.host, 1)
             change = finding.diff.partition("\n@@")[2]

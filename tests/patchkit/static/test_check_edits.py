@@ -142,6 +142,7 @@ def test_a_waiver_sets_aside_its_own_kind_and_no_other(both, gate, change, kind)
     assert both(patch("q", STEP, change, waive={kind: "It is safe."})) == []
     (waived,) = both.run.json["results"][0]["waived"]
     assert (waived["kind"], waived["reason"]) == (kind, "It is safe.")
+    assert "broken" not in gate.command("check", gate.folder / "1.0").out
     assert f"{kind}: It is safe." in gate.run("explain", "q", "--set", "decl:PATCHES").out
 
 

@@ -28,11 +28,15 @@ def ipc_engine() -> type:
 
 
 def collective_trainer() -> type:
-    return _load(_TRAINERS["nccl"])
+    from vllm_fl.weight_transfer.trainer.engines import CollectiveTrainerEngine
+
+    return CollectiveTrainerEngine
 
 
 def ipc_trainer() -> type:
-    return _load(_TRAINERS["ipc"])
+    from vllm_fl.weight_transfer.trainer.engines import IPCTrainerEngine
+
+    return IPCTrainerEngine
 
 
 @cache
@@ -57,9 +61,5 @@ def register_names() -> None:
 def _engine(backend: str) -> type:
     vendor = _selection.current().vendor
     own = (t.engine for t in (vendor.transports if vendor else ()) if t.stands_for == backend)
-    return _load(next(own, _ENGINES[backend]))
-
-
-def _load(path: str) -> type:
-    kind: type = resolve_name(path)
-    return kind
+    engine: type = resolve_name(next(own, _ENGINES[backend]))
+    return engine
