@@ -107,7 +107,8 @@ class SecondRuns:
                 namespace = namespace_of(sys.modules.get(key))
                 is_own = sys.modules.get(key) is sys.modules.get(name)
                 if "__builtins__" in namespace and not is_own and namespace.get("__name__") != name:
-                    found[name] = key
+                    # multiprocessing lists the main module under a second key.
+                    found[name] = min(key, found.get(name, key))
         return found
 
 
