@@ -97,7 +97,7 @@ class SecondRuns:
             file = namespace_of(sys.modules.get(key)).get("__file__")
             if type(file) is str:
                 self._names_by_file.setdefault(file, []).append(key)
-        found = {}
+        found: dict[str, str] = {}
         for name in names:
             if name not in self._files:
                 with Contained():
