@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -48,6 +50,20 @@ class Batch(pydantic.BaseModel):
 @pydantic.dataclasses.dataclass
 class Config:
     usage: Usage
+"""
+KERNELS = """
+import triton
+import triton.language as tl
+
+@triton.autotune([triton.Config({})], key=[])
+@triton.jit
+def tuned(out):
+    tl.store(out, 5)
+
+@triton.jit(do_not_specialize=["step"])
+def fill(out, step):
+    offsets = tl.arange(0, 4)
+    tl.store(out + offsets, offsets * step + 1)
 """
 
 
@@ -172,6 +188,36 @@ def compiled_during(toy):
     return seen
 
 
+def kernels(toy):
+    """Triton's interpreter runs one copy. Of the other, Triton tells what it would compile."""
+    compiled = toy.load("toy.compiled", KERNELS)
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+        interpreted = toy.load("toy.interpreted", KERNELS)
+        fill, rounds = interpreted.fill, []
+        edits = [Edit("1", "10"), Edit("offsets * step", "-(__old__)")]
+        first, second = (
+            engine_for(patch(f"p{n}", "toy.interpreted:fill", edit)) for n, edit in enumerate(edits)
+        )
+        for step in (first.report, first.apply, second.apply, first.revert, second.revert):
+            step()
+            fill[(1,)](out := torch.zeros(4, dtype=torch.int32), 2)
+            rounds.append(out.tolist())
+    engine = engine_for(
+        patch("plain", "toy.compiled:fill", edits[0]),
+        patch("tuned", "toy.compiled:tuned", Edit("5", "6")),
+        patch("hook", "toy.compiled:fill", WrapCall("tl.store", add_100)),
+        patch("inner", "toy.compiled:fill.fn", Edit("4", "8")),
+    )
+    fill, tuned, sources, keys = compiled.fill, compiled.tuned.fn, [], []
+    for step in (engine.report, engine.apply, engine.revert):
+        step()
+        sources.append([kernel.src.splitlines()[-1].strip() for kernel in (fill, tuned)])
+        keys.append(fill.cache_key)
+        if step == engine.apply:
+            outcomes = {outcome.id: str(outcome) for outcome in engine.report()}
+    return {"rounds": rounds, "sources": sources, "keys": keys, **outcomes}
+
+
 def recompiled():
     """Python's own import is the oracle: unedited, each function must compile to what runs."""
     count = 0
@@ -217,6 +263,6 @@ if __name__ == "__main__":
     output = Path(sys.argv[1])
     host = ToyHost(output.parent / "site")
     seen = {"moved": moved(), "recompiled": recompiled()}
-    for case in (inert, compiled, compiled_edits, compiled_during, embedded):
+    for case in (inert, compiled, compiled_edits, compiled_during, embedded, kernels):
         seen[case.__name__] = case(host)
     output.write_text(json.dumps(seen))

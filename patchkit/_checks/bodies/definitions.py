@@ -24,6 +24,11 @@ def first_line(node: FunctionNode) -> int:
     return node.decorator_list[0].lineno if node.decorator_list else node.lineno
 
 
+def is_kernel(node: FunctionNode) -> bool:
+    """Whether it is a Triton kernel, whose source is compiled for a device."""
+    return any(ast.unparse(getattr(d, "func", d)) == "triton.jit" for d in node.decorator_list)
+
+
 def compile_quietly(source: str | ast.Module, filename: str, flags: int = 0) -> Any:
     with warnings.catch_warnings():
         # The host's warnings were given when it was first compiled.

@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 import builtins
 import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from patchkit._checks.bodies.definitions import Definition, follow
-from patchkit._checks.bodies.rewriting import Placed, rewritten
+from patchkit._checks.bodies.definitions import Definition, follow, is_kernel
+from patchkit._checks.bodies.rewriting import Placed, rewritten, rewritten_tree
 from patchkit._checks.bodies.sites import BodySite, find_sites, nearest_code, shortened
+from patchkit._checks.bodies.variables import is_read_too_early
 from patchkit._checks.bytecode import nested
 from patchkit._checks.facts import Routine
 from patchkit._checks.findings import Finding, Kind
@@ -49,13 +50,16 @@ class RewriteJudge:
             misfit = f"the edit does not fit {self._where}: {cause}"
             yield Finding(Kind.MISSING_SITE, misfit, waivable=False)
             return
-        if hook := self._rewrite.hook:
+        if self._rewrite.hook and is_kernel(self._body.definition.node):
+            misfit = f"{self._where} is a Triton kernel, which cannot call a hook (use Edit)"
+            yield Finding(Kind.MISSING_SITE, misfit, waivable=False)
+        elif hook := self._rewrite.hook:
             if routine := routine_of(self._rewrite.names[hook]):
                 for site in self.placed.sites:
                     yield from self._check_hook(routine, site)
         else:
             yield from self._check_calls(routine_of)
-            yield from self._check_globals(self.code)
+            yield from self._check_names(self.code)
 
     def _miscount(self) -> str:
         wanted, sites = shortened(self._rewrite.wanted), self.placed.sites
@@ -86,10 +90,29 @@ class RewriteJudge:
                 if name in names and (routine := routine_of(names[name])):
                     yield from _binding(routine, node, f"the edit's call does not fit {name}")
 
-    def _check_globals(self, code: CodeType) -> Iterator[Finding]:
+    def _check_local(self, name: str) -> Iterator[Finding]:
+        definition, sites = self._body.definition, len(self.placed.sites)
+        before, after = definition.node, rewritten_tree(definition, [self.placed])
+        is_new = name not in _variables(definition.code)
+        if (
+            is_new
+            and _reads_global(definition.code, name)
+            and (_count_reads([before], name) > sites * _count_reads(self._rewrite.old, name))
+        ):
+            problem = f"assigns to {name}, which the rest of the body reads as a global"
+        elif is_read_too_early(after, name) and (is_new or not is_read_too_early(before, name)):
+            problem = f"reads {name} before it has a value"
+        else:
+            return
+        yield Finding(Kind.MISSING_IMPORT, f"with the edit, {self._where} {problem}")
+
+    def _check_names(self, code: CodeType) -> Iterator[Finding]:
         """What the new code reads, and what the old code had set for the rest of the body."""
         body, trees = self._body, (*self._rewrite.old, *self._rewrite.new)
         words = {word for top in trees for node in ast.walk(top) for word in _identifiers(node)}
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for name in sorted(words.intersection(_variables(code)).difference(parameters)):
+            yield from self._check_local(name)
         for name in sorted(words - vars(builtins).keys()):
             if not _may_read(code, name):
                 continue
@@ -99,7 +122,8 @@ class RewriteJudge:
                 verb = "does not show" if exists is None else "lacks"
                 message = (
                     f"with the edit, {self._where} reads {name}, which is no local variable "
-                    f"and which {body.module} {verb} (bind it in names)"
+                    f"and which {body.module} {verb} (bind it in names; "
+                    "a variable that another edit sets does not count)"
                 )
                 yield Finding(Kind.MISSING_IMPORT, message, exists is False)
 
@@ -108,6 +132,15 @@ def _identifiers(node: ast.AST) -> Iterator[str]:
     for field in ("id", "name", "asname"):
         if isinstance(word := getattr(node, field, None), str):
             yield word.partition(".")[0]
+
+
+def _variables(code: CodeType) -> set[str]:
+    return {*code.co_varnames, *code.co_cellvars}
+
+
+def _count_reads(trees: Iterable[ast.AST], name: str) -> int:
+    nodes = (node for top in trees for node in ast.walk(top))
+    return sum(isinstance(node, ast.Name) and node.id == name for node in nodes)
 
 
 def _may_read(code: CodeType, name: str) -> bool:

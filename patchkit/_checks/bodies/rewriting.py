@@ -31,15 +31,24 @@ class Placed(NamedTuple):
         return next((site for site in self.sites if any(map(site.overlaps, other.sites))), None)
 
 
-def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
-    """Raises ``Refusal``. Of rewrites that share a site, the later ends up outermost."""
-    node, original = definition.node, definition.code
+def rewritten_tree(definition: Definition, rewrites: Sequence[Placed]) -> FunctionNode:
+    """Of rewrites that share a site, the later ends up outermost."""
+    node = definition.node
     steps = [(site, placed) for placed in rewrites for site in placed.sites]
     # From the end and from the inside, so that the paths which are yet to come stay true.
     for site, placed in sorted(steps, key=lambda step: step[0].path, reverse=True):
-        matched = follow(node, site.path)
+        *block, last = site.path
+        matched = [follow(node, site.path)]
+        if isinstance(last, int):
+            matched = follow(node, tuple(block))[last : last + site.length]
         new = _instance(list(placed.rewrite.new), placed.aliases, matched)
         node = replaced(node, site.path, site.length, new)
+    return node
+
+
+def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
+    """Raises ``Refusal``."""
+    node, original = rewritten_tree(definition, rewrites), definition.code
     try:
         code = definition.compile(node)
         if unused := set(original.co_freevars) - set(code.co_freevars):
@@ -50,23 +59,28 @@ def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
     return code
 
 
-def _instance(template: Any, aliases: Mapping[str, str], matched: Any) -> Any:
+def _instance(template: Any, aliases: Mapping[str, str], matched: Sequence[Any]) -> Any:
     """A copy of new code that stands on the line of the code which it replaces."""
+    first = matched[0]
     if isinstance(template, list):
-        return [_instance(item, aliases, matched) for item in template]
+        copies: list[Any] = []
+        for item in template:
+            is_kept = isinstance(item, ast.Expr) and getattr(item.value, "id", "") == MATCHED
+            copies += matched if is_kept else [_instance(item, aliases, matched)]
+        return copies
     if not isinstance(template, ast.AST):
         return template
     fields = {name: _instance(value, aliases, matched) for name, value in ast.iter_fields(template)}
     if isinstance(template, ast.Name):
         if template.id == MATCHED:
-            return matched
+            return first.value if isinstance(first, ast.Expr) else first
         fields["id"] = aliases.get(template.id, template.id)
     node: Any = type(template)(**fields)
     if "lineno" in node._attributes:
-        node.lineno = node.end_lineno = matched.lineno
-        node.col_offset = matched.col_offset
-        is_one_line = matched.end_lineno == matched.lineno
-        node.end_col_offset = matched.end_col_offset if is_one_line else matched.col_offset + 1
+        node.lineno = node.end_lineno = first.lineno
+        node.col_offset = first.col_offset
+        is_one_line = first.end_lineno == first.lineno
+        node.end_col_offset = first.end_col_offset if is_one_line else first.col_offset + 1
     return node
 
 
@@ -74,7 +88,7 @@ def _mentioning(node: FunctionNode, variables: Sequence[str]) -> Any:
     """A function's closure is fixed, so its code must go on naming each cell. This never runs."""
     names: list[ast.expr] = [ast.Name(variable, ast.Load()) for variable in variables]
     dead = ast.If(ast.Constant(False), [ast.Expr(ast.Tuple(names, ast.Load()))], [])
-    return replaced(node, ("body", len(node.body)), 0, [_instance(dead, {}, node.body[-1])])
+    return replaced(node, ("body", len(node.body)), 0, [_instance(dead, {}, node.body[-1:])])
 
 
 def _require_same_shape(original: CodeType, code: CodeType) -> None:

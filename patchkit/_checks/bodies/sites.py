@@ -36,18 +36,32 @@ class BodySite(NamedTuple):
 
 def find_sites(function: FunctionNode, rewrite: Rewrite) -> list[BodySite]:
     sites: list[BodySite] = []
-    for path, nodes in _candidates(function, rewrite, type(rewrite.old[0])):
-        if _same(nodes, list(rewrite.old)):
-            site = BodySite(path, len(nodes), nodes[0].lineno)
-            if not any(site.overlaps(other) for other in sites):
+    gap = rewrite.gap
+    head, tail = list(rewrite.old[:gap]), list(rewrite.old[gap + 1 :] if gap else ())
+    for path, nodes in _candidates(function, rewrite._replace(old=head), type(head[0])):
+        if _same(nodes, head):
+            length = _reach(function, path, len(head), tail) if tail else len(nodes)
+            site = BodySite(path, length, nodes[0].lineno)
+            if length and not any(site.overlaps(other) for other in sites):
                 sites.append(site)
     return sorted(sites, key=lambda site: site.line)
+
+
+def _reach(function: FunctionNode, path: Path, skip: int, tail: list[ast.AST]) -> int:
+    """How many statements it takes from a path to the end of the next ``tail``; 0 without one."""
+    rest = follow(function, path[:-1])[path[-1] :]
+    ends = range(skip + len(tail), len(rest) + 1)
+    return next((end for end in ends if _same(rest[end - len(tail) : end], tail)), 0)
 
 
 def nearest_code(function: FunctionNode, rewrite: Rewrite) -> str:
     """A clause that quotes what comes closest to ``old``, or nothing."""
     import difflib
 
+    if gap := rewrite.gap:
+        parts = (rewrite._replace(old=old) for old in (rewrite.old[:gap], rewrite.old[gap + 1 :]))
+        lost = next((part for part in parts if not find_sites(function, part)), None)
+        return nearest_code(function, lost) if lost else "its ends are not in one block, in order"
     lines = {_text(nodes): nodes[0].lineno for _, nodes in _candidates(function, rewrite)}
     close = difflib.get_close_matches(_text(rewrite.old), lines, n=1, cutoff=0.4)
     if not close:

@@ -47,9 +47,14 @@ class Change(ABC):
         """The values that it was declared with, with each ``Ref`` left unresolved."""
 
     @property
+    def imports(self) -> tuple[Target, ...]:
+        """What the code that it brings as text imports when it runs."""
+        return ()
+
+    @property
     def references(self) -> tuple[Target, ...]:
         """The symbols that it names without holding them. ``check`` follows their imports."""
-        return tuple(value.symbol for value in self.carried if isinstance(value, Ref))
+        return (*(value.symbol for value in self.carried if isinstance(value, Ref)), *self.imports)
 
     def describe(self) -> str:
         """Spell the change the same way in every process: no addresses, no hash order."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from patchkit._errors import DeclarationError
 
 MATCHED = "<matched>"
-"""A name in ``new`` that stands for the expression which ``old`` has matched."""
+"""A name in ``new`` that stands for the code which ``old`` has matched."""
 
 
 class Rewrite(NamedTuple):
@@ -25,6 +25,12 @@ class Rewrite(NamedTuple):
 
     Such a rewrite keeps what it has matched, so several can share a place.
     """
+
+    @property
+    def gap(self) -> int | None:
+        """The index of a ``...`` between two statements of ``old``. It matches any run of them."""
+        inner = enumerate(self.old[1:-1], start=1)
+        return next((index for index, node in inner if ast.unparse(node) == "..."), None)
 
     @property
     def wanted(self) -> str:
@@ -47,6 +53,17 @@ def parse_snippet(text: object, field: str) -> list[ast.stmt]:
 def as_expression(statements: Sequence[ast.stmt]) -> ast.expr | None:
     is_one = len(statements) == 1
     return statements[0].value if is_one and isinstance(statements[0], ast.Expr) else None
+
+
+def bound_name(node: ast.AST) -> str | None:
+    """The variable that a node gives a value."""
+    if isinstance(node, ast.Name):
+        return None if isinstance(node.ctx, ast.Load) else node.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name.partition(".")[0]
+    if isinstance(node, ast.arg):
+        return node.arg
+    return getattr(node, "name", None) or getattr(node, "rest", None)
 
 
 def check_count(count: object, field: str) -> None:

@@ -18,9 +18,10 @@ from patchkit._runtime.applying.effects import Effect
 from patchkit._runtime.applying.locate import Location, place_now
 from patchkit._runtime.attributes.access import ABSENT, Place
 from patchkit._runtime.attributes.descriptors import LruCache
-from patchkit._runtime.attributes.functions import function_at, layers_behind
+from patchkit._runtime.attributes.functions import function_at, kernel_behind, layers_behind
 from patchkit._runtime.undo.bodies import BodyChange, EditedFunction, edited_function
 from patchkit._runtime.undo.journal import JOURNAL
+from patchkit._runtime.undo.kernels import edited_kernel
 
 
 class LiveBody:
@@ -29,9 +30,15 @@ class LiveBody:
     def __init__(self, location: Location, added: Collection[str]) -> None:
         if cause := _replacement(location, location.place):
             raise Refusal(cause)
-        function = function_at(location.target, location.place, location.found)
-        self._location, self._edited = location, edited_function(function)
-        namespace = function.__globals__
+        self._location = location
+        self._edited: EditedFunction
+        if kernel := kernel_behind(location.found, location.target.name):
+            self._edited = edited_kernel(kernel)
+        else:
+            self._edited = edited_function(
+                function_at(location.target, location.place, location.found)
+            )
+        namespace = self._edited.function.__globals__
         module = namespace.get("__name__", location.module)
 
         def has_global(name: str) -> bool:
@@ -106,8 +113,9 @@ class BodyEffect(Effect):
         value = place.visible()
         if value is ABSENT and (place.in_class or place.is_entry or self._was_held()):
             return f"{target} has been removed since"
-        layers = layers_behind(self.location.found if value is ABSENT else value, target.name)
-        if any(layer is self.edited.function for layer in layers):
+        value = self.location.found if value is ABSENT else value
+        layers = [*layers_behind(value, target.name), kernel_behind(value, target.name)]
+        if any(layer is self.edited.holder for layer in layers):
             return None
         return f"{target} has since been overwritten with something that does not run its body"
 

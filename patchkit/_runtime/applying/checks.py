@@ -48,6 +48,9 @@ def check_landing(
     ``loaded`` holds the object behind each ``Ref`` of the change.
     """
     findings = list(rules.check_uses(patch.used_targets, _RunningHost(), added, host))
+    imports = [(symbol,) for symbol in patch.change.imports]
+    for finding in rules.check_uses(imports, _RunningHost(), added, host, "imports"):
+        findings.append(finding._replace(kind=Kind.MISSING_IMPORT))
     fit = Fit(
         target,
         host,

@@ -42,6 +42,21 @@ def _declared(value: object) -> list[object]:
     return chain if wrapped is None else [*chain, *inner_layers(wrapped)]
 
 
+def kernel_behind(value: object, name: str) -> Any:
+    """The object that Triton has made of a function, if the value is one or wraps one.
+
+    Of several, such as an autotuner and the kernel in it, the innermost.
+    """
+    kernel: Any = next((layer for layer in layers_behind(value, name) if _is_kernel(layer)), None)
+    while kernel is not None and _is_kernel(kernel.fn):
+        kernel = kernel.fn
+    return kernel
+
+
+def _is_kernel(value: object) -> bool:
+    return str(type(value).__module__).startswith("triton.") and "fn" in namespace_of(value)
+
+
 def function_at(target: Target, place: Place, value: object) -> FunctionType:
     """The target's own function, under any decorators. Raises ``Refusal`` if it has none."""
     if place.in_class and place.read() is ABSENT:
@@ -52,6 +67,9 @@ def function_at(target: Target, place: Place, value: object) -> FunctionType:
                 f"{target} is inherited, and its body serves other classes too "
                 f"(name {base.__module__}:{base.__qualname__}.{place.name})"
             )
+    if _is_kernel(place.owner):
+        kernel = Target(target.module, target.owner_path)
+        raise Refusal(f"Triton never runs the code of {target} (name the kernel, {kernel})")
     function = layers_behind(value, target.name)[-1]
     if type(function) is not FunctionType:
         kind = "class" if is_class(function) else type(function).__name__

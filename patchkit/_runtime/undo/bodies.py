@@ -73,6 +73,11 @@ class EditedFunction:
     def is_ours(self) -> bool:
         return self.function.__code__ is self.installed
 
+    @property
+    def holder(self) -> object:
+        """The object that keeps its identity."""
+        return self.function
+
     def push(self, change: BodyChange) -> None:
         """Add a change. If that raises, ``pull`` puts the function back as it was."""
         for other in self.changes:
@@ -102,10 +107,13 @@ class EditedFunction:
             code = code.replace(
                 co_flags=code.co_flags | self.original.co_flags & _SET_BY_DECORATORS
             )
-            for change in self.changes:
-                if change.bindings:
-                    change.bindings.last_as_long_as(code)
+            self._keep_bindings(code)
         self.installed = self.function.__code__ = code
+
+    def _keep_bindings(self, code: CodeType) -> None:
+        for change in self.changes:
+            if change.bindings:
+                change.bindings.last_as_long_as(code)
 
 
 def _call_through(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +130,7 @@ def edited_function(function: FunctionType) -> EditedFunction:
         code, known = function.__code__, _EDITED.get(id(function))
         if known and known.is_ours:
             return known
-    fresh = EditedFunction(function, code, _definition_of(function, code), code)
+    fresh = EditedFunction(function, code, definition_of(function, code), code)
     with LOCK:
         known = _EDITED.get(id(function))
         if not (known and known.is_ours):
@@ -130,7 +138,7 @@ def edited_function(function: FunctionType) -> EditedFunction:
         return known
 
 
-def _definition_of(function: FunctionType, code: CodeType) -> Definition:
+def definition_of(function: FunctionType, code: CodeType) -> Definition:
     name, filename = function.__qualname__, code.co_filename
     if code.co_name == "<lambda>":
         raise Refusal("its target is a lambda, which has no statements to find (use Wrap)")

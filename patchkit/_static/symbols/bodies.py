@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection, Iterator
 
-from patchkit._checks.bodies.definitions import FunctionNode, Outline, first_line
+from patchkit._checks.bodies.definitions import FunctionNode, Outline, first_line, is_kernel
 from patchkit._checks.bodies.judging import HostBody
 from patchkit._checks.findings import Finding, Kind
 from patchkit._declare import Target
@@ -80,7 +80,7 @@ def _obstacles(
                         f"(name {base.module.name}:{base.node.name}.{node.name})"
                     )
                     yield _obstacle(message)
-    for decorator in node.decorator_list:
+    for decorator in () if is_kernel(node) else node.decorator_list:
         if last_name(decorator) not in _CALL_THROUGH:
             callee = getattr(decorator, "func", decorator)
             found = facts.resolver.evaluate(function.module, callee).things

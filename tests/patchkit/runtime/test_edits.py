@@ -149,6 +149,11 @@ def f(x):
         ("log.append(1)", "log.append(0)\nlog.append(1)", 1, ([0, 1, 2], 1)),
         ("limit = 10", "if x > 50:\n    return 'early'\nlimit = 20", 30, ([1, 2], 20)),
         ("raise ValueError(x)", "x = -x", -3, ([1, 2], 3)),
+        ("min(x, limit)", "__old__ + __old__", 30, ([1, 2], 20)),
+        ("log.append(2)", "__old__\n__old__", 1, ([1, 2, 2], 1)),
+        ("log.append(1); log.append(2)", "if x:\n    __old__", 0, ([], 0)),
+        ("log.append(1)\n...\nlimit = 10", "limit = 3\nif x > 20:\n    __old__", 9, ([], 3)),
+        ("log.append(1)\n...\nlimit = 10", "limit = 3\nif x > 2:\n    __old__", 9, ([1, 2], 9)),
     ],
 )
 def test_statements_and_expressions(toy, old, new, argument, result):
@@ -335,6 +340,9 @@ def test_a_spawned_process_starts_in_the_edited_function(toy):
         (partial(WrapCall, "x = 1", print), "must be an expression"),
         (partial(WrapCall, "f", 1), "hook must be callable"),
         (partial(WrapCall, "super", print), "reads its caller's frame"),
+        (partial(Edit, "a\n...\nb", "c"), "new must keep that code as __old__"),
+        (partial(Edit, "a = 1", "b = __old__"), "needs a line of its own"),
+        (partial(Edit, "a = 1", "__old__ = 2"), "assigns to __old__"),
     ],
 )
 def test_a_malformed_change_is_refused_when_it_is_declared(make, message):

@@ -69,6 +69,31 @@ def test_during_breaks_the_graph_and_gives_the_right_result(seen):
     assert seen["compiled_during"] == [208, 8, 208, "Unsupported"]
 
 
+def test_a_triton_kernel_runs_its_edits_and_loses_each_alone(seen):
+    plain, more, both, negative = [1, 3, 5, 7], [10, 12, 14, 16], [10, 8, 6, 4], [1, -1, -3, -5]
+    assert seen["kernels"]["rounds"] == [plain, more, both, negative, plain]
+
+
+def test_triton_compiles_the_edited_source_under_another_key(seen):
+    before, edited, reverted = seen["kernels"]["sources"]
+    assert edited == ["tl.store(out + offsets, offsets * step + 10)", "tl.store(out, 6)"]
+    old_key, new_key, last_key = seen["kernels"]["keys"]
+    assert reverted == before != edited and last_key == old_key != new_key
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("plain", "plain applied"),
+        ("tuned", "tuned applied"),
+        ("hook", "cannot call a hook"),
+        ("inner", "name the kernel, toy.compiled:fill"),
+    ],
+)
+def test_what_a_triton_kernel_takes(seen, case, words):
+    assert words in seen["kernels"][case]
+
+
 def test_vllms_functions_compile_from_source_to_what_is_running(seen):
     assert seen["recompiled"] > 150
 

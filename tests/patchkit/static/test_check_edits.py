@@ -63,6 +63,10 @@ def both(gate):
         Edit("total >= LIMIT", "is_full(self, total)", FULL),
         Edit("total >= LIMIT", "len(self.running) > LIMIT + count"),
         WrapCall("leaf", HOOK, count=2),
+        Edit("total = leaf(count, b=1)\n...\nreturn total", "if count:\n    __old__"),
+        Edit("return total", "from toy.mod import make\nreturn make(total, 0)"),
+        Edit("return total", "try: from toy.mod import gone\nexcept ImportError: pass\n__old__"),
+        Edit("return total", "more = [n for n in range(total)]\nreturn more"),
     ],
 )
 def test_what_fits(both, change):
@@ -82,6 +86,12 @@ def test_what_fits(both, change):
         (STEP, Edit("LIMIT", "num_running"), "missing-import", "reads num_running"),
         (STEP, Edit("LIMIT", "Hint"), "missing-import", "reads Hint"),
         (STEP, Edit("total = leaf(count, b=1)", "pass"), "missing-import", "reads total"),
+        (STEP, Edit("return total", "LIMIT = 1"), "missing-import", "reads as a global"),
+        (STEP, Edit("leaf(count, b=1)", "total"), "missing-import", "before it has a value"),
+        (STEP, Edit("return total", "n += 1"), "missing-import", "n before it has a value"),
+        (STEP, Edit("return total", "from toy.mod import gone"), "missing-import", "gone"),
+        (STEP, Edit("total = 1\n...\nreturn total", "__old__; 1"), "missing-site", "total = leaf"),
+        (STEP, Edit("return total\n...\nreturn total", "__old__; 1"), "missing-site", "one block"),
         (STEP, Edit("LIMIT", "self.runing"), "missing-attribute", "nearest name is 'running'"),
         (STEP, Edit("LIMIT", "is_full(self)", FULL), "signature", "'total'"),
         (STEP, WrapCall("leaf", Ref("plug:narrow"), 2), "signature", "keyword argument 'b'"),
