@@ -215,10 +215,9 @@ def run_kernels(module):
     for spec in typical_specs(HALF, 128):
         if kernel := backends.kernels(module).get(spec.op):
             kernel.function(*Samples(spec, torch.device("npu"))(19))
-    # The rotary operator's own adapter uploads its token count.
-    return {
-        caller for caller in waits() if caller.startswith("vllm_fl.") and "rotary" not in caller
-    }
+    # The samples are uploaded, and the rotary operator's own adapter uploads its token count.
+    ours = {caller for caller in waits() if caller.startswith("vllm_fl.")}
+    return {caller for caller in ours if "ops.samples:" not in caller and "rotary" not in caller}
 
 
 def test_no_vendor_kernel_waits_where_the_reference_experts_do():

@@ -124,7 +124,7 @@ def try_copies_on_source(found_methods, facts):
         candidate = rules.Candidate(target, "vllm", new, original, facts.owner(target))
         findings = [
             *rules.check_signature(candidate),
-            *rules.check_attributes(candidate, (), tuple),
+            *rules.check_attributes(candidate, (), tuple, candidate.subject),
         ]
         alarms += [finding.message for finding in findings if finding.certain]
         if statement := excerpt(facts.resolver.module(target.module).text, target.path):
