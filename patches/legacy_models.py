@@ -1,6 +1,6 @@
 """Out-of-tree models from before vLLM 0.11, whose ``compute_logits`` takes more than today's."""
 
-from patchkit import AliasModule, Patch, Ref, Wrap
+from patchkit import AliasModule, Patch, Ref, Wrap, WrapCall
 from vllm_fl.guards import active
 
 _REMOVE_WHEN = "Out-of-tree models no longer take sampling_metadata."
@@ -9,7 +9,9 @@ PATCHES = [
     Patch(
         id="models.compute-logits",
         target="vllm.model_executor.model_loader.utils:initialize_model",
-        change=Wrap(Ref("vllm_fl.shims.legacy_models:initialize_model")),
+        change=WrapCall(
+            "model_class", Ref("vllm_fl.shims.legacy_models:initialize_model"), count=2
+        ),
         versions=">=0.11",
         guard=active,
         # Not a group, which would import the loader from inside a layer's module. The model

@@ -40,6 +40,7 @@ def _twin(name: str, kernel: str, job: str, *uses: str) -> Patch:
         phase="worker",
         guard=off_cuda,
         uses=[f"{module}:{symbol}" for symbol in uses],
+        aliases=False,  # no release imports a kernel by name, and the search visits every module
         required=True,
         why=f"{job}, in torch instead of Triton.",
         remove_when=_TORCH_PATH,

@@ -1,6 +1,8 @@
 """Our patch set as data: what it plans where, and what importing it costs."""
 
+import importlib.util
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,18 @@ def test_cuda_keeps_torch_and_the_runner_as_they_are():
     assert {"cpu.cuda-stream-class", "runner.slot-mapping", "envs.use-v1"} <= on_cpu
     assert "envs.use-v1" in on_cuda
     assert [id for id in on_cuda if id.startswith(("cpu.", "runner."))] == []
+
+
+@pytest.mark.vllm
+def test_vllm_imports_no_twinned_kernel_by_name():
+    """The twins' patches leave such copies alone."""
+    kernels = {patch.targets[0].name for patch in PATCHES if patch.id.startswith("runner.twin-")}
+    root = Path(importlib.util.find_spec("vllm").origin).parent
+    lists = (
+        names
+        for file in root.rglob("*.py")
+        for names in re.findall(
+            r"from vllm\.v1\.worker\.gpu\.\S+ import (\([^)]*|.*)", file.read_text()
+        )
+    )
+    assert kernels and kernels.isdisjoint(re.findall(r"\w+", " ".join(lists)))

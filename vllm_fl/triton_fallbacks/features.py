@@ -54,7 +54,7 @@ def refuse_options(original: Callable[..., None], self: Any, *args: Any, **kwarg
         ("VLLM_COMPUTE_NANS_IN_LOGITS", self.compute_nans, "runner.twin-num-nans"),
         ("--enable-trace-replay", self.trace_replay_state is not None, "runner.twin-trace-replay"),
     ):
-        if is_on and (reason := _why_absent(_patching.engine(), twin)):
+        if is_on and (reason := _absent(_patching.engine(), twin).get(twin)):
             raise UnsupportedFeatureError(f"vllm-fl cannot run with {option}: {reason}.")
 
 
@@ -67,13 +67,9 @@ def trim_warm_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 def _unavailable(params: Any) -> dict[str, str]:
     """The fields that are set although a twin of theirs is absent, each with the reason."""
-    return {
-        field: reason
-        for field, twins in NEEDS.items()
-        if _is_set(params, field)
-        for twin in twins
-        if (reason := _why_absent(_patching.engine(), twin))
-    }
+    needs = [(field, twin) for field in NEEDS if _is_set(params, field) for twin in NEEDS[field]]
+    absent = _absent(_patching.engine(), *(twin for _, twin in needs)) if needs else {}
+    return {field: absent[twin] for field, twin in needs if twin in absent}
 
 
 def _is_set(params: Any, field: str) -> bool:
@@ -84,13 +80,13 @@ def _is_set(params: Any, field: str) -> bool:
 
 
 @cache
-def _why_absent(engine: Engine, twin: str) -> str | None:
-    """A front end has no use for the kernel's module, until it must know whether the twin fits."""
-    (patch,) = (patch for patch in engine.patch_set if patch.id == twin)
-    for target in patch.targets:
+def _absent(engine: Engine, *twins: str) -> dict[str, str]:
+    """A front end has no use for a kernel's module, until it must know whether the twin fits."""
+    for target in (t for patch in engine.patch_set if patch.id in twins for t in patch.targets):
         with suppress(ModuleNotFoundError):  # the patch has then failed, and says why
             importlib.import_module(target.module)
-    outcome = engine.report()[twin]
-    if outcome.status == "applied":
-        return None
-    return f"it needs the patch {twin} ({outcome.status}: {outcome.reason})"
+    return {
+        outcome.id: f"it needs the patch {outcome.id} ({outcome.status}: {outcome.reason})"
+        for outcome in engine.report()
+        if outcome.id in twins and outcome.status != "applied"
+    }

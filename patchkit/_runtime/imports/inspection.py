@@ -40,10 +40,15 @@ class _MetaPath(list[Any]):
     Everyone else sees the list as it is, because some remove their finder by its position.
     """
 
+    _sorted: tuple[list[Any], list[Any]] = [], []
+
     def __iter__(self) -> Iterator[Any]:
         if sys._getframe(1).f_globals is not _IMPORTLIB:
             return super().__iter__()
-        return iter(sorted(self[:], key=lambda finder: not isinstance(finder, OwnFinder)))
+        finders = self[:]
+        if finders != self._sorted[0]:  # every import comes by here
+            self._sorted = finders, sorted(finders, key=lambda f: not isinstance(f, OwnFinder))
+        return iter(self._sorted[1])
 
 
 def namespace_of(holder: object) -> dict[str, Any]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import ast
+import hashlib
+import os
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchkit._declare import Target
+from patchkit._static.files.storage import cache_folder, written_atomically
 from patchkit._static.files.trees import ImportPath, Unreadable
 from patchkit._static.parsing.excerpt import excerpt
 from patchkit._static.parsing.fingerprint import is_recorded
@@ -32,9 +36,17 @@ class InstalledSource:
         return None
 
     def is_recorded(self, symbol: Target, fingerprints: Collection[str]) -> bool | None:
+        """Each process of each start asks, so a "yes" that one file settles is kept on disk."""
         with suppress(Unreadable):
+            answer = self._answer(symbol, fingerprints)
+            if os.path.exists(answer):
+                return True
             if statement := self._excerpt(symbol):
-                return is_recorded([statement], fingerprints)
+                found = is_recorded([statement], fingerprints)
+                if found:
+                    with suppress(OSError), written_atomically(answer):
+                        pass
+                return found
             if body := self._full.body(symbol):
                 return is_recorded(body.nodes, fingerprints)
         return None
@@ -48,6 +60,12 @@ class InstalledSource:
         with suppress(Unreadable):
             return self._full.nearest(symbol)
         return ""
+
+    def _answer(self, symbol: Target, fingerprints: Collection[str]) -> Path:
+        """An empty file, under a name that only the same question about the same source has."""
+        _, content = self._tree.source_of(symbol.module) or ("", b"")
+        question = f"{symbol} {sorted(fingerprints)} ".encode() + content
+        return cache_folder() / "reviewed" / hashlib.sha256(question).hexdigest()
 
     def _excerpt(self, symbol: Target) -> ast.stmt | None:
         if symbol.is_module or symbol.is_entry:
