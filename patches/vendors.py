@@ -23,6 +23,7 @@ def matrix_product(prefix: str, guard: Callable[[Context], bool | Skip]) -> Patc
         phase="worker",
         guard=guard,
         aliases=False,  # no release imports it by name, and the search visits every module
+        waive={"refused": "The CPU's guard and that of other devices exclude each other."},
         why="Multiplies with the kernel that the dispatcher chose for each layer.",
         remove_when="vLLM lets a platform supply its matrix product.",
     )

@@ -16,6 +16,7 @@ from patchkit._checks.bodies.rewriting import Placed
 from patchkit._checks.bytecode import self_use
 from patchkit._checks.facts import ClassFacts, Routine
 from patchkit._checks.findings import Finding
+from patchkit._checks.heirs import Heir, check_heir
 from patchkit._declare import Target
 from patchkit._declare.changes.rewrite import Rewrite
 
@@ -27,9 +28,13 @@ class ValueFacts(NamedTuple):
     neighbours: Iterable[CodeType]
     """The code of its module; produced on demand, and only once."""
 
+    heir: Heir | None = None
+    """Where it is a class."""
 
-def facts_of(value: object) -> ValueFacts:
-    return ValueFacts(objects.routine_of(value), objects.module_code(value))
+
+def facts_of(value: object, host_package: str) -> ValueFacts:
+    heir = objects.heir_of(value, host_package) if isinstance(value, type) else None
+    return ValueFacts(objects.routine_of(value), objects.module_code(value), heir)
 
 
 @dataclass
@@ -45,8 +50,14 @@ class Fit:
 
     added: Collection[str]
     read: Callable[[object], ValueFacts]
+    is_abstract: Callable[[], bool]
+    """Whether the original is a class that cannot be built."""
+
     findings: list[Finding] = field(default_factory=list)
     rewrites: list[tuple[Definition, Placed]] = field(default_factory=list)
+    is_hook: bool = False
+    is_routine: bool = False
+    """These describe the value that goes in the target's place."""
 
     def fit_replacement(self, value: object) -> None:
         self._fit(value, is_hook=False)
@@ -83,9 +94,12 @@ class Fit:
         self.findings += rules.check_attributes(edit, self.added, neighbours, "the edit", known)
 
     def _fit(self, value: object, *, is_hook: bool) -> None:
-        routine, neighbours = self.read(value)
+        routine, neighbours, heir = self.read(value)
+        self.is_hook, self.is_routine = is_hook, routine is not None
         if routine is None:
             return
+        if heir and not is_hook:
+            self.findings += check_heir(heir, self.host, self.is_abstract)
         candidate = rules.Candidate(
             self.target, self.host, routine, self.original(), self.owner(), is_hook
         )

@@ -18,10 +18,12 @@ from typing import Any
 
 from patchkit._checks.bytecode import mentions, methods_provide, self_use
 from patchkit._checks.facts import Form, Routine
+from patchkit._checks.heirs import Heir, Override
 from patchkit._checks.hints import nearest
 from patchkit._declare import Target
 
 _ABSENT = object()
+_KERNEL_MODULES = ("triton.runtime.jit", "triton.runtime.interpreter")
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -40,6 +42,8 @@ def routine_of(value: object) -> Routine | None:
     if isinstance(value, BuiltinFunctionType | MethodType | partial):
         # These do not bind when they are read from a class.
         return Routine("staticmethod", _signature(value), inspect.iscoroutinefunction(value))
+    if type(value).__module__ in _KERNEL_MODULES:
+        return _function(_raw(value, "fn"), "function")
     return _function(value, "function")
 
 
@@ -87,6 +91,19 @@ def _raw(owner: object, name: str) -> object:
     if issubclass(type(owner), FunctionType | ModuleType):  # isinstance would believe a proxy
         return object.__getattribute__(owner, "__dict__").get(name, _ABSENT)
     return inspect.getattr_static(owner, name, _ABSENT)
+
+
+def heir_of(cls: type, host_package: str) -> Heir:
+    """How a class stands to those of its bases that are the host's."""
+    hosts = [c for c in cls.__mro__ if str(c.__module__).partition(".")[0] == host_package]
+    overrides = []
+    for name in dict.fromkeys(name for base in hosts for name in vars(base)):
+        ours, theirs = (next(c for c in order if name in vars(c)) for order in (cls.__mro__, hosts))
+        if ours not in hosts:
+            new, original = routine_of(vars(ours)[name]), routine_of(vars(theirs)[name])
+            if new and original and "class" not in (new.form, original.form):
+                overrides.append(Override(f"{theirs.__name__}.{name}", new, original))
+    return Heir(overrides, sorted(vars(cls).get("__abstractmethods__", ())))
 
 
 class LiveClass:

@@ -36,12 +36,12 @@ class Parameters:
 def mismatches(original: Parameters, new: Parameters) -> list[str]:
     """Why ``new`` refuses or misreads some call to ``original``, as clauses without a subject."""
     names: dict[str, list[str]] = {}
-    for clause, name in dict.fromkeys(_mismatches(original, new)):
+    for clause, name in dict.fromkeys(each_mismatch(original, new)):
         names.setdefault(clause, []).append(repr(name))
     return [clause.format(", ".join(listed)) for clause, listed in names.items()]
 
 
-def _mismatches(original: Parameters, new: Parameters) -> Problems:
+def each_mismatch(original: Parameters, new: Parameters) -> Problems:
     for index, parameter in enumerate(original.positional):
         yield from _positional(parameter, index, new)
     filled_by_position = new.positional[: None if original.rest else len(original.positional)]

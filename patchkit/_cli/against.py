@@ -18,7 +18,8 @@ def add_against(parser: argparse.ArgumentParser) -> None:
         action="extend",
         required=True,
         metavar="SRC",
-        help="a source tree, a site-packages folder, a wheel, or a requirement like 'host>=1.2'; "
+        help="a source tree, a site-packages folder, a wheel, a requirement like 'host>=1.2', "
+        "or a clone as git+PATH@REF; "
         "PATH@VERSION states the version of a tree that does not tell it",
     )
 

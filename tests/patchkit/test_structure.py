@@ -24,7 +24,8 @@ ORDERS = {
     "patchkit": "_version _errors _suggest _log _env _status_files _declare _plan _checks _static"
     " _runtime __init__ testing _cli __main__",
     "patchkit._runtime": "__init__ lock imports attributes undo copies reporting applying engine",
-    "patchkit._static": "__init__ files parsing sources symbols plugin gate audit report",
+    "patchkit._static": "__init__ files parsing sources symbols inference plugin uses gate"
+    " audit emit report",
 }
 
 

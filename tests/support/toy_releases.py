@@ -69,8 +69,9 @@ class Gate:
         self.toy, self.folder, self._capsys = toy, folder, capsys
         self.lock_file = folder / "demo.lock"
 
-    def release(self, version, **modules):
+    def release(self, version, *, init="", **modules):
         files = {f"{name.replace('__', '/')}.py": source for name, source in modules.items()}
+        files.setdefault("__init__.py", init)
         return write_files(self.folder / version, host_files(version, files))
 
     def declare(self, *patches, **fields):

@@ -33,7 +33,7 @@ class TorchAttentionBackend(compat.AttentionBackend):
         return StepBuilder
 
     @staticmethod
-    def get_kv_cache_shape(
+    def get_kv_cache_shape(  # patchkit: ignore[override] Called up to 0.28.
         num_blocks: int,
         block_size: int,
         num_kv_heads: int,
@@ -43,7 +43,9 @@ class TorchAttentionBackend(compat.AttentionBackend):
         return (num_blocks, num_kv_heads, block_size, 2 * head_size)
 
     @staticmethod
-    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+    def get_kv_cache_stride_order(  # patchkit: ignore[override] Called up to 0.28.
+        include_num_layers_dimension: bool = False,
+    ) -> tuple[int, ...]:
         return (0, 1, 3, 2, 4) if include_num_layers_dimension else (0, 2, 1, 3)
 
     @classmethod
@@ -121,7 +123,7 @@ class TorchAttention(compat.AttentionImpl):
         self.pages: Pages | None = None
 
     @compat.with_vllm_defaults
-    def forward(
+    def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.
         self,
         layer: Any,
         query: torch.Tensor,

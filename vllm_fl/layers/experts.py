@@ -25,7 +25,9 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
     def is_monolithic(self) -> bool:
         return False
 
-    def maybe_make_prepare_finalize(self, *args: Any, **kwargs: Any) -> None:
+    def maybe_make_prepare_finalize(  # patchkit: ignore[override] Called up to 0.27.
+        self, *args: Any, **kwargs: Any
+    ) -> None:
         """Tokens never move between ranks, so there is nothing to prepare."""
 
     def process_weights_after_loading(self, layer: Any) -> None:

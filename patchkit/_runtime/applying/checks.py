@@ -6,6 +6,7 @@ so whole files are parsed only where neither live objects nor an excerpt give th
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Collection, Mapping
 from types import FunctionType
@@ -51,6 +52,7 @@ def check_landing(
     imports = [(symbol,) for symbol in patch.change.imports]
     for finding in rules.check_uses(imports, _RunningHost(), added, host, "imports"):
         findings.append(finding._replace(kind=Kind.MISSING_IMPORT))
+    package = target.module.partition(".")[0]
     fit = Fit(
         target,
         host,
@@ -58,7 +60,8 @@ def check_landing(
         owner=lambda: objects.LiveClass(owner) if isinstance(owner, type) else None,
         bodies=lambda: [body] if body else [],
         added=added,
-        read=lambda value: facts_of(loaded[value] if isinstance(value, Ref) else value),
+        read=lambda value: facts_of(loaded[value] if isinstance(value, Ref) else value, package),
+        is_abstract=lambda: inspect.isabstract(original),
     )
     patch.change.check(fit)
     return [f for f in (*findings, *fit.findings) if f.certain and not f.is_waived_by(patch)]

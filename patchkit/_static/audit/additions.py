@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from patchkit._declare import Target
-from patchkit._static.audit.rows import Judgement, Row
+from patchkit._static.audit.rows import Judgement, NamedRow
 from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.names import spelling
 from patchkit._static.plugin.sites import Site
@@ -26,7 +26,7 @@ def blind_writes(sites: Collection[Site]) -> Iterator[Site]:
             yield site
 
 
-def spare_additions(rows: Collection[Row], own_attributes: Collection[str]) -> None:
+def spare_additions(rows: Collection[NamedRow], own_attributes: Collection[str]) -> None:
     """Turn ``broken`` into ``unknown`` where no older release had the name and it may be meant."""
     read = {*own_attributes, *(row.target.name for row in rows if row.site.kind == "import")}
     adding = [row for row in rows if any(_is_new(row, outcome) for outcome in row.outcomes)]
@@ -37,22 +37,23 @@ def spare_additions(rows: Collection[Row], own_attributes: Collection[str]) -> N
             row.outcomes = [_spared(row, o) if _is_new(row, o) else o for o in row.outcomes]
 
 
-def _is_new(row: Row, outcome: Judgement) -> bool:
+def _is_new(row: NamedRow, outcome: Judgement) -> bool:
     older = row.outcomes[: row.outcomes.index(outcome)]
     return outcome.adds and row.site.kind == "patch" and not any(o.present for o in older)
 
 
-def _is_evidently_meant(row: Row, read: Collection[str]) -> bool:
+def _is_evidently_meant(row: NamedRow, read: Collection[str]) -> bool:
     """A new mapping entry, a name that the plugin reads back, or a place to keep an original."""
     source, host = row.site.source, row.target.module.partition(".")[0]
     keeps_original = source is not None and source.module.partition(".")[0] == host
     return row.site.how == "entry" or row.target.name in read or keeps_original
 
 
-def _class_of(row: Row) -> tuple[str, Target]:
+def _class_of(row: NamedRow) -> tuple[str, Target]:
     return row.file, Target(row.target.module, row.target.owner_path)
 
 
-def _spared(row: Row, outcome: Judgement) -> Judgement:
-    message = f"{outcome.release} has no {row.target}, so this adds it, which may be meant"
+def _spared(row: NamedRow, outcome: Judgement) -> Judgement:
+    lacking = outcome.message.partition(" has no ")[0]  # the release, or another package
+    message = f"{lacking} has no {row.target}, so this adds it, which may be meant"
     return outcome._replace(verdict=GateVerdict.UNKNOWN, message=message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 
 from patchkit._checks import rules
@@ -11,7 +12,9 @@ from patchkit._checks.hints import with_hint
 from patchkit._declare import Host, Patch, PatchSet, Ref, Target, in_range
 from patchkit._static.files.lockfile import Lock
 from patchkit._static.gate.drift import Drift, lacks_review
-from patchkit._static.gate.overlaps import Claim, overlaps
+from patchkit._static.gate.installed_code import InstalledCode, package_of
+from patchkit._static.gate.overlaps import Claim, overlaps, slot_of
+from patchkit._static.gate.refusals import refusals
 from patchkit._static.gate.replacements import ReplacementReader
 from patchkit._static.gate.results import Matrix, Result
 from patchkit._static.sources import Release, Say
@@ -19,16 +22,19 @@ from patchkit._static.symbols.bodies import bodies_of, functions_of
 from patchkit._static.symbols.classes import routine_of
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.lookups import Defined
+from patchkit._static.symbols.others import OtherPackage, OtherPackages
 from patchkit._static.symbols.releases import host_packages, read
+from patchkit._static.uses.subclasses import is_abstract
 
 
 def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say) -> Matrix:
-    replacements, drift = ReplacementReader(host_packages(releases)), Drift(releases, say)
-    rows: dict[str, list[Result]] = {patch.id: [] for patch in patch_set}
+    code = InstalledCode(patch_set, host_packages(releases), len(releases))
+    drift, others = Drift(releases, say), OtherPackages(say)
+    seen: dict[Patch, list[list[Finding]]] = {patch: [] for patch in patch_set}
     unreviewed = set()
-    for release in releases:
-        with read(release) as facts:
-            checker = _Checker(patch_set, release, facts, replacements)
+    for column, release in enumerate(releases):
+        with read(release, releases[:column]) as facts:
+            checker = _Checker(patch_set, release, facts, code, others)
             found = {patch: checker.check(patch) for patch in patch_set.ordered}
             for patch in patch_set:
                 records = lock.records(patch_set.name, patch.id)
@@ -38,13 +44,29 @@ def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say
                 is_locked = patch_set.name in lock.sets and checker.applies(patch)
                 if is_locked and lacks_review(patch, records, facts):
                     unreviewed.add(patch.id)
-                rows[patch.id].append(Result(patch, release, tuple(findings)))
+                seen[patch].append(findings)
+    for (patch, column), more in code.conclude().items():
+        if not any(finding.kind is Kind.OBSOLETE for finding in seen[patch][column]):
+            seen[patch][column] += [f for f in more if not _repeats(f, seen[patch][column])]
+    rows = {
+        patch.id: [Result(patch, r, tuple(found)) for r, found in zip(releases, row, strict=True)]
+        for patch, row in seen.items()
+    }
     if unreviewed:
         say(
             f"warning: the lock file lacks records for {', '.join(sorted(unreviewed))}, so drift "
             "there is not judged; `patchkit lock` adds them"
         )
     return Matrix(patch_set, releases, rows)
+
+
+def _repeats(finding: Finding, known: list[Finding]) -> bool:
+    """Whether a rule that the engine has too has said the same, under the kind that it waives."""
+    subject = re.search(r"not fit (\S+) in |has no (\w+) in | lacks (\w+), ", finding.message)
+    name = re.escape(subject[subject.lastindex or 0]) if subject else None
+    kind = Kind.MISSING_ATTRIBUTE if finding.kind is Kind.ATTRIBUTE else finding.kind
+    alike = (other for other in known if other.kind is kind and other.certain >= finding.certain)
+    return bool(name) and any(re.search(rf"\b{name}\b", other.message) for other in alike)
 
 
 class _Checker:
@@ -55,12 +77,14 @@ class _Checker:
         patch_set: PatchSet,
         release: Release,
         facts: SourceFacts,
-        replacements: ReplacementReader,
+        code: InstalledCode,
+        others: OtherPackages,
     ) -> None:
-        self._release, self._facts, self._replacements = release, facts, replacements
+        self._release, self._facts, self._code, self._others = release, facts, code, others
+        self._replacements = ReplacementReader(code, Host(release.host, release.version), facts)
         self._has_edits = any(patch.change.edits_body for patch in patch_set)
         self.claims: dict[Patch, list[Claim]] = {}
-        """The bodies that the patches checked so far change or replace."""
+        """The places and bodies that the patches checked so far take."""
 
         self._adders = [
             patch for patch in patch_set if patch.change.adds_target and self.applies(patch)
@@ -72,14 +96,23 @@ class _Checker:
     def check(self, patch: Patch) -> list[Finding]:
         added = {str(t) for other in self._adders if other is not patch for t in other.targets}
         target, problem = self._place(patch, added)
-        if patch.change.adds_target and target and self._facts.find(target).exists:
-            message = f"{self._release} has {target} itself, so the patch is skipped there"
-            return [Finding(Kind.OBSOLETE, message)]
+        if patch.change.adds_target and target and self._source(target).facts.find(target).exists:
+            label = self._source(target).label
+            return [
+                Finding(
+                    Kind.OBSOLETE, f"{label} has {target} itself, so the patch is skipped there"
+                )
+            ]
         findings = [problem] if problem else []
         # Out of range, the only question is whether anything at all stands in the way.
         if self.applies(patch) or not findings:
-            findings += self._check_fit(patch, target, added)
+            findings += self._check_fit(patch, target, added) if target else ()
+            findings += self._check_needs(patch, added)
         return findings
+
+    def _source(self, symbol: Target) -> OtherPackage:
+        other = None if self._facts.covers(symbol) else self._others.holding(symbol)
+        return other or OtherPackage(str(self._release), self._facts)
 
     def _place(self, patch: Patch, added: Collection[str]) -> tuple[Target | None, Finding | None]:
         """The first of the patch's targets that it could land on, and any trouble in finding it."""
@@ -88,66 +121,78 @@ class _Checker:
         doubt, adds = None, patch.change.adds_name
         slots = [Target(t.module, t.owner_path) if adds else t for t in patch.targets]
         for target, slot in zip(patch.targets, slots, strict=True):
-            found = self._facts.find(slot)
+            label, facts = self._source(slot)
+            found = facts.find(slot)
             if found.exists or rules.is_added(slot, added):
                 return target, None
             if found.exists is None and doubt is None:
-                message = f"the source of {self._release} does not settle {slot}: {found.doubt}"
-                if not self._facts.covers(slot):
-                    package = slot.module.partition(".")[0]
-                    message = f"the target is in {package}, so only the engine can check it"
+                message = f"the source of {label} does not settle {slot}: {found.doubt}"
+                if not facts.covers(slot):
+                    message = (
+                        f"the target is in {package_of(slot)}, so only the engine can check it"
+                    )
                 doubt = target, Finding(Kind.MISSING_TARGET, message, certain=False)
         if doubt:
             return doubt
-        message = f"{self._release} has no {' or '.join(map(str, slots))}"
-        hint = self._facts.hint(slots[0]) if self.applies(patch) else ""
+        label, facts = self._source(slots[0])
+        message = f"{label} has no {' or '.join(map(str, slots))}"
+        hint = facts.hint(slots[0]) if self.applies(patch) else ""
         return None, Finding(Kind.MISSING_TARGET, with_hint(message, hint))
 
-    def _check_fit(
-        self, patch: Patch, target: Target | None, added: Collection[str]
-    ) -> Iterator[Finding]:
-        facts, label = self._facts, str(self._release)
-        host = Host(self._release.host, self._release.version)
-        named = {
-            symbol: self._replacements.read(symbol, host, facts, added)
-            for symbol in patch.change.references
-        }
+    def _check_fit(self, patch: Patch, target: Target, added: Collection[str]) -> Iterator[Finding]:
+        label, facts = self._source(target)
 
         def read_value(value: object) -> ValueFacts:
-            return named[value.symbol].value if isinstance(value, Ref) else facts_of(value)
+            if isinstance(value, Ref):
+                return self._replacements.value(value.symbol)
+            # Its bases are those of the installed host, which is not this release.
+            return facts_of(value, package_of(target))._replace(heir=None)
 
-        if target:
-            fit = Fit(
-                target,
-                label,
-                original=lambda: routine_of(facts.resolver, facts.find(target)),
-                owner=lambda: facts.owner(target),
-                bodies=lambda: bodies_of(facts, target, label, added),
-                added=added,
-                read=read_value,
+        fit = Fit(
+            target,
+            label,
+            original=lambda: routine_of(facts.resolver, facts.find(target)),
+            owner=lambda: facts.owner(target),
+            bodies=lambda: bodies_of(facts, target, label, added),
+            added=added,
+            read=read_value,
+            is_abstract=lambda: is_abstract(facts, target),
+        )
+        patch.change.check(fit)
+        yield from fit.findings
+        if not (patch.change.edits_body or patch.change.adds_module):
+            yield from refusals(
+                facts, target, label, is_hook=fit.is_hook, is_routine=fit.is_routine
             )
-            patch.change.check(fit)
-            yield from fit.findings
-            if self._has_edits and self.applies(patch):
-                self.claims[patch] = list(self._claims(patch, target, fit))
+        if self.applies(patch):
+            self.claims[patch] = list(self._claims(patch, target, fit))
+
+    def _check_needs(self, patch: Patch, added: Collection[str]) -> Iterator[Finding]:
         if patch._during:
             yield from self._check_during(patch, added)
-        yield from rules.check_uses(patch.used_targets, facts, added, label)
-        for replacement in named.values():
-            yield from replacement.findings
+        for places in patch.used_targets:
+            label, facts = self._source(places[0])
+            yield from rules.check_uses([places], facts, added, label)
+        for symbol in patch.change.references:
+            yield from self._replacements.absence(symbol)
+        for symbol in self._code.symbols(patch):
+            yield from self._replacements.missing_imports(symbol, added)
 
     def _claims(self, patch: Patch, target: Target, fit: Fit) -> Iterator[Claim]:
+        label, facts = self._source(target)
         for definition, placed in fit.rewrites:
             yield Claim((definition.filename, definition.node.lineno), placed)
-        if patch.change.discards_original:
-            found = list(functions_of(self._facts, target, str(self._release)))
+        if patch.change.discards_original or patch.change.adds_module:
+            yield Claim(slot_of(facts, patch, target), None)
+        if patch.change.discards_original and self._has_edits:
+            found = list(functions_of(facts, target, label))
             # One that replaces an inherited method leaves the base's body to the other heirs.
             if not any(isinstance(f, Finding) and f.certain for f in found):
                 for function in (f for f in found if isinstance(f, Defined)):
                     yield Claim((function.module.path, getattr(function.node, "lineno", 0)), None)
 
     def _check_during(self, patch: Patch, added: Collection[str]) -> Iterator[Finding]:
-        facts, label = self._facts, str(self._release)
+        label, facts = self._source(patch._during[0])
         problems = list(rules.check_uses([patch._during], facts, added, label, "runs during"))
         yield from problems
         if place := next((p for p in patch._during if not problems and facts.exists(p)), None):

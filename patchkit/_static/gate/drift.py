@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -14,6 +13,7 @@ from patchkit._declare import Patch, Target, release_of
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Records, reviewed_symbols
 from patchkit._static.files.storage import keep_body, kept_body
+from patchkit._static.parsing.diffs import Difference, differences
 from patchkit._static.parsing.fingerprint import is_recorded
 from patchkit._static.sources import Release, Say
 from patchkit._static.sources.fetch import index_releases
@@ -65,8 +65,10 @@ class Drift:
                 old = self._reviewed_text(version, old_place, mark, release) if diffs else ""
                 if old is None:
                     message += f"; check against {release.host}=={version} too, to see the diff"
-                diff = _diff(old, body.text, reviewed, str(release)) if old else ""
-                yield Finding(Kind.BODY_CHANGED, message, diff=diff)
+                changed = list(differences(old, body.text, reviewed, str(release))) if old else []
+                for member, diff in changed or [Difference("", "")]:
+                    about = message.replace(str(place), f"{place}.{member}", bool(member))
+                    yield Finding(Kind.BODY_CHANGED, about, diff=diff)
 
     def _reviewed_text(self, version: str, place: Target, mark: str, new: Release) -> str | None:
         if text := self._texts.get(mark) or kept_body(mark):
@@ -108,8 +110,3 @@ def _remoteness(version: str, release: Release) -> tuple[bool, tuple[int, ...]]:
     parts = (*reviewed.release, 0, 0, 0)[:4]
     is_later = release.number is not None and reviewed > release.number
     return is_later, parts if is_later else tuple(-part for part in parts)
-
-
-def _diff(old: str, new: str, old_name: str, new_name: str) -> str:
-    lines = difflib.unified_diff(old.split("\n"), new.split("\n"), old_name, new_name, lineterm="")
-    return "\n".join(lines)

@@ -19,6 +19,7 @@ class GateVerdict(StringEnum):
     DRIFTED = "drifted"
     UNKNOWN = "unknown"
     OUT_OF_RANGE = "out-of-range"
+    IGNORED = "ignored"
 
     @property
     def fails(self) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import copy
 import re
 from functools import cached_property
 from types import CodeType
 
 from patchkit._static.files.trees import module_name
-from patchkit._static.parsing.scopes import Scope, assigned_value
+from patchkit._static.parsing.scopes import Decide, Scope, assigned_value
 from patchkit._static.parsing.syntax import (
     Function,
     bytecode_of,
@@ -24,9 +25,12 @@ _WRITES_ITS_NAMESPACE = re.compile(
     r"|sys\.modules\[__name__\]|^exec\(",
     re.M,
 )
+_IS_LAZY = re.compile(r"sys\.modules\[__name__\] = \w*Lazy")
 
 
 class Module:
+    _decide: Decide | None = None
+
     def __init__(self, path: str, content: bytes) -> None:
         self.path = path
         self.name = module_name(path)
@@ -36,6 +40,22 @@ class Module:
             self.scope = Scope(self.node.body, path)
         self._class_scopes: dict[ast.ClassDef, Scope] = {}
 
+    def under(self, decide: Decide) -> Module:
+        """A view of the same tree that takes only one branch of each test that is decided."""
+        view = copy.copy(self)
+        view._decide, view._class_scopes = decide, {}
+        with walking(self.path):
+            view.scope = Scope(self.node.body, self.path, decide)
+        return view
+
+    @property
+    def is_view(self) -> bool:
+        return self._decide is not None
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
     @cached_property
     def code(self) -> CodeType:
         return bytecode_of(self.node.body, self.path)
@@ -43,7 +63,7 @@ class Module:
     def scope_of(self, node: ast.ClassDef) -> Scope:
         if node not in self._class_scopes:
             with walking(self.path):
-                self._class_scopes[node] = Scope(node.body, self.path)
+                self._class_scopes[node] = Scope(node.body, self.path, self._decide)
         return self._class_scopes[node]
 
     def literal_keys(self, node: ast.expr | None) -> set[str | int] | None:
@@ -73,9 +93,18 @@ class Module:
                 return True
             if served is None:
                 return None
+        elif self.is_lazy:
+            is_spelt = name in self.text or name.startswith("__")
+            return name in self.scope.for_type_checkers or (None if is_spelt else False)
         elif self._writes_its_namespace:
             return None
         return None if name in self._set_by_functions else False
+
+    @cached_property
+    def is_lazy(self) -> bool:
+        """Whether it gives way to an object that imports on demand what type checkers see."""
+        is_listed = bool(self.scope.for_type_checkers or self.scope.stars)
+        return is_listed and _IS_LAZY.search(self.text) is not None
 
     @cached_property
     def _writes_its_namespace(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from patchkit._static.parsing.syntax import Function, absolute_module, dotted, last_name
@@ -25,11 +25,13 @@ class Binding(NamedTuple):
 
 
 Names = dict[str, Binding]
+Decide = Callable[[ast.expr], bool | None]
+"""The outcome of a test, where it is known."""
 
 
 class Scope:
-    def __init__(self, body: list[ast.stmt], path: str) -> None:
-        self._path = path
+    def __init__(self, body: list[ast.stmt], path: str, decide: Decide | None = None) -> None:
+        self._path, self._decide = path, decide
         self.annotated: dict[str, ast.stmt] = {}
         """Names that are annotated but given no value."""
 
@@ -76,6 +78,8 @@ class Scope:
             self._run(orelse, names)
         elif isinstance(test, ast.Compare) and ast.unparse(test) == "__name__ == '__main__'":
             self._run(orelse, names)
+        elif self._decide and (outcome := self._decide(test)) is not None:
+            self._run(body if outcome else orelse, names)
         else:
             self._branches(names, [body, orelse])
 

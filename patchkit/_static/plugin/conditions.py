@@ -79,10 +79,24 @@ class Conditions:
             return None
         return self.decide(*meaning, depth + 1)
 
-    def concerns_host(self, test: ast.expr) -> bool:
+    def concerns_host(self, module: Module, test: ast.expr) -> bool:
         """Whether a test that could not be decided may be a way of telling releases apart."""
-        words = ("version", "hasattr", "find_spec", self._host.package)
-        return any(word in ast.unparse(test).lower() for word in words)
+        probed = getattr(test, "args", [])[1:] if last_name(test) == "hasattr" else []
+        if any(f"self.{literal_key(name)} = " in module.text for name in probed):
+            return False  # the plugin's own mark
+        # Of `vllm_config.mode`, only `mode` says what is tested.
+        passed = {n.value for n in ast.walk(test) if isinstance(n, ast.Attribute)}
+        passed |= {a for n in ast.walk(test) if isinstance(n, ast.Call) for a in n.args}
+        for node in ast.walk(test):
+            name, package = last_name(node).lower(), self._host.package
+            words = f"{name} {literal_key(node)}".lower()
+            if name == package or any(
+                word in words for word in ("version", "hasattr", "find_spec")
+            ):
+                return True
+            if package in name and node not in passed and not name.endswith("config"):
+                return True
+        return False
 
     def _compare(self, module: Module, a: ast.expr, op: ast.cmpop, b: ast.expr) -> bool | None:
         sides = [self._release if self._is_host_version(module, x) else None for x in (a, b)]

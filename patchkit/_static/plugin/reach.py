@@ -16,6 +16,7 @@ from patchkit._static.plugin.sites import Branch, Edge, Guard, Handled, Scan, Si
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.resolver import Resolver
 
+UNDECIDED = "(under a condition that cannot be decided)"
 _CATCH_ALL = frozenset({"Exception", "BaseException"})
 
 
@@ -39,6 +40,7 @@ class Plugin:
         self.facts = SourceFacts(tree)
         self._is_host = is_host
         self._scans: dict[str, Scan | None] = {}
+        self.units = cache(lambda symbol, is_import: list(self._units(symbol, is_import)))
 
     @property
     def resolver(self) -> Resolver:
@@ -62,7 +64,7 @@ class Plugin:
             raise Unreadable(f"{path} is no file, or is a link to none")
         return scan(Module(path, content), self._is_host, tree.holds)
 
-    def units(self, symbol: Target, is_import: bool) -> Iterator[Unit]:
+    def _units(self, symbol: Target, is_import: bool) -> Iterator[Unit]:
         """The code that importing the symbol runs, or that using it may run."""
         parts, module = [*symbol.module.split("."), *symbol.path], ""
         for part in parts:
@@ -89,45 +91,52 @@ class Reach:
 
     def of_site(self, site: Site) -> Exposure:
         """By the site's own guards alone."""
-        exposures = (self._guard(site.module, guard, site.error) for guard in site.guards)
+        exposures = (self.of_guard(site.module, guard, site.error) for guard in site.guards)
         return min(exposures, default=Exposure.FAILS)
 
-    def spread(self, starts: Mapping[Unit, Exposure], *, strict: bool) -> dict[Unit, Exposure]:
+    def spread(
+        self, starts: Mapping[Unit, Exposure], *, strict: bool, narrow: bool = False
+    ) -> dict[Unit, Exposure]:
         """The exposure of all the code that is reached from ``starts``.
 
         Unless ``strict``, an undecided test on the way counts only if it may concern the host:
         a module that is imported for one feature is still broken for that feature.
+        If ``narrow``, what the top level of a module only names, as a registry does, is left out.
         """
         reached, waiting = dict(starts), list(starts)
         while waiting:
             unit = waiting.pop()
             scanned = self._plugin.scan(unit.module)
-            for edge in scanned.edges if scanned else ():
-                if scanned and edge.source == unit:
-                    exposure = min(reached[unit], self._edge(scanned.module, edge, strict))
-                    for other in self._plugin.units(edge.destination, edge.is_import):
-                        if other not in reached or exposure > reached[other]:
-                            reached[other] = exposure
-                            waiting.append(other)
+            if scanned is None:
+                continue
+            for edge in scanned.edges.get(unit, ()):
+                is_run = edge.is_import or edge.destination.name in scanned.called
+                if narrow and not (unit.name or is_run):
+                    continue
+                exposure = min(reached[unit], self._edge(scanned.module, edge, strict))
+                for other in self._plugin.units(edge.destination, edge.is_import):
+                    if other not in reached or exposure > reached[other]:
+                        reached[other] = exposure
+                        waiting.append(other)
         return reached
 
     def _edge(self, module: Module, edge: Edge, strict: bool) -> Exposure:
         exposure = Exposure.FAILS
         for guard in edge.guards:
-            found = self._guard(module, guard, "ImportError")
+            found = self.of_guard(module, guard, "ImportError")
             if not strict and found is Exposure.MAY_FAIL and isinstance(guard, Branch):
-                found = found if self._concerns_host(guard.test) else Exposure.FAILS
+                found = found if self._concerns_host(module, guard.test) else Exposure.FAILS
             exposure = min(exposure, found)
         return exposure
 
-    def _guard(self, module: Module, guard: Guard, error: str) -> Exposure:
+    def of_guard(self, module: Module, guard: Guard, error: str) -> Exposure:
         if isinstance(guard, Handled):
             names = {error, "ModuleNotFoundError"} if error == "ImportError" else {error}
             return Exposure.HANDLED if guard.exceptions & (names | _CATCH_ALL) else Exposure.FAILS
         if isinstance(guard, Branch):
             decided = self._decide(module, guard.test)
             if decided is None and guard.is_assertion:
-                return exposure_of(None if self._concerns_host(guard.test) else True)
+                return exposure_of(None if self._concerns_host(module, guard.test) else True)
             return exposure_of(decided if guard.outcome else negated(decided))
         if not guard.tried:
             return exposure_of(None if guard.failed else True)
@@ -138,10 +147,12 @@ class Reach:
 def entry_points(plugin: Plugin, scans: Iterable[Scan]) -> set[Unit]:
     """The code that nothing in the plugin leads to, so that the host or the user must."""
     scans = list(scans)
-    units = {Unit(s.module.name) for s in scans} | {x.unit for s in scans for x in s.sites}
-    units |= {edge.source for s in scans for edge in s.edges}
+    units = {Unit(s.module.name) for s in scans} | {
+        x.unit for s in scans for x in (*s.sites, *s.foreign_patches)
+    }
+    units |= {unit for s in scans for unit in s.edges}
     callers = defaultdict(set)
-    for edge in (edge for s in scans for edge in s.edges):
+    for edge in (edge for s in scans for edges in s.edges.values() for edge in edges):
         for unit in plugin.units(edge.destination, edge.is_import):
             # A package is imported before its own modules can import it.
             if not (edge.is_import and f"{edge.source.module}.".startswith(f"{unit.module}.")):

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import ast
+import builtins
+import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import UnionType
 
 from patchkit._declare import Target
+from patchkit._static.inference.frames import Frame
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.scopes import assignment_targets, imported_names
 from patchkit._static.parsing.syntax import Function, absolute_module, dotted, last_name, walking
 from patchkit._static.plugin import mutations
 from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
+from patchkit._static.plugin.notes import hand_over, note
 from patchkit._static.plugin.sites import (
     Branch,
     Edge,
@@ -24,10 +29,13 @@ from patchkit._static.plugin.sites import (
     Scan,
     Site,
     Unit,
+    Use,
+    UseForm,
 )
 
 Owns = Callable[[str], bool]
 """Tells whether a top-level package belongs to the host, or to the plugin."""
+_PATH = re.compile(r"(?:\w+[.:])*([A-Z]\w+)")
 
 
 def scan(module: Module, is_host: Owns, is_plugin: Owns) -> Scan:
@@ -43,13 +51,14 @@ class _Scanner(ast.NodeVisitor):
         self._unit = Unit(module.name)
         self._class_name = ""
         self._guards: tuple[Guard, ...] = ()
-        self._bodies: deque[tuple[Function, Names, Unit, tuple[Guard, ...]]] = deque()
+        self._bodies: deque[tuple[Function, Frame, Names, Unit, tuple[Guard, ...]]] = deque()
+        self._frame: Frame | None = None
 
     def run(self) -> Scan:
         self._block(self._module.node.body)
         # A function runs after the scope around it has bound its names.
         while self._bodies:
-            function, outer, self._unit, self._guards = self._bodies.popleft()
+            function, self._frame, outer, self._unit, self._guards = self._bodies.popleft()
             self._names = Names(outer)
             self._hide(function.args)
             self._block(function.body)
@@ -65,17 +74,50 @@ class _Scanner(ast.NodeVisitor):
                 site = Site(self._module, node.lineno, how, symbol, self._unit, guards)
                 self._scan.sites.append(site)
             elif self._is_plugin(package):
-                self._scan.edges.append(Edge(self._unit, symbol, guards, how == "import"))
+                edge = Edge(self._unit, symbol, guards, how == "import")
+                self._scan.edges.setdefault(self._unit, []).append(edge)
 
     def _mutate(self, node: ast.stmt | ast.expr, found: Iterable[mutations.Mutation]) -> bool:
-        changes = [m for m in found if self._is_host(m.slot.symbol.module.partition(".")[0])]
-        for how, (symbol, bound_under), value in changes:
+        """Whether it changes the host."""
+        is_hosts = False
+        for how, (symbol, bound_under), value in found:
+            package, sites = symbol.module.partition(".")[0], self._scan.foreign_patches
+            if self._is_host(package):
+                is_hosts, sites = True, self._scan.sites
+            elif self._is_plugin(package) or package in sys.stdlib_module_names or how == "module":
+                continue
             target = self._names.split(symbol)
             guards, function = (*self._guards, *bound_under), self._function(value)
             source = next((meaning.symbol for meaning in self._names.meanings(value)), None)
             place = (self._module, node.lineno, how, target, self._unit, guards)
-            self._scan.sites.append(Site(*place, value, function, source))
-        return bool(changes)
+            sites.append(Site(*place, value, function, source, self._frame))
+        return is_hosts
+
+    def _use(self, how: UseForm, node: ast.stmt | ast.expr, unit: Unit | None = None) -> None:
+        use = Use(self._module, how, node, self._frame, unit or self._unit, self._guards)
+        if note(self._scan, use) and not self._is_foreign(getattr(node, "func", node)):
+            self._scan.uses.append(use)
+
+    def _is_foreign(self, node: ast.AST) -> bool:
+        """Whether it is a built-in or lies in another package."""
+        root = (dotted(node) or [""])[0]
+        if root not in self._names.bound:
+            scope = self._module.scope
+            return hasattr(builtins, root) and not (root in scope.names or scope.stars)
+        meanings = self._names.bound[root]
+        if not (isinstance(meanings, list) and meanings):
+            return False
+        packages = (meaning.symbol.module.partition(".")[0] for meaning in meanings)
+        return not any(self._is_host(package) or self._is_plugin(package) for package in packages)
+
+    def _own_unit(self, name: str) -> Unit:
+        return Unit(self._module.name, self._unit.name or self._class_name or name)
+
+    @contextmanager
+    def _inside(self, node: ast.AST) -> Iterator[None]:
+        outer, self._frame = self._frame, Frame(node, self._frame, self._module.path)
+        yield
+        self._frame = outer
 
     def _function(self, value: ast.expr | None) -> Function | ast.Lambda | None:
         found = self._names.bound.get(value.id) if isinstance(value, ast.Name) else value
@@ -144,8 +186,10 @@ class _Scanner(ast.NodeVisitor):
     def visit_FunctionDef(self, node: Function) -> None:
         defaults = filter(None, [*node.args.defaults, *node.args.kw_defaults])
         self._block([*node.decorator_list, *defaults])
-        name = self._unit.name or self._class_name or node.name
-        self._bodies.append((node, self._names, Unit(self._module.name, name), self._lasting()))
+        unit, frame = self._own_unit(node.name), Frame(node, self._frame, self._module.path)
+        self._bodies.append((node, frame, self._names, unit, self._lasting()))
+        if frame.method_of:
+            self._use("method", node, unit)
         if not self._class_name:
             self._names.bound[node.name] = node
 
@@ -155,14 +199,24 @@ class _Scanner(ast.NodeVisitor):
     def visit_Lambda(self, node: ast.Lambda) -> None:
         outer, self._names = self._names, Names(self._names)
         self._hide(node.args)
-        self.visit(node.body)
+        with self._inside(node):
+            self.visit(node.body)
         self._names = outer
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        edges, own = self._scan.edges.setdefault(self._unit, []), self._own_unit(node.name)
+        first = len(edges)
         self._block([*node.decorator_list, *node.bases])
+        if own != self._unit:  # whatever uses the class uses its bases
+            inherited = [edge._replace(source=own) for edge in edges[first:]]
+            self._scan.edges.setdefault(own, []).extend(inherited)
+        self._use("class", node, own)
+        for base in node.bases:
+            self._use("base", base)
         outer, self._class_name = self._class_name, self._class_name or node.name
         before = dict(self._names.bound.maps[0])
-        self._block(node.body)
+        with self._inside(node):
+            self._block(node.body)
         # What a class body binds is seen neither by its methods nor by the code after it.
         self._class_name, self._names.bound.maps[0] = outer, before
         self._names.bound[node.name] = None
@@ -172,14 +226,26 @@ class _Scanner(ast.NodeVisitor):
             if isinstance(node, ast.arg):
                 self._names.bound[node.arg] = None
 
-    def generic_visit(self, node: ast.AST) -> None:
-        outer = self._names
-        # A comprehension binds its variables in a scope of its own, before its element is read.
-        if generators := getattr(node, "generators", None):
-            self._names = Names(outer)
-            self._block([generator.target for generator in generators])
-        super().generic_visit(node)
+    def visit_ListComp(self, node: ast.ListComp) -> None:
+        """It binds its variables in a scope of its own, before its element is read."""
+        outer, self._names = self._names, Names(self._names)
+        tests = [Branch(test, True) for generator in node.generators for test in generator.ifs]
+        with self._inside(node):
+            self._block([generator.target for generator in node.generators])
+            self._block(node.generators)
+            self._block([n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)], *tests)
         self._names = outer
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp  # type: ignore[assignment]
+
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str) and (path := _PATH.fullmatch(node.value)):
+            self._scan.handed_over.add(path[1])
+
+    def visit_Return(self, node: ast.Return) -> None:
+        if node.value:
+            hand_over(self._scan, node.value)
+            self.visit(node.value)
 
     # Imports, changes and uses
 
@@ -205,9 +271,12 @@ class _Scanner(ast.NodeVisitor):
         self._names.bind(name, [Meaning(symbol)], guards)
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> None:
-        if node.value is None:
+        if node.value is None or last_name(assignment_targets(node)[0]) == "__all__":
             return
         self.visit(node.value)
+        hand_over(self._scan, node.value)
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple | ast.List):
+            self._use("unpack", node)
         for target in assignment_targets(node):
             self._assign(node, target, node.value)
 
@@ -223,12 +292,19 @@ class _Scanner(ast.NodeVisitor):
             for index, element in enumerate(target.elts):
                 paired = len(values) == len(target.elts)
                 self._assign(node, element, values[index] if paired else None)
-        elif not self._mutate(node, mutations.by_assignment(target, value, self._names)):
+        elif self._mutate(node, mutations.by_assignment(target, value, self._names)):
+            if isinstance(target, ast.Attribute):
+                self._use("patch", target)
+        else:
             self.generic_visit(target)
+            if isinstance(target, ast.Attribute):
+                self._use("attribute", target)
             if isinstance(target, ast.Subscript) and self._names.means(target.value, SYS_MODULES):
                 self._scan.installs_unnamed_modules |= self._names.key(target.slice) is None
 
     def visit_Call(self, node: ast.Call) -> None:
+        self._use("call", node)
+        self._scan.called.update(symbol.name for symbol, _ in self._names.meanings(node.func))
         if self._mutate(node, mutations.by_call(node, self._names)):
             self._block(node.args[1:])
             return
@@ -243,8 +319,12 @@ class _Scanner(ast.NodeVisitor):
             self._touch(node, "attribute", meanings)
         else:
             self._scan.own_attributes.add(node.attr)
-        if not (meanings and dotted(node)):
-            self.generic_visit(node)
+        self._use("attribute", node)
+        if meanings and dotted(node):
+            while isinstance(node.value, ast.Attribute):
+                self._use("attribute", node := node.value)
+        else:
+            self.visit(node.value)
 
     def visit_Name(self, node: ast.Name) -> None:
         if not isinstance(node.ctx, ast.Load):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from patchkit._declare import Target
+from patchkit._static.inference.frames import Frame
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.syntax import Function
 
@@ -62,6 +63,8 @@ class Site:
     source: Target | None = None
     """The symbol that ``value`` names, where it was imported."""
 
+    frame: Frame | None = None
+
     @property
     def kind(self) -> str:
         return "import" if self.how in ("import", "attribute") else "patch"
@@ -70,6 +73,40 @@ class Site:
     def error(self) -> str:
         """What Python raises here if the symbol is missing."""
         return "ImportError" if self.how == "import" else "AttributeError"
+
+
+UseForm = Literal["attribute", "call", "unpack", "class", "base", "method", "patch"]
+_KINDS = {"class": "abstract", "base": "override", "method": "override"}
+_ERRORS = {"attribute": "AttributeError", "unpack": "ValueError"}
+
+
+@dataclass(eq=False, slots=True)
+class Use:
+    """Code that may lean on the host without naming it. Only inference can tell whether it does."""
+
+    module: Module
+    how: UseForm
+    node: ast.stmt | ast.expr
+    frame: Frame | None
+    unit: Unit
+    guards: tuple[Guard, ...]
+
+    @property
+    def kind(self) -> str:
+        return _KINDS.get(self.how, self.how)
+
+    @property
+    def line(self) -> int:
+        """Of an attribute, that of its name."""
+        return (self.how == "attribute" and self.node.end_lineno) or self.node.lineno
+
+    @property
+    def is_store(self) -> bool:
+        return isinstance(getattr(self.node, "ctx", None), ast.Store)
+
+    @property
+    def error(self) -> str:
+        return _ERRORS.get(self.how, "TypeError")
 
 
 class Edge(NamedTuple):
@@ -85,9 +122,25 @@ class Edge(NamedTuple):
 class Scan:
     module: Module
     sites: list[Site] = field(default_factory=list)
-    edges: list[Edge] = field(default_factory=list)
+    foreign_patches: list[Site] = field(default_factory=list)
+    """Those on packages other than the host, the plugin and the standard library."""
+
+    edges: dict[Unit, list[Edge]] = field(default_factory=dict)
+    """By their source."""
+
     own_attributes: set[str] = field(default_factory=set)
     """Attributes that the plugin reads on objects of unknown type, such as ``self``."""
 
     installs_unnamed_modules: bool = False
     """Whether it assigns to ``sys.modules`` under a computed name."""
+
+    uses: list[Use] = field(default_factory=list)
+    stores: dict[str, list[Use]] = field(default_factory=dict)
+    """The assignments to an attribute and the calls of ``setattr``, by its name."""
+
+    read: set[str] = field(default_factory=set)
+    """The attributes that it reads, other than from ``super()``."""
+
+    called: set[str] = field(default_factory=set)
+    handed_over: set[str] = field(default_factory=set)
+    """The names that it passes on, returns, registers or spells in a string."""

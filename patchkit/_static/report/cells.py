@@ -9,7 +9,7 @@ from typing import NamedTuple
 from patchkit._checks.findings import Kind
 from patchkit._static.gate.results import GateVerdict, Matrix, Result
 
-_ORDER = ("broken", "drifted", "obsolete", "unknown", "ok", "out-of-range")
+ORDER = ("broken", "drifted", "obsolete", "unknown", "ignored", "ok", "out-of-range")
 _STATUS = {Kind.BODY_CHANGED: "drifted", Kind.OBSOLETE: "obsolete"}
 
 
@@ -39,7 +39,7 @@ def title(matrix: Matrix) -> str:
 
 def tally(statuses: Iterable[str]) -> str:
     counts = Counter(map(str, statuses))
-    parts = [f"{counts[name]} {name}" for name in _ORDER if counts[name]]
+    parts = [f"{counts[name]} {name}" for name in ORDER if counts[name]]
     return ", ".join(parts) or "nothing to check"
 
 
@@ -50,7 +50,7 @@ def details(matrix: Matrix) -> list[Detail]:
             key = (tuple(detail.versions), detail.status, detail.message, detail.diff)
             if merged.setdefault(key, detail) is not detail:
                 merged[key].ids.extend(detail.ids)
-    return sorted(merged.values(), key=lambda detail: _ORDER.index(detail.status))
+    return sorted(merged.values(), key=lambda detail: ORDER.index(detail.status))
 
 
 def _across_releases(row: list[Result]) -> Iterable[Detail]:

@@ -24,14 +24,18 @@ def render(matrix: Matrix) -> str:
         versions = escaped(matrix.spell(detail.versions))
         where = f"`{'`, `'.join(detail.ids)}`: {detail.status} on {versions}"
         lines.append(f"- {where} (`{detail.kind}`): {escaped(detail.message)}")
-        if detail.diff:
-            fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", detail.diff))])
-            block = [f"{fence}diff", *detail.diff.splitlines(), fence]
-            lines += ["", *(f"  {line}" for line in block), ""]
+        lines += diff_block(detail.diff)
     if advice := list(advise(matrix)):
         lines += ["", "### Ranges", ""]
         lines += [f"- `{item.id}`: {escaped(item.message)}" for item in advice]
     return "\n".join(lines)
+
+
+def diff_block(diff: str) -> list[str]:
+    """Under an item of a list."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", diff))])
+    block = [f"{fence}diff", *diff.splitlines(), fence]
+    return ["", *(f"  {line}" for line in block), ""] if diff else []
 
 
 def escaped(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from patchkit._static.gate.advice import advise
@@ -26,7 +26,7 @@ tr > :first-child { position: sticky; left: 0; background: var(--page); }
 td[class], th.release { text-align: center; } td a { color: inherit; }
 .ok { color: var(--ok); } .broken { color: var(--broken); } .drifted { color: var(--drifted); }
 .unknown { color: var(--unknown); } .obsolete { color: var(--obsolete); }
-.out-of-range, .faint { color: var(--faint); }
+.out-of-range, .ignored, .faint { color: var(--faint); }
 td.broken, td.drifted, td.unknown, td.obsolete, pre .ok, pre .broken {
   background: color-mix(in srgb, currentColor 11%, transparent); }
 td.broken, td.drifted { font-weight: 600; }
@@ -40,17 +40,21 @@ _LONGEST_OPEN_DIFF = 30
 
 
 def render(matrices: Sequence[Matrix]) -> str:
+    return page("; ".join(map(title, matrices)), (x for m in matrices for x in _section(m)))
+
+
+def page(heading: str, body: Iterable[str]) -> str:
     head = [
         "<!doctype html>",
         '<html lang="en">',
         '<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f"<title>{escape('; '.join(map(title, matrices)))}</title>",
+        f"<title>{escape(heading)}</title>",
         f"<style>{_STYLE}</style>",
     ]
-    page = "\n".join([*head, *(line for m in matrices for line in _section(m)), "</html>"])
+    text = "\n".join([*head, *body, "</html>"])
     # ASCII is the UTF-8 that the page declares, whatever stdout's encoding is.
-    return page.encode("ascii", "xmlcharrefreplace").decode()
+    return text.encode("ascii", "xmlcharrefreplace").decode()
 
 
 def _section(matrix: Matrix) -> Iterator[str]:
@@ -91,9 +95,13 @@ def _article(anchor: str, detail: Detail, versions: str) -> Iterator[str]:
     yield f'<article id="{anchor}"><p><code>{escape(", ".join(detail.ids))}</code>:'
     yield f'<b class="{detail.status}">{detail.status}</b> on {escape(versions)}'
     yield f'<span class="faint">({detail.kind})</span></p><p>{escape(detail.message)}</p>'
-    if lines := detail.diff.splitlines():
+    yield from diff_box(detail.diff)
+    yield "</article>"
+
+
+def diff_box(diff: str) -> Iterator[str]:
+    if lines := diff.splitlines():
         spans = (f'<span class="{_DIFF_CLASS.get(x[:1], "")}">{escape(x)}</span>' for x in lines)
         opened = " open" if len(lines) <= _LONGEST_OPEN_DIFF else ""
         yield f"<details{opened}><summary>Upstream diff, {len(lines)} lines</summary>"
         yield f"<pre>{''.join(spans)}</pre></details>"
-    yield "</article>"

@@ -20,6 +20,10 @@ def paint(text: str, status: str) -> str:
     return f"\x1b[{_COLOURS[status]}m{text}\x1b[0m" if wanted and status in _COLOURS else text
 
 
+def diff_lines(diff: str) -> list[str]:
+    return [f"    {paint(line, _DIFF_STATUS.get(line[:1], ''))}" for line in diff.splitlines()]
+
+
 def render(matrix: Matrix) -> str:
     lines = [title(matrix), *_tables(matrix)]
     for detail in details(matrix):
@@ -27,8 +31,7 @@ def render(matrix: Matrix) -> str:
         where = f"{status} on {matrix.spell(detail.versions)} [{detail.kind}]"
         lines += ["", f"{', '.join(detail.ids)}: {where}"]
         lines.append(f"  {detail.message}")
-        for line in detail.diff.splitlines():
-            lines.append(f"    {paint(line, _DIFF_STATUS.get(line[:1], ''))}")
+        lines += diff_lines(detail.diff)
     if advice := list(advise(matrix)):
         lines += ["", "Ranges", *(f"  {item.id}: {item.message}" for item in advice)]
     return "\n".join([*lines, "", tally(map(status_of, matrix.results))])

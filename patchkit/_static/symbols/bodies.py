@@ -16,7 +16,7 @@ from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.lookups import Defined, Package
 
 # Decorators from outside the host that are known to call the function which they are given.
-_CALL_THROUGH = KEEP_SIGNATURE | {"compile", "enable_grad", "inference_mode", "no_grad", "wraps"}
+_CALL_THROUGH = KEEP_SIGNATURE | {"compile", "wraps"}
 _NOT_THE_BODY = frozenset({"overload", "setter", "deleter"})
 _NO_FUNCTIONS = (ast.ClassDef, ast.Constant, ast.Dict, ast.Lambda, ast.List, ast.Set, ast.Tuple)
 

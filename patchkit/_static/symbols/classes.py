@@ -9,6 +9,7 @@ from functools import cached_property
 from inspect import CO_NEWLOCALS, Parameter, Signature
 from types import CodeType
 
+from patchkit._checks.bodies.definitions import is_kernel
 from patchkit._checks.bytecode import methods_provide, nested, self_use
 from patchkit._checks.facts import Form, Routine
 from patchkit._static.files.trees import Unreadable
@@ -28,12 +29,13 @@ _IMPLIED_FORMS: dict[str, Form] = {
     "__init_subclass__": "classmethod",
     "__class_getitem__": "classmethod",
 }
-# Decorators of the standard library that leave the parameters as they are.
+# Decorators of the standard library and of torch that leave the parameters as they are.
 KEEP_SIGNATURE = frozenset(
     {
         *_FORMS,
         *("abstractmethod", "asynccontextmanager", "cache", "contextmanager", "deprecated"),
         *("final", "lru_cache", "no_type_check", "override"),
+        *("enable_grad", "inference_mode", "no_grad"),
     }
 )
 
@@ -62,11 +64,12 @@ def node_routine(node: Function | ast.Lambda, path: str | None) -> Routine:
     decorators = [last_name(decorator) for decorator in getattr(node, "decorator_list", ())]
     forms = [_FORMS[name] for name in decorators if name in _FORMS]
     implied = _IMPLIED_FORMS.get(getattr(node, "name", ""), "function")
+    is_bare_kernel = isinstance(node, Function) and decorators == ["jit"] and is_kernel(node)
     return Routine(
         forms[0] if forms else implied,
         _signature(node.args),
         is_async=isinstance(node, ast.AsyncFunctionDef) and not _yields(node),
-        exact=KEEP_SIGNATURE.issuperset(decorators),
+        exact=KEEP_SIGNATURE.issuperset(decorators) or is_bare_kernel,
         code=_code_of(node, path) if path else None,
     )
 

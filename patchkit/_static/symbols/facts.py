@@ -3,35 +3,49 @@
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, islice
 from typing import NamedTuple
 
-from patchkit._checks.hints import nearest
+from patchkit._checks.hints import nearest, successor
 from patchkit._declare import Target
 from patchkit._static.files.trees import Tree
 from patchkit._static.parsing.fingerprint import fingerprint
 from patchkit._static.symbols.classes import SourceClass
-from patchkit._static.symbols.lookups import Defined, Lookup, Package, either
+from patchkit._static.symbols.lookups import Defined, Lookup, Package, Thing, either
 from patchkit._static.symbols.mappings import find_entry, known_entries
-from patchkit._static.symbols.moves import NameIndex
 from patchkit._static.symbols.resolver import Resolver
+from patchkit._static.symbols.texts import TextIndex
 
 # A name that is defined in more places than this, such as "logger", has not moved to any of them.
 _MOST_HOMES = 3
+_MOST_OLDER = 2
+_STORE = re.compile(r"self\.(\w+) *(?::[^\n=]*)?=(?!=)")
 
 
 class Body(NamedTuple):
-    fingerprint: str
     text: str
     nodes: list[ast.AST]
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.nodes)
+
+
+def body_of(parts: Sequence[Defined]) -> Body:
+    return Body("\n".join(map(_text, parts)), [part.node for part in parts])
+
 
 class SourceFacts:
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, older: Callable[[], Iterable[SourceFacts]] = tuple) -> None:
+        """``older`` gives the releases before this one, the newest first."""
+        self.tree, self.older = tree, older
         self.resolver = Resolver(tree)
-        self._indexes: dict[str, NameIndex] = {}
+        self.index = cache(partial(TextIndex, tree))
+        self._hints: dict[Target, str] = {}
 
     def covers(self, symbol: Target) -> bool:
         return self.tree.holds(symbol.module.partition(".")[0])
@@ -70,16 +84,28 @@ class SourceFacts:
             module = found.things[0].name
         return None
 
+    def first_missing(self, symbol: Target) -> Target:
+        """The outermost package, module or name on the way to it that is not there."""
+        found = Target(symbol.module.partition(".")[0])
+        for name in [*symbol.module.split(".")[1:], *symbol.path]:
+            inner, module = Target(found.module, (*found.path, name)), f"{found.module}.{name}"
+            facts = next((f for f in chain([self], self.older()) if f.find(inner).things), self)
+            is_named = f"{symbol.module}.".startswith(f"{module}.")
+            found = Target(module) if is_named or facts.is_module(inner, module) else inner
+            if self.exists(found) is False:
+                return found
+        return symbol
+
     def body(self, symbol: Target) -> Body | None:
         """The symbol's definition, where it is in the tree. A whole module has none."""
         parts = [thing for thing in self.find(symbol).things if isinstance(thing, Defined)]
-        if not parts:
-            return None
-        nodes = [part.node for part in parts]
-        return Body(fingerprint(nodes), "\n".join(map(_text, parts)), nodes)
+        return body_of(parts) if parts else None
 
     def hint(self, symbol: Target) -> str:
-        return self.moved(symbol, symbol.module.partition(".")[0]) or self.nearest(symbol)
+        if symbol not in self._hints:
+            package = symbol.module.partition(".")[0]
+            self._hints[symbol] = self.moved(symbol, package) or self.nearest(symbol)
+        return self._hints[symbol]
 
     def moved(self, symbol: Target, package: str) -> str:
         """A clause that says where in the package the symbol is now, or nothing."""
@@ -90,9 +116,9 @@ class SourceFacts:
             function = Target(symbol.module, symbol.path[-1:])
             is_member = len(symbol.path) > 1 and not symbol.is_entry
             return f"there is a {function} now" if is_member and self.find(function).exists else ""
-        if package not in self._indexes:
-            self._indexes[package] = NameIndex(self.tree, package)
-        candidates = self._indexes[package].candidates(symbol)
+        olders = self._spelling(symbol.module, (*symbol.path, "")[0])
+        before = next((older for older in olders if older.find(symbol).things), None)
+        candidates = self.index(package).candidates(symbol, before.tree if before else None)
         if len(candidates) > _MOST_HOMES:
             return ""
         homes = [str(place) for place in candidates if self.find(place).exists]
@@ -107,26 +133,57 @@ class SourceFacts:
         found = self.resolver.lookup(symbol.module)
         if not found.things:
             folder, _, leaf = symbol.module.replace(".", "/").rpartition("/")
-            beside = self.tree.entries(folder) if folder else []
-            return nearest(leaf, (name.removesuffix(".py") for name in beside))
-        for name in symbol.path:
+            beside = _modules_in(self.tree, folder)
+            for older in self.older():
+                if leaf in (before := _modules_in(older.tree, folder)):
+                    return successor(leaf, beside - before)
+            return nearest(leaf, beside)
+        for depth, name in enumerate(symbol.path):
             inner = self.resolver.descend(found, [name])
             if not inner.things:
-                return nearest(name, self._members(found))
+                return self.renamed(Target(symbol.module, symbol.path[:depth]), name)
             found = inner
         mappings = (thing for thing in found.things if isinstance(thing, Defined))
         return nearest(symbol.name, (str(key) for m in mappings for key in known_entries(m)))
 
-    def _members(self, found: Lookup) -> Iterable[str]:
+    def renamed(self, holder: Target, name: str) -> str:
+        """The same for a member. If an older release had it, only a new name can be its heir."""
+        names = self._members(holder)
+        for older in self._spelling(holder.module, "" if holder.path else name):
+            if name in (before := older._members(holder)):
+                return successor(name, names - before)
+        return nearest(name, names)
+
+    def _spelling(self, module: str, word: str) -> Iterator[SourceFacts]:
+        """The last older releases whose module holds the word. Each that is asked is parsed."""
+        sources = ((older, older.tree.source_of(module)) for older in self.older())
+        found = (older for older, source in sources if source and word.encode() in source[1])
+        return islice(found, _MOST_OLDER)
+
+    def _members(self, holder: Target) -> set[str]:
+        found = self.find(holder)
         if cls := found.only_class():
-            return SourceClass(self.resolver, cls).attributes()
-        first = found.things[0]
+            return {name for base in self.resolver.lineage(cls) for name in _spelt_in(base)}
+        first = next(iter(found.things), None)
         module = self.resolver.module(first.name) if isinstance(first, Package) else None
-        return [*module.scope.names, *module.scope.annotated] if module else ()
+        return {*module.scope.names, *module.scope.annotated} if module else set()
+
+
+def _spelt_in(cls: Thing) -> set[str]:
+    """The members of one class, found without compiling its methods."""
+    if not (isinstance(cls, Defined) and isinstance(cls.node, ast.ClassDef)):
+        return set()
+    scope = cls.module.scope_of(cls.node)
+    text = "\n".join(cls.module.lines[cls.node.lineno : cls.node.end_lineno])
+    return {*scope.names, *scope.annotated, *_STORE.findall(text)}
+
+
+def _modules_in(tree: Tree, folder: str) -> set[str]:
+    return {name.removesuffix(".py") for name in tree.entries(folder)} if folder else set()
 
 
 def _text(part: Defined) -> str:
     node = part.node
     assert isinstance(node, ast.stmt | ast.expr)
     first = min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))])
-    return textwrap.dedent("\n".join(part.module.text.split("\n")[first - 1 : node.end_lineno]))
+    return textwrap.dedent("\n".join(part.module.lines[first - 1 : node.end_lineno]))

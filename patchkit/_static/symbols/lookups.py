@@ -78,6 +78,8 @@ def unknown(doubt: str) -> Lookup:
 def either(lookups: Iterable[Lookup]) -> Lookup:
     """Combine the outcomes of alternatives, of which the source does not say which holds."""
     lookups = list(lookups)
+    if len(lookups) == 1 and (lookups[0].exists is not None or lookups[0].doubt):
+        return lookups[0]
     things = tuple(dict.fromkeys(thing for lookup in lookups for thing in lookup.things))
     answers = {lookup.exists for lookup in lookups}
     if answers in ({True}, {False}):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import platform
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 
 from patchkit._errors import UsageError
 from patchkit._static.sources import Release
@@ -13,24 +14,34 @@ from patchkit._static.symbols.facts import SourceFacts
 
 
 @contextmanager
-def read(release: Release) -> Iterator[SourceFacts]:
-    """Facts about a release. A file that was needed and cannot be parsed is an error."""
-    # Syntax trees hold no cycles, and collecting among millions of nodes would double the time.
+def without_collections() -> Iterator[None]:
+    """Syntax trees hold no cycles, and collecting among millions of nodes doubles the time."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        with release.open() as tree:
-            facts = SourceFacts(tree)
-            yield facts
-    except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+        yield
     finally:
         if was_collecting:
             gc.enable()
+
+
+@contextmanager
+def read(release: Release, older: Sequence[Release] = ()) -> Iterator[SourceFacts]:
+    """Facts about a release. A file that was needed and cannot be parsed is an error.
+
+    Of the ``older`` releases, oldest first, only those are opened that a question needs.
+    """
+    try:
+        with without_collections(), release.open() as tree, ExitStack() as stack:
+            opened = cache(lambda other: SourceFacts(stack.enter_context(other.open())))
+            facts = SourceFacts(tree, lambda: map(opened, reversed(older)))
+            yield facts
+            facts.resolver.forget()
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     for problem in facts.resolver.unreadable.values():
         python = f"Python {platform.python_version()}"
         raise UsageError(f"{release.origin}: {problem} (as {python} reads it)")
-    facts.resolver.forget()
 
 
 def host_packages(releases: Sequence[Release]) -> Callable[[str], bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections.abc import Iterator, Sequence
 
 from patchkit._static.files.trees import COMPILED_SUFFIXES, Tree, Unreadable
@@ -137,6 +138,7 @@ class Resolver:
             self._following.remove((module, name))
 
     def _unbound(self, module: Module, name: str) -> Lookup:
+        doubt = ""
         for star in reversed(module.scope.stars):
             if standard := standard_module(star):
                 if name in getattr(standard, "__all__", [n for n in vars(standard) if n[0] != "_"]):
@@ -145,13 +147,20 @@ class Resolver:
             source = self.module(star) if self.tree.holds(star.partition(".")[0]) else None
             exported = source.exports(name) if source else None
             found = self.lookup(star, [name]) if exported is not False else MISSING
+            if found.exists and exported:
+                return found
             if found.exists is not False:
-                return found if exported else unknown(f"it may come from {star} by import *")
+                doubt = (
+                    doubt or (exported and found.doubt) or f"it may come from {star} by import *"
+                )
         gained = name in _MODULE_ATTRIBUTES or module.gains(name)
-        if gained is None:
-            return unknown(f"{module.name} makes names at run time")
+        if gained is None or (doubt and not gained):
+            return unknown(doubt or f"{module.name} makes names at run time")
         if not gained:
-            return MISSING
+            # A lazy package may also serve an old spelling, such as a name with "Fast" behind it.
+            stem = re.sub(r"(?<=.)[A-Z][a-z]*$", "", name) if module.is_lazy else name
+            is_near = stem != name and self._global(module, stem).exists is not False
+            return unknown(f"{module.name} may serve it as {stem}") if is_near else MISSING
         declared = module.scope.for_type_checkers.get(name)
         things = self._bound(module, declared).things if declared else ()
         return Lookup(True, things or (Outside(f"{module.name}.{name}"),))

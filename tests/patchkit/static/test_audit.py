@@ -212,7 +212,7 @@ def test_a_file_that_cannot_be_parsed_is_named_and_the_rest_is_audited(audit):
 def test_text_and_annotations_show_only_trouble(audit):
     source = "from toy.mod import kept, old"
     text = audit(source, "--format", "text").out
-    assert "plug/main.py:1: broken on 2.0: import toy.mod:old" in text
+    assert text.startswith("toy.mod:old: broken on 2.0\n") and "plug/main.py:1: import" in text
     assert "kept" not in text
     [line] = audit(source, "--format", "github").out.splitlines()
     assert line.startswith("::error file=")
@@ -251,7 +251,7 @@ def test_emitted_declarations_load_and_do_what_the_hand_made_patches_did(audit, 
     audit(HAND_MADE, "--emit", toy.root / "starter.py", impl=impl)
     text = (toy.root / "starter.py").read_text()
     assert audit(HAND_MADE, "--emit", impl=impl).out == text
-    assert "sets toy.mod:kept; give its value a name" in text
+    assert "sets toy.mod:kept; give its value a name" in " ".join(text.replace("#", "").split())
     mod, patches = toy.load("toy.mod", OLD), toy.load("starter").PATCHES
     assert patches["mod.old"].versions == "<2.0"
     toy.apply(*patches)

@@ -134,6 +134,27 @@ def test_the_engine_applies_a_drifted_patch_and_warns_once(
     assert capsys.readouterr().err.count("not one that was reviewed") == warnings
 
 
+def test_a_match_that_the_engine_has_noted_does_not_outlast_an_edit(gate, cache):
+    gate.declare(uses_update(), lock=gate.lock_file)
+    gate.command("lock", gate.release("1.0", mod=OLD))
+    for source, warnings in ((OLD, 0), (OLD, 0), (NEW, 1)):
+        gate.toy.load("toy.mod", OLD)
+        gate.toy.write("toy.mod", source)
+        engine = gate.toy.apply(uses_update(), lock=gate.lock_file)
+        assert len(engine.report()["p"].warnings) == warnings
+        engine.revert()
+    assert len(list((cache / "reviewed").iterdir())) == 1
+
+
+def test_a_class_drifts_method_by_method(gate):
+    old = "class C:\n    def a(self): return 1\n    def b(self): return 1\n    def c(self): ..."
+    gate.declare(patch("p", "toy.mod:C", Replace(dict)), lock=gate.lock_file)
+    gate.command("lock", gate.release("1.0", mod=old))
+    findings = gate.check(gate.release("2.0", mod=old.replace("1", "2"))).findings
+    assert [message.split()[3] for _, message in findings] == ["toy.mod:C.a", "toy.mod:C.b"]
+    assert not any("def c" in message for _, message in findings)
+
+
 def test_a_fingerprint_is_blind_to_comments_formatting_and_docstrings():
     plain = "def f(a, b=16):\n    return {'k': (a + b)}, f'x{a}y'"
     dressed = '''def f(

@@ -1,7 +1,9 @@
+import random
+
 import pytest
 
 from patchkit._declare import Target
-from patchkit._static.files.trees import Folder
+from patchkit._static.files.trees import Folder, ImportPath
 from patchkit._static.symbols.facts import SourceFacts
 from support.toy_releases import write_files
 
@@ -145,3 +147,18 @@ def test_unknown_comes_with_its_cause(facts):
 )
 def test_hints(facts, symbol, hint):
     assert facts.hint(Target.parse(symbol)) == hint
+
+
+@pytest.mark.vllm
+def test_the_names_that_transformers_lists_lazily():
+    import transformers
+
+    facts, rng = SourceFacts(ImportPath(only="transformers")), random.Random(0)
+    listed = rng.sample([name for name in dir(transformers) if name[0].isupper()], 60)
+    answers = {
+        name: facts.exists(Target("transformers", (name,)))
+        for name in (*listed, "BertTokenizerFast", *(f"No{name}" for name in listed))
+    }
+    assert sum(answers[name] is True for name in listed) >= 54
+    assert all(answers[name] is not False for name in (*listed, "BertTokenizerFast"))
+    assert not any(answers[f"No{name}"] or hasattr(transformers, f"No{name}") for name in listed)

@@ -1,0 +1,1 @@
+"""Writes starter declarations for the hand-made patches that an audit found."""

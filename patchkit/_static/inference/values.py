@@ -1,0 +1,85 @@
+"""What an expression may be. A class, a function or a module is itself a ``Thing``."""
+
+from __future__ import annotations
+
+import ast
+from typing import NamedTuple, TypeGuard
+
+from patchkit._static.inference.frames import Step
+from patchkit._static.parsing.syntax import Function
+from patchkit._static.symbols.lookups import Defined, Outside, Thing
+
+ANYTHING = Outside("anything")
+"""Among other values, it says that they may not be all."""
+
+
+class Instance(NamedTuple):
+    cls: Defined
+    is_exact: bool = False
+    """It is of no subclass."""
+
+
+class Super(NamedTuple):
+    """``super()`` in a method of this class."""
+
+    heir: Defined
+
+
+class Method(NamedTuple):
+    """A function that was read from a class or from one of its instances."""
+
+    function: Defined
+    owner: Defined
+    receiver: Instance | Super | Defined
+
+
+class Container(NamedTuple):
+    item: Values
+    """What iterating gives."""
+
+    entry: Values
+    """What subscripting gives."""
+
+    parts: tuple[Values, ...] | None = None
+    """For a tuple of a known length."""
+
+
+Value = Thing | Instance | Super | Method | Container
+Values = tuple[Value, ...]
+"""Alternatives. ``None`` is never among them."""
+
+UNKNOWN: Values = (ANYTHING,)
+
+
+def union(*alternatives: Values) -> Values:
+    if len(alternatives) == 1:
+        return alternatives[0]
+    return tuple(dict.fromkeys(value for values in alternatives for value in values))
+
+
+def is_known(values: Values) -> bool:
+    return any(not isinstance(value, Outside) for value in values)
+
+
+def is_class(value: object) -> TypeGuard[Defined]:
+    return isinstance(value, Defined) and isinstance(value.node, ast.ClassDef)
+
+
+def is_function(value: object) -> TypeGuard[Defined]:
+    return isinstance(value, Defined) and isinstance(value.node, Function)
+
+
+def tuple_of(*parts: Values) -> Container:
+    return Container(union(*parts), union(*parts), parts)
+
+
+def part_of(values: Values, step: Step) -> Values:
+    return union(*(_part(value, step) for value in values))
+
+
+def _part(value: Value, step: Step) -> Values:
+    if not isinstance(value, Container):
+        return UNKNOWN
+    if step == "item" or value.parts is None:
+        return value.item
+    return value.parts[step] if -len(value.parts) <= step < len(value.parts) else UNKNOWN

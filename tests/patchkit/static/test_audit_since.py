@@ -1,0 +1,189 @@
+"""``audit`` as a plugin's gate: ``--since``, ignores, git refs, and reports for people."""
+
+import subprocess
+import textwrap
+from html.parser import HTMLParser
+
+import pytest
+
+from support.toy_releases import write_files
+
+OLD = """
+    class Layer:
+        def forward(self, x, out): return x
+        def load(self): return 1
+        def same(self): return 1
+    class Experts: ...
+    class ExpertsRouter: ...
+    def helper(a): return a
+"""
+NEW = """
+    class Layer:
+        def forward(self, x, out): return x
+        def load(self): return 2
+        def same(self):
+            '''Only a docstring.'''
+            return 1  # and a comment
+    class ExpertsFactory: ...
+    class ExpertsRouter: ...
+    def helper(a): return -a
+"""
+
+
+@pytest.fixture
+def audit(gate):
+    old = gate.release("1.0", mod=OLD, api="from toy.mod import Experts")
+    new = gate.release("2.0", mod=NEW, api="")
+
+    def audit(source, *options, since=True):
+        plugin = write_files(gate.folder, {"plug.py": source}) / "plug.py"
+        releases = ["--since" if since else "--against", old, "--against", new]
+        return gate.run("audit", plugin, "--host", "toy", *releases, *(options or ["--json"]))
+
+    return audit
+
+
+def sites(run):
+    return [(site["line"], site["kind"], site["verdict"]) for site in run.json["sites"]]
+
+
+def test_what_was_broken_already_does_not_fail_the_gate(audit):
+    source = "from toy.mod import never, helper\nhelper()"
+    assert (audit(source).status, sites(audit(source))) == (0, [])
+    assert audit(source, since=False).status == 1
+    assert "nothing worse since 1.0; 2 more broken there already" in audit(source, "--all").out
+
+
+def test_a_site_that_gains_a_problem_is_worse(gate):
+    old, new = (gate.release(f"{n}.0", mod=f"def f({p}): ...") for n, p in enumerate(["a", "a, b"]))
+    plugin = write_files(gate.folder, {"plug.py": "from toy.mod import f\nf()"}) / "plug.py"
+    run = gate.run("audit", plugin, "--host", "toy", "--json", "--since", old, "--against", new)
+    assert sites(run) == [(2, "call", "broken")]
+
+
+def test_changed_code_that_is_overridden_or_replaced_has_drifted(audit):
+    run = audit("""\
+        from toy import mod
+        class Mine(mod.Layer):
+            def load(self): ...
+            def same(self): ...
+        mod.helper = lambda a: a
+        mod.Layer = Mine
+    """)
+    assert (run.status, sites(run)) == (1, [(3, "override", "drifted"), (5, "patch", "drifted")])
+    assert run.json["sites"][0]["message"].endswith(
+        "-def load(self): return 1\n+def load(self): return 2"
+    )
+
+
+def test_a_class_that_is_replaced_outright_drifts_by_method(audit):
+    (site,) = audit("from toy import mod\nclass Other: ...\nmod.Layer = Other").json["sites"]
+    assert ", in load\n" in site["message"] and "same" not in site["message"]
+
+
+def test_values_that_are_defined_beside_the_patch(gate):
+    source = """\
+        from toy.mod import Layer
+        import toy.mod
+        class Mine(Layer):
+            def __init__(self): ...
+            def forward(self, x): ...
+        Layer.forward = Mine.forward
+        toy.mod.Layer = Mine
+    """
+    host = gate.release("1.0", mod=OLD.replace("def load(self)", "def __init__(self, size)"))
+    plugin = write_files(gate.folder, {"plug.py": source}) / "plug.py"
+    found = sites(gate.run("audit", plugin, "--host", "toy", "--json", "--against", host))
+    assert {(6, "patch", "broken"), (7, "patch", "broken")} <= set(found)
+
+
+def test_patches_on_other_packages(audit, gate):
+    gate.toy.write("elsewhere", "def leaf(a): ...")
+    source = """\
+        import os, elsewhere, uninstalled
+        elsewhere.leaf = lambda a: a
+        elsewhere.leaf = lambda: 0
+        uninstalled.leaf = None
+        os.environ["A"] = "1"
+    """
+    found = sites(audit(source, since=False))[::2]
+    assert found == [(2, "patch", "ok"), (3, "patch", "broken"), (4, "patch", "unknown")]
+
+
+@pytest.mark.parametrize(
+    ("comment", "status", "idle"),
+    [
+        ("# patchkit: ignore[import]", 0, []),
+        ("# noqa  # patchkit: ignore[call, import] It is optional.", 0, ["hides nothing"]),
+        ("# patchkit: ignore[imports]", 1, ["names no kind"]),
+        ("# patchkit: ignore", 1, ["names no kind"]),
+        ("; text = '# patchkit: ignore[import]'", 1, []),
+    ],
+)
+def test_ignores(audit, comment, status, idle):
+    source = f"from toy.mod import Experts  {comment}"
+    run = audit(source, since=False)
+    assert (run.status, sites(run)[1][2]) == (status, "broken" if status else "ignored")
+    assert len(run.json["unused_ignores"]) == len(idle)
+    assert all(words in audit(source, "--format", "text").out for words in idle)
+
+
+RENAMED = "from toy.mod import Experts\nfrom toy.api import Experts\nimport toy.gone.a, toy.gone.b"
+
+
+def test_one_cause_is_one_entry_and_the_hint_is_a_new_name(audit):
+    text = audit(RENAMED, "--format", "text", since=False).out
+    headings = [line for line in text.splitlines() if ": broken on" in line]
+    assert headings == ["toy.gone: broken on 1.0, 2.0", "toy.mod:Experts: broken on 2.0"]
+    assert "'ExpertsFactory'" in text and "ExpertsRouter" not in text
+    assert "plug.py:1: import" in text and "plug.py:2: import" in text
+
+
+def test_markdown_and_html(audit):
+    source = "from toy import mod\nfrom toy.mod import Experts\nmod.helper = lambda a: a"
+    markdown = audit(source, "--format", "markdown").out
+    assert "### toy.mod:Experts: broken on 2.0" in markdown and "  ```diff" in markdown
+    parser, texts = HTMLParser(), []
+    parser.handle_data = texts.append
+    parser.feed(audit(source, "--format", "html").out)
+    assert {"toy.mod:Experts", "drifted", "+def helper(a): return -a"} <= set(texts)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    root = tmp_path / "a@clone"
+
+    def git(*arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+        subprocess.run(["git", "-C", root, *identity, *arguments], check=True, capture_output=True)
+
+    for source, then in ((OLD, ["tag", "v1.0"]), (NEW, ["branch", "feature/x"])):
+        write_files(root, {"toy/__init__.py": "", "toy/mod.py": source})
+        for command in (["init"], ["add", "."], ["commit", "-m", "A release"], then):
+            git(*command)
+    (root / "toy/mod.py").write_text("uncommitted (")
+    return root
+
+
+def test_a_git_ref_is_just_after_the_last_tag(gate, clone):
+    source = """\
+        import toy
+        from toy.mod import Experts
+        if toy.__version__ == "1.0": from toy.mod import Experts
+        if toy.__version__ >= "1.0.1": from toy.mod import later
+    """
+    plugin = write_files(gate.folder, {"plug.py": textwrap.dedent(source)}) / "plug.py"
+    refs = ["--since", f"git+{clone}@v1.0", "--against", f"git+{clone}@feature/x"]
+    run = gate.run("audit", plugin, "--host", "toy", "--json", *refs)
+    assert sites(run) == [(2, "import", "broken")]
+    assert run.json["sites"][0]["version"].startswith("1.0.0.1+g")
+    assert (clone / "toy/mod.py").read_text() == "uncommitted ("
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("git+{}@nowhere", "no branch, tag or commit"), ("git+{}-not@main", "names no folder")],
+)
+def test_a_git_source_that_is_none(gate, clone, source, cause):
+    run = gate.run("audit", clone, "--host", "toy", "--against", source.format(clone))
+    assert run.status == 2 and cause in run.err
