@@ -157,7 +157,8 @@ class SourceFacts:
     def _spelling(self, module: str, word: str) -> Iterator[SourceFacts]:
         """The last older releases whose module holds the word. Each that is asked is parsed."""
         sources = ((older, older.tree.source_of(module)) for older in self.older())
-        found = (older for older, source in sources if source and word.encode() in source[1])
+        whole = re.compile(rf"{re.escape(word)}\b".encode())
+        found = (older for older, source in sources if source and whole.search(source[1]))
         return islice(found, _MOST_OLDER)
 
     def _members(self, holder: Target) -> set[str]:

@@ -187,3 +187,10 @@ def test_a_git_ref_is_just_after_the_last_tag(gate, clone):
 def test_a_git_source_that_is_none(gate, clone, source, cause):
     run = gate.run("audit", clone, "--host", "toy", "--against", source.format(clone))
     assert run.status == 2 and cause in run.err
+
+
+def test_the_hint_holds_many_releases_after_the_rename(gate):
+    releases = [gate.release(f"1.{n}", mod=NEW if n else OLD) for n in range(5)]
+    plugin = write_files(gate.folder, {"plug.py": "from toy.mod import Experts"}) / "plug.py"
+    run = gate.run("audit", plugin, "--host", "toy", "--json", "--against", *releases)
+    assert all("'ExpertsFactory'" in site["message"] for site in run.json["sites"][1:])
