@@ -31,6 +31,8 @@ class Published:
     role: str
     set: str
     patches: dict[str, dict[str, Any]]
+    role_is_given: bool = False
+    """False where the role is only the name of the process."""
 
 
 def folder() -> Path:
@@ -107,7 +109,8 @@ def _read(file: Path) -> Published:
         for line in (first, *updates)
         for id, state in line["patches"].items()
     }
-    return Published(int(first["pid"]), str(first["role"]), str(first["set"]), patches)
+    is_given = bool(first.get("role_is_given"))
+    return Published(int(first["pid"]), str(first["role"]), str(first["set"]), patches, is_given)
 
 
 def _pid_namespace() -> str:

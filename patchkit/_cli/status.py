@@ -43,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
         for id, state in report.patches.items():
             rows[report.set, id].append(_Cell(report.pid, report.role, **state))
     roles = {report.pid: report.role for report in reports}
+    roles |= {report.pid: report.role for report in reports if report.role_is_given}
     disputed = [key for key, cells in rows.items() if _disagree(cells)]
     if args.json:
         print_json(

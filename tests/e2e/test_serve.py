@@ -92,17 +92,19 @@ def test_one_line_counts_the_patches(http, folder):
 def test_global_patches_are_in_effect_in_every_process(http, folder):
     status = python("-m", "patchkit", "status", "--json", PATCHKIT_STATUS_DIR=str(folder))
     assert status.returncode == 0, status.stdout + status.stderr
-    sets = {"fl": {}, "other": {}}
-    for process in json.loads(status.stdout)["processes"]:
-        ids = {patch["id"] for patch in process["patches"] if patch["status"] == "applied"}
-        sets[process["set"]][re.sub(r"_DP\d+", "", process["role"])] = ids
-    applied = sets["fl"]
+    applied = {
+        re.sub(r"_DP\d+", "", process["role"]): {
+            patch["id"] for patch in process["patches"] if patch["status"] == "applied"
+        }
+        for process in json.loads(status.stdout)["processes"]
+    }
     assert set(applied) == {"front end", "EngineCore", "worker 0"}
     for role, ids in applied.items():
         assert {"envs.use-v1", "envs.compile-cache-key", "cpu.accelerator-empty-cache"} <= ids
         assert any(id.startswith("attention.enum") for id in ids)
-        assert any(PATCHES[id].phase == "worker" for id in ids) == (role == "worker 0")
-    assert sets["other"]["EngineCore"] == {"enter", "serve"}
+        ours = [PATCHES[id] for id in ids if id in PATCHES]
+        assert any(patch.phase == "worker" for patch in ours) == (role == "worker 0")
+    assert {"enter", "serve"} <= applied["EngineCore"]
 
 
 def test_a_patch_of_the_engine_cores_entry_function_runs_there_once(http, folder):

@@ -91,6 +91,7 @@ class Publisher:
                 os.O_CREAT | os.O_TRUNC,
                 pid=os.getpid(),
                 role=self.role,
+                role_is_given=self._role is not None,
                 set=self._set_name,
                 patches=_as_json(self._outcomes.values()),
             )

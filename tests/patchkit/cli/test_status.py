@@ -167,3 +167,13 @@ def test_a_full_disk_does_not_hurt_the_host_and_leaves_no_outdated_report(toy):
         PYTHONDONTWRITEBYTECODE="1",
     )
     assert (result.stdout, result.stderr) == ("1 1 0\n", "")
+
+
+def test_a_role_outranks_the_process_name_that_another_engine_reports(toy, capsys):
+    toy.load("toy.core", "")
+    engines = [toy.apply(patch(id, f"toy.core:{id}", Add(1)), name=id) for id in "abc"]
+    engines[1].role = "front end"
+    main(["status", "--json", "--pid", str(os.getpid())])
+    assert [each["role"] for each in json.loads(capsys.readouterr().out)["processes"]] == [
+        "front end"
+    ]
