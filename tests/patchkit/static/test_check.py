@@ -44,7 +44,7 @@ def test_a_tuple_target_is_found_on_both_sides_of_a_move(gate):
 @pytest.mark.parametrize(
     ("target", "source", "doubt"),
     [
-        ("torch.cuda:Stream", "", "the target is in torch"),
+        ("uninstalled:Stream", "", "the target is in uninstalled"),
         ("toy.mod:C.f", "import torch\nclass C(torch.Module): ...", "inherited from torch.Module"),
         ("toy.mod:f", "import torch\n@torch.jit\ndef f(other): ...", "unless a decorator"),
     ],
