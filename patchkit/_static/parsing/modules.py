@@ -28,6 +28,17 @@ _WRITES_ITS_NAMESPACE = re.compile(
 _IS_LAZY = re.compile(r"sys\.modules\[__name__\] = \w*Lazy")
 
 
+def closing_exports(content: bytes) -> frozenset[object] | None:
+    """The names in a literal ``__all__`` that ends a file, read without parsing the rest."""
+    before, _, value = content.partition(b"\n__all__ = ")
+    if b"__all__" in before:
+        return None
+    try:
+        return frozenset(ast.literal_eval(value.decode()))
+    except (SyntaxError, TypeError, ValueError):
+        return None
+
+
 class Module:
     _decide: Decide | None = None
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from patchkit._static.files.trees import COMPILED_SUFFIXES, Tree, Unreadable
 from patchkit._static.parsing.decorators import source_may_add, standard_may_add
-from patchkit._static.parsing.modules import Module
+from patchkit._static.parsing.modules import Module, closing_exports
 from patchkit._static.parsing.scopes import Binding, Imported, Origin, assigned_value
 from patchkit._static.parsing.syntax import dotted, last_name, literal_key
 from patchkit._static.symbols.lookups import (
@@ -34,6 +34,8 @@ class Resolver:
         """The error of each file that could not be parsed, by module."""
 
         self._modules: dict[str, Module | None] = {}
+        self._exports: dict[str, frozenset[object] | None] = {}
+        self._found: dict[str, Lookup] = {}
         self._following: set[object] = set()
 
     def module(self, name: str) -> Module | None:
@@ -95,6 +97,11 @@ class Resolver:
         return list(reversed(dict.fromkeys(reversed(order))))
 
     def _find_module(self, name: str) -> Lookup:
+        if name not in self._found:
+            self._found[name] = self._search_for_module(name)
+        return self._found[name]
+
+    def _search_for_module(self, name: str) -> Lookup:
         found = Lookup(True, (Package(name),))
         stem = name.replace(".", "/")
         if self._modules.get(name) or self.tree.source_of(name) or self.tree.entries(stem):
@@ -140,6 +147,8 @@ class Resolver:
     def _unbound(self, module: Module, name: str) -> Lookup:
         doubt = ""
         for star in reversed(module.scope.stars):
+            if self._withholds(star, name):
+                continue
             if standard := standard_module(star):
                 if name in getattr(standard, "__all__", [n for n in vars(standard) if n[0] != "_"]):
                     return Lookup(True, (Outside(f"{star}.{name}"),))
@@ -164,6 +173,14 @@ class Resolver:
         declared = module.scope.for_type_checkers.get(name)
         things = self._bound(module, declared).things if declared else ()
         return Lookup(True, things or (Outside(f"{module.name}.{name}"),))
+
+    def _withholds(self, star: str, name: str) -> bool:
+        """A cheap "no" for ``import *``: transformers reaches over 2,000 files that way."""
+        if star not in self._exports:
+            source = self.tree.holds(star.partition(".")[0]) and self.tree.source_of(star)
+            self._exports[star] = closing_exports(source[1]) if source else None
+        listed = self._exports[star]
+        return listed is not None and name not in listed
 
     def _bound(self, module: Module, binding: Binding, in_class: bool = False) -> Lookup:
         found = [self._origin(module, origin, in_class) for origin in binding.origins]

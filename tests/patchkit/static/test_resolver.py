@@ -149,6 +149,34 @@ def test_hints(facts, symbol, hint):
     assert facts.hint(Target.parse(symbol)) == hint
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "__all__ = ['a']",
+        "__all__ = (\n    'a',  # not 'b'\n)",
+        "__all__ = ['a']\n__all__ += ['b']",
+        "__all__ = ['a'] + ['b']",
+        "__all__ = ['b']\n__all__ = ['a', *__all__]",
+        "'''\n__all__ = ['a']\n'''",
+    ],
+)
+def test_import_star_takes_what_python_takes(tmp_path, ending):
+    inner = f"a = b = 1\n{ending}\n"
+    write_files(tmp_path, {"toy/__init__.py": "from .inner import *", "toy/inner.py": inner})
+    facts, names = SourceFacts(Folder(tmp_path, frozenset({"toy"}))), {}
+    exec(inner, names)
+    for name in "ab":
+        is_taken = name in names.get("__all__", names)
+        assert (facts.exists(Target("toy", (name,))) is not False) == is_taken
+
+
+def test_a_file_whose_closing_all_lacks_the_name_is_not_parsed(tmp_path):
+    files = {"toy/__init__.py": "from .inner import *", "toy/inner.py": "def (\n__all__ = ['a']"}
+    write_files(tmp_path, files)
+    facts = SourceFacts(Folder(tmp_path, frozenset({"toy"})))
+    assert [facts.exists(Target("toy", (name,))) for name in "ba"] == [False, None]
+
+
 @pytest.mark.vllm
 def test_the_names_that_transformers_lists_lazily():
     import transformers
