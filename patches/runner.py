@@ -16,6 +16,15 @@ PATCHES = [
         remove_when="Every supported release calls Platform.apply_config_platform_defaults.",
     ),
     Patch(
+        id="runner.forced-backend",
+        target="vllm.config.vllm:VllmConfig.try_verify_and_update_config",
+        change=Wrap(Ref("vllm_fl.shims.runner:keep_users_backend")),
+        versions=">=0.19",
+        guard=without_vllm_kernels,
+        why="vLLM forces an attention backend of its own for some models, such as Gemma 4.",
+        remove_when="vLLM asks the platform before it forces one.",
+    ),
+    Patch(
         id="runner.device-properties",
         target="vllm.v1.worker.gpu_model_runner:GPUModelRunner._init_device_properties",
         change=Replace(Ref("vllm_fl.shims.runner:init_device_properties")),

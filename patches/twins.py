@@ -133,6 +133,18 @@ PATCHES = [
         "gumbel_sample",
     ),
     _for_option(
+        "computed-tokens",
+        "input_batch:_post_update_num_computed_tokens_kernel",
+        "Counts the tokens of a step that samples none, as in pooling",
+        "post_update_num_computed_tokens",
+    ),
+    _for_option(
+        "rope-positions",
+        "mm.rope:_prepare_rope_positions_kernel",
+        "Works out positions along each axis of multimodal RoPE",
+        "RopeState.prepare_positions",
+    ),
+    _for_option(
         "num-nans",
         "metrics.logits:_num_nans_kernel",
         "Counts NaNs for VLLM_COMPUTE_NANS_IN_LOGITS",

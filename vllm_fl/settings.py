@@ -57,7 +57,9 @@ class Default(NamedTuple):
         os.environ.setdefault(self.name, self.value)
 
 
-NO_MLA = Default("VLLM_MLA_DISABLE", "1", "without vLLM's kernels, MLA runs on plain attention")
+NO_MLA = Default(
+    "VLLM_MLA_DISABLE", "1", "on CUDA without vLLM's kernels, which has no MLA backend"
+)
 NO_DLPACK_BUILD = Default(
     "TVM_FFI_DISABLE_TORCH_C_DLPACK",
     "1",

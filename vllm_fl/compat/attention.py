@@ -26,9 +26,10 @@ __all__ = [
 def host_sequence_lengths(common: Any) -> torch.Tensor:
     """Each request's length, from the copy that the runner keeps on the host.
 
-    The upper bound is exact as long as no draft token can be rejected.
+    The upper bound is exact as long as no draft token can be rejected. It comes second, since
+    some releases leave it as it was when they cut requests up for chunked attention.
     """
-    for name in ("seq_lens_cpu_upper_bound", "_seq_lens_cpu"):
+    for name in ("_seq_lens_cpu", "seq_lens_cpu_upper_bound"):
         lengths: torch.Tensor | None = getattr(common, name, None)
         if lengths is not None:
             return lengths

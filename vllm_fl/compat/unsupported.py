@@ -12,13 +12,9 @@ _SINGLE = (None, 1)
 
 _CONFIG_FEATURES: tuple[tuple[str, str, tuple[object, ...]], ...] = (
     ("speculative decoding", "speculative_config", _OFF),
-    ("LoRA (--enable-lora)", "lora_config", _OFF),
     ("quantization", "model_config.quantization", _OFF),
     ("sleep mode (--enable-sleep-mode)", "model_config.enable_sleep_mode", _OFF),
     ("encoder-decoder models", "model_config.is_encoder_decoder", _OFF),
-    ("state-space models such as Mamba", "model_config.is_attention_free", _OFF),
-    ("hybrid models with state-space or linear attention", "model_config.is_hybrid", _OFF),
-    ("multimodal RoPE", "model_config.uses_mrope", _OFF),
     ("prompt embeddings (--enable-prompt-embeds)", "model_config.enable_prompt_embeds", _OFF),
     ("returning routed experts", "model_config.enable_return_routed_experts", _OFF),
     ("returning the sampling mask", "model_config.return_sampling_mask", _OFF),
@@ -43,10 +39,7 @@ _CONFIG_FEATURES: tuple[tuple[str, str, tuple[object, ...]], ...] = (
 )
 
 _ATTENTION_FEATURES = (
-    ("MLA (leave VLLM_MLA_DISABLE unset to run on plain attention)", "use_mla"),
-    ("attention sinks", "has_sink"),
     ("sparse attention", "use_sparse"),
-    ("bidirectional attention over images", "use_mm_prefix"),
     ("non-causal decoder attention", "use_non_causal"),
     ("reference sliding-window attention", "use_rswa"),
     ("batch invariance (VLLM_BATCH_INVARIANT)", "use_batch_invariant"),
@@ -55,10 +48,6 @@ _ATTENTION_FEATURES = (
 
 def check_config(vllm_config: Any, device: str) -> None:
     used = [name for name, path, off in _CONFIG_FEATURES if _setting(vllm_config, path) not in off]
-    if vllm_config.model_config.runner_type == "pooling":
-        used.append("pooling models (embedding, classification, scoring)")
-    if _takes_media(vllm_config.model_config):
-        used.append("multimodal input (--limit-mm-per-prompt with zeros serves the text alone)")
     refuse(used, device)
 
 
@@ -77,13 +66,3 @@ def _setting(config: Any, path: str) -> object:
     for name in path.split("."):
         config = getattr(config, name, None)
     return config
-
-
-def _takes_media(model_config: Any) -> bool:
-    if not model_config.is_multimodal_model:
-        return False
-    if hasattr(model_config, "supports_multimodal_inputs"):
-        return bool(model_config.supports_multimodal_inputs)
-    from vllm.multimodal import MULTIMODAL_REGISTRY
-
-    return bool(MULTIMODAL_REGISTRY.supports_multimodal_inputs(model_config))

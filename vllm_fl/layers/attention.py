@@ -12,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm_fl.compat import attention as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.ops import Spec, current
+from vllm_fl.ops.attention import encoder
 from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages
 from vllm_fl.ops.attention.plan import Step
 
@@ -56,12 +57,25 @@ class TorchAttentionBackend(compat.AttentionBackend):
     def supports_sliding_window(cls) -> bool:
         return True
 
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in ("decoder", "encoder_only")
+
 
 class StepBuilder(compat.AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._is_hybrid = bool(vllm_config.model_config.is_hybrid)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
@@ -74,13 +88,46 @@ class StepBuilder(compat.AttentionMetadataBuilder):
             block_table=common.block_table_tensor,
             block_size=self.kv_cache_spec.block_size,
             slots=common.slot_mapping[: query_starts[-1]].clamp(min=0),
+            mm_prefix_range=getattr(common, "mm_req_doc_ranges", None),
+            has_stale_states=self._is_hybrid,
         )
 
 
-class TorchAttention(compat.AttentionImpl):
-    _allocated: ClassVar[WeakValueDictionary[Any, Pages]] = WeakValueDictionary()
+class BoundCache:
+    """Has the chosen kernel take over whichever tensor vLLM now gives a layer as its cache."""
+
+    _allocated: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
     """What was made for vLLM's meta tensors. Layers that share one of those share this too."""
 
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._manager = current.get()
+        self._manager.resolve(spec)
+        self._given: torch.Tensor | None = None
+        self.bound: Any = None
+
+    def pages(self, given: torch.Tensor, device: torch.device) -> Any:
+        if given is not self._given and given.numel():
+            self.bound = None  # free the old one first
+            self._given, self.bound = given, self._bind(given, device)
+        return self.bound
+
+    def _bind(self, given: torch.Tensor, device: torch.device) -> Any:
+        if not given.is_meta:
+            return self._build(given, device)
+        place = (given.untyped_storage()._cdata, given.storage_offset(), given.shape)
+        key = (place, self._manager.backend(self._spec))
+        pages = self._allocated[key] = self._allocated.get(key) or self._build(given, device)
+        return pages
+
+    def _build(self, given: torch.Tensor, device: torch.device) -> Any:
+        try:
+            return self._manager.resolve(self._spec)(given, device)
+        except LayoutError as error:
+            return self._manager.withdraw(self._spec, str(error))(given, device)
+
+
+class TorchAttention(compat.AttentionImpl):
     def __init__(
         self,
         num_heads: int,
@@ -95,8 +142,9 @@ class TorchAttention(compat.AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **options: Any,
     ) -> None:
+        sinks = options.pop("sinks", None)
         used = [f"attention with {name}" for name, value in options.items() if value is not None]
-        if attn_type != "decoder":
+        if not TorchAttentionBackend.supports_attn_type(attn_type):
             used.append(f"{attn_type} attention")
         unsupported.refuse(used, current_platform.device_name)
         self.num_heads = num_heads
@@ -106,21 +154,30 @@ class TorchAttention(compat.AttentionImpl):
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
-        self._heads = Heads(num_heads, scale, sliding_window, logits_soft_cap or None, slopes)
+        self._heads = Heads(
+            num_heads, scale, sliding_window, logits_soft_cap or None, slopes, sinks
+        )
+        self._cache: BoundCache | None = None
+        if attn_type != "decoder":
+            return
         config = get_current_vllm_config()
-        self._spec = Spec.of(
+        model = config.model_config
+        extras = dict(sinks=sinks is not None, images=model and model.is_mm_prefix_lm)
+        spec = Spec.of(
             "attention",
-            config.model_config.dtype if config.model_config else torch.get_default_dtype(),
+            model.dtype if model else torch.get_default_dtype(),
             heads=num_heads,
             kv_heads=self.num_kv_heads,
             head_size=head_size,
             block_size=config.cache_config.block_size,
             adjusted=self._heads.adjusted,
+            **{name: True for name, used in extras.items() if used},
         )
-        self._manager = current.get()
-        self._manager.resolve(self._spec)
-        self._given: torch.Tensor | None = None
-        self.pages: Pages | None = None
+        self._cache = BoundCache(spec)
+
+    @property
+    def pages(self) -> Pages | None:
+        return self._cache.bound if self._cache else None
 
     @compat.with_vllm_defaults
     def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.
@@ -137,32 +194,21 @@ class TorchAttention(compat.AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             unsupported.refuse(["quantized attention output"], current_platform.device_name)
-        if kv_cache is not self._given and kv_cache.numel():
-            self.pages = None  # free the old one first
-            self._given, self.pages = kv_cache, self._bind(kv_cache, query.device)
+        if output.shape[-1] != query.shape[-1]:
+            unsupported.refuse(["values of another size than keys"], current_platform.device_name)
+        pages = self._cache and self._cache.pages(kv_cache, query.device)
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
-        assert self.pages is not None
-        count = attn_metadata.slots.shape[0]
+        count = attn_metadata.query_starts[-1]
         if count < output.shape[0]:
-            key, value = key[:count], value[:count]
             output[count:] = 0
+        if pages is None:
+            assert self._cache is None
+            encoder.attend(attn_metadata, query, key, value, self._heads, output)
+            return output
         if self.owns_cache:
-            self.pages.write(attn_metadata, key, value)
-        self.pages.attend(attn_metadata, query, self._heads, output)
+            if count < key.shape[0]:
+                key, value = key[:count], value[:count]
+            pages.write(attn_metadata, key, value)
+        pages.attend(attn_metadata, query, self._heads, output)
         return output
-
-    def _bind(self, given: torch.Tensor, device: torch.device) -> Pages:
-        if not given.is_meta:
-            return self._build(given, device)
-        place = (given.untyped_storage()._cdata, given.storage_offset(), given.shape)
-        key = (place, self._manager.backend(self._spec))
-        pages = self._allocated[key] = self._allocated.get(key) or self._build(given, device)
-        return pages
-
-    def _build(self, given: torch.Tensor, device: torch.device) -> Pages:
-        try:
-            pages: Pages = self._manager.resolve(self._spec)(given, device)
-        except LayoutError as error:
-            pages = self._manager.withdraw(self._spec, str(error))(given, device)
-        return pages

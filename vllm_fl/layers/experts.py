@@ -1,4 +1,4 @@
-"""Unquantized experts, through the ``fused_experts`` operator."""
+"""Unquantized experts, through ``fused_experts``, or ``grouped_linear`` for the rarer forms."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from vllm.platforms import current_platform
 
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
+from vllm_fl.layers import gates
+from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
-
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+from vllm_fl.shims import lora
 
 
 class DispatchedExperts(UnquantizedFusedMoEMethod):
@@ -32,29 +33,51 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._activation = str(getattr(layer.activation, "value", layer.activation))
+        self._gate = gates.of(self._activation, layer, self.moe)
         unsupported.refuse(self._unsupported(layer), current_platform.device_name)
         experts, size, inner = layer.w2_weight.shape
-        shape = dict(experts=experts, size=size, inner=inner, top_k=self.moe.experts_per_token)
         dtype: torch.dtype = layer.w2_weight.dtype
-        self._experts = resolve("fused_experts", dtype, activation=self._activation, **shape)
+        self._is_fused = self._gate is gates.PLAIN.get(self._activation) and not (
+            self.moe.has_bias or layer.apply_router_weight_on_input
+        )
+        if self._is_fused:
+            shape = dict(experts=experts, size=size, inner=inner, top_k=self.moe.experts_per_token)
+            self._experts = resolve("fused_experts", dtype, activation=self._activation, **shape)
+        else:
+            self._up, self._down = (
+                resolve("grouped_linear", dtype, experts=experts, rows=rows, columns=columns)
+                for _, rows, columns in (layer.w13_weight.shape, layer.w2_weight.shape)
+            )
 
     def _unsupported(self, layer: Any) -> list[str]:
-        gated = self.moe.is_act_and_mul and self._activation in _ACTIVATIONS
-        limits = [getattr(layer, f"swiglu_{name}", None) for name in ("limit", "alpha", "beta")]
         features = {
-            f"experts with the activation {self._activation}": not gated,
-            "experts with biases": self.moe.has_bias,
-            "experts with a clamped or scaled SwiGLU": any(x is not None for x in limits),
-            "experts that weigh their input": layer.apply_router_weight_on_input,
+            f"experts with the activation {self._activation}": self._gate is None,
             "zero-computation experts": getattr(layer, "zero_expert_num", 0),
             "our experts with expert or data parallelism": self.moe.use_ep or self.moe.dp_size > 1,
-            "our experts with LoRA": self.moe.is_lora_enabled,
+            "our experts with LoRA": self.moe.is_lora_enabled and not lora.spares_experts(),
         }
         return [name for name, used in features.items() if used]
 
     def forward(self, layer: Any, x: Tensor, **routing: Any) -> Any:
         weights, ids = compat.routing(layer, x, routing)
+        if not self._is_fused:
+            return self._step_by_step(layer, x, weights, ids)
         return self._experts(x, layer.w13_weight, layer.w2_weight, weights, ids, self._activation)
+
+    def _step_by_step(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        assert self._gate is not None
+        rows, order, ends = reference.sort_by_expert(x, ids, len(layer.w2_weight))
+        if layer.apply_router_weight_on_input:
+            rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
+            weights = torch.ones_like(weights)
+        hidden = self._up(rows, layer.w13_weight, ends)
+        if self.moe.has_bias:
+            experts = ids.flatten().index_select(0, order).clamp(min=0)
+            hidden += layer.w13_bias.index_select(0, experts)
+        rows = self._down(self._gate(hidden), layer.w2_weight, ends)
+        if self.moe.has_bias:  # vLLM loads it into one rank only
+            rows += layer.w2_bias.index_select(0, experts)
+        return reference.sum_by_token(rows, order, weights)
 
 
 @cache

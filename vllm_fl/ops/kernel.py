@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+EXTRAS = {"sinks": "attention sinks", "images": "attention in both directions within an image"}
+"""What a ``Spec`` names only where a layer has it, and a kernel gets only if it says that it may."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,15 @@ class Kernel:
     disagreement: Callable[[Spec, torch.device], str | None] | None = None
     """A trial of its own, where the operator's samples would not do. Gives what went wrong."""
 
+    extras: tuple[str, ...] = ()
+    """Those of ``EXTRAS`` that it computes."""
+
     def refusal(self, spec: Spec) -> str | None:
         if spec.dtype not in self.dtypes:
             return f"does not take {str(spec.dtype).removeprefix('torch.')}"
+        for name, _ in spec.shape:
+            if name in EXTRAS and name not in self.extras:
+                return f"does not take {EXTRAS[name]}"
         return self.limits(spec)
 
 

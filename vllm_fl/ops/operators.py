@@ -76,6 +76,16 @@ OPERATORS = {
         inlined=False,
         also_called=("fused_moe",),
     ),
+    "grouped_linear": Operator(
+        "Tensor rows, Tensor weights, Tensor ends",
+        1,
+        lambda rows, weights, _: rows.new_empty(len(rows), weights.shape[1]),
+        inlined=False,
+    ),
+    # vLLM hides the core of a recurrent layer from the compiler.
+    "causal_conv1d": Operator(None, 2, _like, inlined=False),
+    "gated_delta_rule": Operator(None, 2, _like, inlined=False),
+    "state_space_scan": Operator(None, 2, _like, inlined=False),
     "linear": Operator(
         "Tensor x, Tensor weight, Tensor? bias",
         1,
@@ -86,4 +96,6 @@ OPERATORS = {
     "attention": Operator(
         None, 1, _like, inlined=False, also_called=("attention_backend",), for_layer=True
     ),
+    # Likewise, and they give ``attention.latent.LatentPages``.
+    "latent_attention": Operator(None, 1, _like, inlined=False, for_layer=True),
 }

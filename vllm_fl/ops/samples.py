@@ -82,6 +82,41 @@ class Samples:
         routing = [weights.to(self._device), ids.to(self._device, torch.int32)]
         return [self._normal(tokens, size), w13, w2, *routing, spec["activation"]]
 
+    def grouped_linear(self, tokens: int) -> list[Any]:
+        rows, size = self._spec["rows"], self._spec["columns"]
+        affordable = _EXPERT_BYTES // (rows * size * self._spec.dtype.itemsize)
+        groups = min(self._spec["experts"], max(2, affordable))
+        ends = (self._uniform(groups).sort().values * tokens).long()
+        ends[-1] = tokens
+        weights = self._normal(groups, rows, size, deviation=size**-0.5)
+        return [self._normal(tokens, size), weights, ends.to(self._device)]
+
+    def causal_conv1d(self, tokens: int) -> list[Any]:
+        spec, batch = self._spec, _requests(tokens)
+        channels, width = spec["channels"], spec["width"]
+        bias = self._normal(channels) if spec["bias"] else None
+        x, state = self._normal(*batch, channels), self._normal(batch[0], width - 1, channels)
+        return [x, self._normal(channels, width), bias, spec["silu"], state]
+
+    def state_space_scan(self, tokens: int) -> list[Any]:
+        spec, batch = self._spec, _requests(tokens)
+        heads, key_size, value_size = spec["heads"], spec["key_size"], spec["value_size"]
+        query, key = self._normal(*batch, 2 * spec["key_heads"], key_size).chunk(2, dim=2)
+        value = self._normal(*batch, heads, value_size).float()
+        decay = -self._uniform(*batch, heads).to(self._device) / 4
+        return [
+            query,
+            key,
+            value,
+            decay,
+            self._normal(batch[0], heads, value_size, key_size).float(),
+        ]
+
+    def gated_delta_rule(self, tokens: int) -> list[Any]:
+        query, key, value, decay, state = self.state_space_scan(tokens)
+        beta = self._uniform(*decay.shape).to(self._device)
+        return [query, key, value.to(query.dtype), decay, beta, state]
+
     def linear(self, tokens: int) -> list[Any]:
         spec = self._spec
         # A vocabulary's rows would take seconds. These leave a tile the same remainder.
@@ -99,12 +134,18 @@ class Samples:
         )
 
 
+def _requests(tokens: int) -> tuple[int, int]:
+    """A recurrent operator gets a few decodes together, or one prefill."""
+    return (tokens, 1) if tokens < 16 else (1, tokens)
+
+
 def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
     """Every timed operator, as a model of this hidden size would use it."""
     plain = dict(experts=128, top_k=8, renormalize=True)
     softmax = dict(scoring="softmax", biased=False, scaled=False)
     sigmoid = dict(scoring="sigmoid", biased=True, scaled=True)
     experts = dict(size=size, inner=size * 3 // 8, experts=32, top_k=4, activation="silu")
+    heads = dict(heads=2 * max(1, size // 128), key_size=128)
     return [
         Spec.of("rms_norm", dtype, size=size),
         Spec.of("fused_add_rms_norm", dtype, size=size),
@@ -115,6 +156,10 @@ def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
         Spec.of("topk_routing", torch.float32, **plain, **softmax),
         Spec.of("grouped_topk", torch.float32, groups=8, top_groups=4, **plain, **sigmoid),
         Spec.of("fused_experts", dtype, **experts),
+        Spec.of("grouped_linear", dtype, experts=32, rows=size * 3 // 4, columns=size),
+        Spec.of("causal_conv1d", dtype, channels=4 * size, width=4, bias=False, silu=True),
+        Spec.of("gated_delta_rule", dtype, key_heads=max(1, size // 128), value_size=128, **heads),
+        Spec.of("state_space_scan", dtype, key_heads=1, value_size=64, **heads),
     ]
 
 

@@ -20,7 +20,8 @@ from vllm_fl.ops.samples import TOLERANCE, Samples, mismatch
 
 TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
-_TRIED_ROWS = (1, 2, 19, 70)  # a matrix product changes its method with the count
+_TRIED_COUNTS = (1, 2, 19, 70)
+_CHANGES_METHOD = ("linear", "causal_conv1d", "gated_delta_rule", "state_space_scan")
 # New to the kernel, yet alike in all that it may fairly specialise on: odd, and between the same
 # powers of two. They descend, so that the allocator has their memory at hand.
 COLD_TOKENS = (31, 29, 27, 25)
@@ -101,7 +102,7 @@ def _disagreement(trial: Trial) -> str | None:
     if spec.op == "attention":
         return attention_trial.disagreement(kernel.function, spec, device)
     samples = Samples(spec, device)
-    for tokens in _TRIED_ROWS if spec.op == "linear" else _TRIED_TOKENS:
+    for tokens in _TRIED_COUNTS if spec.op in _CHANGES_METHOD else _TRIED_TOKENS:
         args = samples(tokens)
         # The reference goes first, since a kernel may overwrite its arguments.
         expected = _comparable(spec, backends.kernels(_REFERENCE)[spec.op].function(*args))

@@ -20,6 +20,8 @@ class PortablePlatform(FLPlatform):
     simple_compile_backend = "eager"
     attention_backend = "vllm_fl.layers.attention.TorchAttentionBackend"
     attention_backend_name = "CUSTOM"
+    latent_attention_backend: str | None = "vllm_fl.layers.latent.LatentAttentionBackend"
+    """With ``None``, a model with MLA runs on plain attention."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -37,7 +39,8 @@ class PortablePlatform(FLPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        settings.NO_MLA.apply()
+        if cls.latent_attention_backend is None:
+            settings.NO_MLA.apply()
         settings.NO_DLPACK_BUILD.apply()
         release.prefer_first_runner()
         super().pre_register_and_update(parser)
@@ -59,9 +62,12 @@ class PortablePlatform(FLPlatform):
             return
         unsupported.check_config(vllm_config, cls.device_name)
         model.disable_cascade_attn = True
+        cache = vllm_config.cache_config
+        if cache.enable_prefix_caching and cache.mamba_block_size == model.max_model_len:
+            cache.mamba_block_size = cache.block_size  # which older releases ask for too early
         if model.is_deepseek_mla and not model.use_mla:
             info_once(
-                f"{cls.device_name} has no MLA backend, so this model runs on plain attention; "
+                f"{settings.NO_MLA.name} is on, so this model runs on plain attention; "
                 "its KV cache takes more memory per token"
             )
 
@@ -72,7 +78,15 @@ class PortablePlatform(FLPlatform):
         if selected_backend is not None and selected_backend.name != cls.attention_backend_name:
             unsupported.refuse([f"the attention backend {selected_backend.name}"], cls.device_name)
         unsupported.check_attention(attn_selector_config, cls.device_name)
-        return cls.attention_backend
+        if not attn_selector_config.use_mla:
+            return cls.attention_backend
+        if cls.latent_attention_backend is None:
+            unsupported.refuse([f"MLA (leave {settings.NO_MLA.name} unset)"], cls.device_name)
+        return str(cls.latent_attention_backend)
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_fl.layers.lora.Adapters"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

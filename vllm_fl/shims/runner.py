@@ -31,6 +31,12 @@ def apply_platform_defaults(original: Callable[[Any], None], config: Any) -> Non
     original(config)
 
 
+def keep_users_backend(original: Callable[[Any], None], config: Any) -> None:
+    chosen = config.attention_config.backend
+    original(config)
+    config.attention_config.backend = chosen
+
+
 def leave_graph(self: Any, graph: Any) -> None:
     pass
 

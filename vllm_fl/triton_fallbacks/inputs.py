@@ -83,6 +83,32 @@ def get_num_sampled_and_rejected(
     num_rejected.copy_(torch.where(unfinished, 0, cu_num_logits[: count + 1].diff() - num_sampled))
 
 
+def prepare_rope_positions(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    prefill_delta: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    input_positions: Tensor,
+) -> None:
+    axes, count = positions.shape[0], input_positions.shape[0]
+    starts = query_start_loc[: idx_mapping.shape[0] + 1]
+    batch, _, real = segments(starts, count)
+    prefilling = input_positions[starts[:-1].clamp(max=count - 1)] < prefill_lens[idx_mapping]
+    request = idx_mapping[batch]
+    rows = request * axes + torch.arange(axes, device=starts.device)[:, None]
+    planned = gather(prefill_positions, rows, input_positions).long()
+    found = torch.where(prefilling[batch], planned, input_positions + prefill_delta[request])
+    assign_where(positions[:, :count], real, found)
+
+
+def count_computed_tokens(
+    idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor
+) -> None:
+    num_computed_tokens.index_add_(0, idx_mapping, query_start_loc[: len(idx_mapping) + 1].diff())
+
+
 def post_update(
     idx_mapping: Tensor,
     num_computed_tokens: Tensor,

@@ -38,6 +38,8 @@ class Twins:
     decode_inputs = _Fitted(inputs.combine_sampled_and_draft_tokens)
     num_sampled = _Fitted(inputs.get_num_sampled_and_rejected)
     post_update = _Fitted(inputs.post_update)
+    computed_tokens = _Fitted(inputs.count_computed_tokens)
+    rope_positions = _Fitted(inputs.prepare_rope_positions)
     temperature = _Fitted(logits.scale_by_temperature)
     gumbel_sample = _Fitted(gumbel.gumbel_sample)
     gumbel_combine = _Fitted(gumbel.gumbel_combine)

@@ -124,20 +124,15 @@ def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
     """The group sizes stay on the device, so nothing waits for it."""
-    # As floats, since the chip sorts integers on its slow AI CPU. Padding rows have the expert -1.
-    experts, order = ids.flatten().float().clamp(min=0).sort()
-    every_expert = torch.arange(len(w13), dtype=experts.dtype, device=x.device)
-    ends = (experts <= every_expert[:, None]).sum(dim=1)
-    hidden = _by_expert(x.index_select(0, order // ids.shape[1]), w13, ends)
+    rows, order, ends = reference.sort_by_expert(x, ids, len(w13))
+    hidden = grouped_linear(rows, w13, ends)
     hidden = (
         silu_and_mul(hidden) if activation == "silu" else reference.activate(hidden, activation)
     )
-    rows = _by_expert(hidden, w2, ends)
-    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
-    return (by_token * weights[..., None]).sum(dim=1).to(x.dtype)
+    return reference.sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
 
 
-def _by_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return torch_npu.npu_grouped_matmul(
         [rows], [weights.mT], group_list=ends, split_item=2, group_type=0
     )[0]
@@ -163,7 +158,8 @@ def _routing_limits(spec: Spec) -> str | None:
 
 
 def _expert_limits(spec: Spec) -> str | None:
-    sizes = (spec["size"], 2 * spec["inner"])
+    fused = spec.op == "fused_experts"
+    sizes = (spec["size"], 2 * spec["inner"]) if fused else (spec["rows"], spec["columns"])
     if spec["experts"] > 1024 or max(sizes) >= 65_536:
         return "takes 1,024 experts at most, with sizes below 65,536"
     if chips.current() is chips.P310 and any(size % 16 for size in sizes):
@@ -194,4 +190,5 @@ def load() -> list[Kernel]:
         Kernel("topk_routing", topk_routing, (single,), _routing_limits),
         Kernel("grouped_topk", grouped_topk, (single,), _routing_limits),
         Kernel("fused_experts", fused_experts, narrowed, _expert_limits),
+        Kernel("grouped_linear", grouped_linear, narrowed, _expert_limits),
     ]

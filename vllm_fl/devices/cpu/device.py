@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ THREADS_KEY = "fl_cpu_threads"
 """In ``additional_config``: threads per worker."""
 
 _COMFORTABLE_TOKENS = 32_768
+_COMFORTABLE_STATES = 32
 
 
 class CPU(Device):
@@ -45,34 +47,56 @@ class CPU(Device):
         heap.keep_freed_memory()
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
-        cache = vllm_config.cache_config
+        cache, model = vllm_config.cache_config, vllm_config.model_config
         layers = vllm_config.compilation_config.static_forward_context.values()
-        width = sum(
-            2 * layer.num_kv_heads * layer.head_size
-            for layer in layers
-            if hasattr(layer, "num_kv_heads")
-        )
+        token_bytes = sum(map(_token_width, layers)) * model.dtype.itemsize
+        state_bytes = sum(_state_bytes(layer, cache) for layer in layers)
+        if state_bytes and cache.enable_prefix_caching:
+            # One state may be cached for each block, and a request holds two as it enters a new one.
+            token_bytes += -(-state_bytes // cache.mamba_block_size)
+            state_bytes *= 2
         return default_kv_cache_bytes(
-            token_bytes=width * vllm_config.model_config.dtype.itemsize,
+            token_bytes,
             # vLLM keeps one block empty, and a sliding window may straddle one more.
-            context=vllm_config.model_config.max_model_len + 3 * cache.block_size,
+            context=model.max_model_len + 3 * cache.block_size,
             requests=vllm_config.scheduler_config.max_num_seqs,
             free=host.memory()[0] // _local_workers(vllm_config),
             utilization=cache.gpu_memory_utilization or 0.9,
+            state_bytes=state_bytes,
         )
 
 
 def default_kv_cache_bytes(
-    token_bytes: int, context: int, requests: int, free: int, utilization: float
+    token_bytes: int,
+    context: int,
+    requests: int,
+    free: int,
+    utilization: float,
+    state_bytes: int = 0,
 ) -> int:
-    """Room for two full contexts or 32,768 tokens, whichever is more.
+    """Room for two full contexts or 32,768 tokens, whichever is more, and for 32 recurrent states.
 
     The machine has other work, so the cache takes more than half of the free memory only where
     one context needs that.
     """
     tokens = min((requests + 1) * context, max(2 * context, _COMFORTABLE_TOKENS))
-    share = max(free // 2, context * token_bytes)
-    return min(tokens * token_bytes, share, int(free * utilization))
+    wanted = tokens * token_bytes + (min(requests, _COMFORTABLE_STATES) + 1) * state_bytes
+    share = max(free // 2, context * token_bytes + 2 * state_bytes)
+    return min(wanted, share, int(free * utilization))
+
+
+def _token_width(layer: Any) -> int:
+    if hasattr(layer, "kv_lora_rank"):  # MLA
+        return int(layer.head_size)
+    return int(2 * layer.num_kv_heads * layer.head_size) if hasattr(layer, "num_kv_heads") else 0
+
+
+def _state_bytes(layer: Any, cache_config: Any) -> int:
+    if not hasattr(layer, "get_state_shape"):
+        return 0
+    parts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
+    size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in parts)
+    return int(max(size, cache_config.mamba_page_size_padded or 0))
 
 
 def _local_workers(vllm_config: Any) -> int:

@@ -12,5 +12,11 @@ def load() -> list[Kernel]:
     single = (torch.float32,)
     return [
         Kernel("linear", linear.linear, single, linear.limits),
-        Kernel("attention", attention.InPlacePages, single, lambda spec: compiled.lack()),
+        Kernel(
+            "attention",
+            attention.InPlacePages,
+            single,
+            lambda spec: compiled.lack(),
+            extras=("images",),
+        ),
     ]

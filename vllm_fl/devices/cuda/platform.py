@@ -21,6 +21,11 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
     simple_compile_backend = "inductor"
     attention_backend = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
     attention_backend_name = "TRITON_ATTN"
+    latent_attention_backend = None  # ours plans on the host, which a CUDA graph cannot replay
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"  # it needs only Triton
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: Any) -> None:

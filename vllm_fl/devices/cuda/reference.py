@@ -26,11 +26,20 @@ def fused_experts(
 ) -> Tensor:
     if _has_grouped_mm(x, w2):
         rows, order, ends = reference.sort_by_expert(x, ids, w13.shape[0])
-        hidden = reference.activate(torch._grouped_mm(rows, w13.mT, ends), activation)
-        return reference.sum_by_token(torch._grouped_mm(hidden, w2.mT, ends), order, weights)
+        hidden = reference.activate(grouped_linear(rows, w13, ends), activation)
+        return reference.sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _through_every_expert(x, w13, w2, weights, ids.clamp(min=0), activation)
     return reference.fused_experts(x, w13, w2, weights, ids, activation)
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    if _has_grouped_mm(rows, weights):
+        return torch._grouped_mm(rows, weights.mT, ends.int())
+    if not (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return reference.grouped_linear(rows, weights, ends)
+    numbers = torch.arange(len(rows), device=rows.device)
+    return (rows @ weights.mT)[torch.bucketize(numbers, ends, right=True), numbers]
 
 
 def _has_grouped_mm(x: Tensor, w2: Tensor) -> bool:
@@ -49,4 +58,4 @@ def _through_every_expert(
 
 
 def load() -> list[Kernel]:
-    return reference.load(rms_norm, fused_add_rms_norm, fused_experts)
+    return reference.load(rms_norm, fused_add_rms_norm, fused_experts, grouped_linear)

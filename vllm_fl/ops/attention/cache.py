@@ -29,13 +29,16 @@ class SlotCache:
             self._pages[step.places] = rows
 
     def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """``[requests, heads, length, size]`` keys and values for ``[requests, length]`` slots."""
+        key, value = self.rows(slots).chunk(2, dim=-1)
+        return key, value
+
+    def rows(self, slots: torch.Tensor) -> torch.Tensor:
+        """``[requests, heads, length, width]`` for ``[requests, length]`` slots."""
         if self._rows is not None:
             rows = self._rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         else:
             rows = self._pages[slots // self._block_size, slots % self._block_size]
-        key, value = rows.transpose(1, 2).chunk(2, dim=-1)
-        return key, value
+        return rows.transpose(1, 2)
 
     def places(self, decodes: Decodes) -> torch.Tensor:
         """How many values into the tensor each key lies. A kernel may read there unchecked."""

@@ -3,46 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from functools import cached_property
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_fl.ops.attention import dense
 from vllm_fl.ops.attention.cache import SlotCache
+from vllm_fl.ops.attention.dense import Heads
 from vllm_fl.ops.attention.plan import Call, Step, put_rows
 
-
-@dataclass(eq=False)
-class Heads:
-    """How one layer scores. Layers that share a cache may differ in this."""
-
-    number: int
-    scale: float
-    window: int | None = None
-    soft_cap: float | None = None
-    slopes: Tensor | None = None
-    """ALiBi's, one for each head."""
-
-    @property
-    def adjusted(self) -> bool:
-        return self.soft_cap is not None or self.slopes is not None
-
-    @cached_property
-    def scoring(self) -> Tensor:
-        """The scale, the cap or 0, and each head's slope, on the host."""
-        slopes = [0] * self.number if self.slopes is None else self.slopes.tolist()
-        values = [self.scale, self.soft_cap or 0, *slopes]
-        return torch.tensor(values, dtype=torch.float32, device="cpu")
-
-    def adjust(self, scores: Tensor, distance: Tensor) -> Tensor:
-        if self.soft_cap is not None:
-            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap
-        if self.slopes is not None:
-            self.slopes = self.slopes.to(scores.device)
-            scores -= self.slopes[:, None, None] * distance
-        return scores
+__all__ = ["Heads", "LayoutError", "Pages", "TorchPages"]
 
 
 class LayoutError(Exception):
@@ -85,32 +54,4 @@ class TorchPages(Pages):
             put_rows(output, call.tokens, self._attend(query[call.tokens], heads, call))
 
     def _attend(self, query: Tensor, heads: Heads, call: Call) -> Tensor:
-        key, value = self.cache.read(call.slots)
-        requests, _, queries, _ = call.distance.shape
-        if not heads.adjusted and queries == 1:
-            # The heads that share a key head become its queries, so keys are read once.
-            grouped = query.view(requests, self.kv_heads, -1, self.head_size)
-            visible = call.visible
-            if visible is not None:  # an NPU's kernel wants a row of the mask for each query
-                visible = visible.expand(-1, -1, grouped.shape[2], -1)
-            result = F.scaled_dot_product_attention(grouped, key, value, visible, scale=heads.scale)
-            return result.flatten(1, 2)
-        query = query.unflatten(0, (requests, queries)).transpose(1, 2)
-        if not heads.adjusted:
-            result = F.scaled_dot_product_attention(
-                query, key, value, call.visible, scale=heads.scale, enable_gqa=True
-            )
-        else:
-            result = self._attend_with_adjusted_scores(query, key, value, heads, call)
-        return result.transpose(1, 2).flatten(0, 1)
-
-    def _attend_with_adjusted_scores(
-        self, query: Tensor, key: Tensor, value: Tensor, heads: Heads, call: Call
-    ) -> Tensor:
-        grouped = query.unflatten(1, (self.kv_heads, -1)).float()
-        scores = (grouped @ key[:, :, None].mT.float()).flatten(1, 2) * heads.scale
-        scores = heads.adjust(scores, call.distance)
-        if call.visible is not None:
-            scores.masked_fill_(~call.visible, -torch.inf)
-        weights: Tensor = scores.softmax(dim=-1).to(value.dtype).unflatten(1, (self.kv_heads, -1))
-        return (weights @ value[:, :, None]).flatten(1, 2)
+        return dense.attend(query, *self.cache.read(call.slots), heads, call)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from vllm_fl.device.copies import upload
 # These two bound the memory of one call: its mask, and the keys that it gathers.
 _QUERY_CHUNK = 512
 _BATCH_KEYS = 16_384
-# Padding this short costs less than one more call.
-_FREE_PADDING = 32
+# Padding costs less than one more call up to a share of the length, or of this if that is more.
+_SHORT = 128
+_DECODE_PADDING, _ENCODER_PADDING = 1 / 4, 1 / 16
+
+Rows = slice | torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -80,12 +84,23 @@ class Step:
     slots: torch.Tensor
     """Where each token's key goes. Padding goes to slot 0, in the block that no request owns."""
 
+    mm_prefix_range: dict[int, list[tuple[int, int]]] | None = None
+    """By request: the first and last position of each image whose tokens all see each other.
+    vLLM sets it under this name, and some models clear it for some of their layers."""
+
+    has_stale_states: bool = False
+    """A new block may have held a recurrent state, whose bits can read as NaN."""
+
+    num_decode_tokens: int = 0
+    """vLLM's MLA layer reads it, for context parallelism."""
+
     prepared: dict[Any, Any] = field(default_factory=dict)
     """What a kernel worked out in the first layer, for the others."""
 
     # Layers with and without a window share a step when the hybrid cache manager is off.
-    _calls: dict[int | None, list[Call]] = field(default_factory=dict)
-    _prefills: dict[int | None, list[Call]] = field(default_factory=dict)
+    _calls: dict[tuple[int | None, bool], list[Call]] = field(default_factory=dict)
+    _prefills: dict[tuple[int | None, bool], list[Call]] = field(default_factory=dict)
+    _encodings: dict[int | None, list[tuple[Call, Rows]]] = field(default_factory=dict)
     _decodes: dict[int | None, Decodes | None] = field(default_factory=dict)
 
     @cached_property
@@ -95,16 +110,46 @@ class Step:
 
     def calls(self, window: int | None) -> list[Call]:
         """The prefills, and then the decodes in padded batches."""
-        if window not in self._calls:
+        if (kind := (window, bool(self.mm_prefix_range))) not in self._calls:
             batches = _batches([piece for piece in self._pieces(window) if piece.queries == 1])
-            self._calls[window] = self.prefills(window) + [self._call(b, window) for b in batches]
-        return self._calls[window]
+            self._calls[kind] = self.prefills(window) + [self._call(b, window) for b in batches]
+        return self._calls[kind]
 
     def prefills(self, window: int | None) -> list[Call]:
-        if window not in self._prefills:
+        if (kind := (window, bool(self.mm_prefix_range))) not in self._prefills:
             pieces = [piece for piece in self._pieces(window) if piece.queries > 1]
-            self._prefills[window] = [self._call([piece], window) for piece in pieces]
-        return self._prefills[window]
+            self._prefills[kind] = [self._call([piece], window) for piece in pieces]
+        return self._prefills[kind]
+
+    def encodings(self, window: int | None) -> list[tuple[Call, Rows]]:
+        """For attention without a cache: each call, and the rows of the batch that hold its keys."""
+        if window not in self._encodings:
+            spans = [(start, stop) for start, stop in pairwise(self.query_starts) if start < stop]
+            whole = [_Piece(0, start, stop - start, 0, stop - start) for start, stop in spans]
+            calls = (self._encode(batch, window) for batch in _batches(whole, _ENCODER_PADDING))
+            self._encodings[window] = [call for some in calls for call in some]
+        return self._encodings[window]
+
+    def _encode(self, batch: list[_Piece], window: int | None) -> Iterator[tuple[Call, Rows]]:
+        """Padding repeats a request's last token, and so gives that token's result once more."""
+        device, length = self.slots.device, max(piece.keys for piece in batch)
+        columns = torch.tensor([(p.first_token, p.keys - 1) for p in batch], device="cpu")
+        first, last = upload(columns, device).split(1, dim=1)
+        positions = torch.arange(length, device=device)
+        own = torch.minimum(positions, last)
+        rows, start = first + own, batch[0].first_token
+        for at in range(0, length, _QUERY_CHUNK):
+            end = min(at + _QUERY_CHUNK, length)
+            distance = (own[:, None, at:end, None].int() - positions.int()).abs()
+            visible = (positions <= last)[:, None, None] if len(batch) > 1 else None
+            if window is not None:
+                visible = distance < window if visible is None else visible & (distance < window)
+            if len(batch) == 1:
+                tokens = slice(start + at, start + end)
+                yield Call(tokens, rows, distance, visible, end - at), slice(start, start + length)
+            else:
+                call = Call(rows[:, at:end].flatten(), rows, distance, visible, end - at)
+                yield call, rows.flatten()
 
     def decodes(self, window: int | None) -> Decodes | None:
         """For a block table on the host."""
@@ -129,11 +174,18 @@ class Step:
             start, stop = self.query_starts[request : request + 2]
             # A warm-up batch may claim more queries than the request has tokens.
             stop = min(stop, start + length)
-            for token in range(start, stop, _QUERY_CHUNK):
-                queries = min(_QUERY_CHUNK, stop - token)
-                position = length - (stop - token)
+            position = length - (stop - start)
+            while position < length:
+                end = position + _QUERY_CHUNK
+                for first, last in self._images(request):  # an image stays in one piece
+                    end = last + 1 if first < end <= last else end
+                end = min(end, length)
                 first_key = 0 if window is None else max(0, position - window + 1)
-                yield _Piece(request, token, queries, first_key, position + queries)
+                yield _Piece(request, stop - length + position, end - position, first_key, end)
+                position = end
+
+    def _images(self, request: int) -> list[tuple[int, int]]:
+        return self.mm_prefix_range.get(request, []) if self.mm_prefix_range else []
 
     def _call(self, batch: list[_Piece], window: int | None) -> Call:
         device = self.block_table.device
@@ -151,6 +203,9 @@ class Step:
         visible = None
         if queries > 1 or any(piece.keys < keys for piece in batch):
             visible = distance >= 0
+            for low, high in self._images(batch[0].request) if queries > 1 else ():
+                in_image = (low <= query_positions) & (query_positions <= high)
+                visible |= in_image[:, None, :, None] & (key_positions <= high)[:, None, None]
             if window is not None:
                 visible &= distance < window
 
@@ -158,6 +213,10 @@ class Step:
         in_a_row = all(p.first_token == first + i for i, p in enumerate(batch))
         tokens = slice(first, first + len(batch) * queries) if in_a_row else first_token.flatten()
         return Call(tokens, slots, distance, visible, queries)
+
+
+def take_rows(x: torch.Tensor, rows: Rows) -> torch.Tensor:
+    return x[rows] if isinstance(rows, slice) else x.index_select(0, rows)
 
 
 def put_rows(output: torch.Tensor, rows: slice | torch.Tensor, values: torch.Tensor) -> None:
@@ -168,11 +227,11 @@ def put_rows(output: torch.Tensor, rows: slice | torch.Tensor, values: torch.Ten
         output.index_copy_(0, rows, values)
 
 
-def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
-    """Decodes of similar length together."""
+def _batches(pieces: list[_Piece], padding: float = _DECODE_PADDING) -> Iterator[list[_Piece]]:
+    """Pieces of similar length together."""
     batch: list[_Piece] = []
     for piece in sorted(pieces, key=lambda p: -p.keys):
-        if batch and not _fits(piece, batch):
+        if batch and not _fits(piece, batch, padding):
             yield sorted(batch, key=lambda p: p.first_token)
             batch = []
         batch.append(piece)
@@ -180,7 +239,7 @@ def _batches(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
         yield sorted(batch, key=lambda p: p.first_token)
 
 
-def _fits(piece: _Piece, batch: list[_Piece]) -> bool:
+def _fits(piece: _Piece, batch: list[_Piece], padding: float) -> bool:
     longest = batch[0].keys
-    padding_is_cheap = longest - piece.keys <= max(_FREE_PADDING, longest // 4)
+    padding_is_cheap = longest - piece.keys <= max(_SHORT, longest) * padding
     return padding_is_cheap and (len(batch) + 1) * longest <= _BATCH_KEYS

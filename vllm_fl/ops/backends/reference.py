@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_fl.ops import recurrent
+from vllm_fl.ops.attention.latent import LatentPages
 from vllm_fl.ops.attention.pages import TorchPages
-from vllm_fl.ops.kernel import Kernel
+from vllm_fl.ops.kernel import EXTRAS, Kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -108,18 +110,27 @@ def fused_experts(
 ) -> Tensor:
     """Each token through its experts' gated MLPs, summed by weight."""
     rows, order, ends = sort_by_expert(x, ids, w13.shape[0])
-    for expert, part in enumerate(rows.tensor_split(ends[:-1].tolist())):
-        if len(part):
-            part.copy_(F.linear(activate(F.linear(part, w13[expert]), activation), w2[expert]))
-    return sum_by_token(rows, order, weights)
+    hidden = activate(grouped_linear(rows, w13, ends), activation)
+    return sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each group of rows times its own ``[outputs, inputs]`` weight."""
+    output, start = rows.new_empty(len(rows), weights.shape[1]), 0
+    for group, end in enumerate(ends.tolist()):
+        if start < end:
+            output[start:end] = F.linear(rows[start:end], weights[group])
+        start = end
+    return output
 
 
 def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """A row for each choice, where each came from, and where each expert's rows end."""
-    experts, order = ids.clamp(min=0).flatten().sort()  # padding rows have the expert -1
+    # As floats, since an NPU sorts integers on its slow AI CPU. Padding rows have the expert -1.
+    experts, order = ids.flatten().float().clamp(min=0).sort()
     every_expert = torch.arange(count, dtype=experts.dtype, device=x.device)
-    ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
-    return x[order // ids.shape[1]], order, ends
+    ends = (experts <= every_expert[:, None]).sum(dim=1)
+    return x.index_select(0, order // ids.shape[1]), order, ends
 
 
 def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
@@ -143,6 +154,10 @@ def attention(cache: Tensor, device: torch.device) -> TorchPages:
     return TorchPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
 
 
+def latent_attention(cache: Tensor, device: torch.device) -> LatentPages:
+    return LatentPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
+
+
 def load(*better: Callable[..., Any]) -> list[Kernel]:
     """A device's own ``reference`` module passes the functions that it writes another way."""
     functions: tuple[Callable[..., Any], ...] = (
@@ -155,8 +170,13 @@ def load(*better: Callable[..., Any]) -> list[Kernel]:
         topk_routing,
         grouped_topk,
         fused_experts,
+        grouped_linear,
         linear,
         attention,
+        latent_attention,
+        recurrent.causal_conv1d,
+        recurrent.gated_delta_rule,
+        recurrent.state_space_scan,
     )
     by_name = {function.__name__: function for function in (*functions, *better)}
-    return [Kernel(name, function) for name, function in by_name.items()]
+    return [Kernel(name, function, extras=tuple(EXTRAS)) for name, function in by_name.items()]

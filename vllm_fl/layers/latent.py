@@ -1,0 +1,122 @@
+"""vLLM's interface for MLA over the kernel that the dispatcher chose."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
+
+from vllm_fl.compat import attention as compat
+from vllm_fl.compat import unsupported
+from vllm_fl.layers.attention import BoundCache, TorchAttentionBackend
+from vllm_fl.ops import Spec
+from vllm_fl.ops.attention.dense import Heads
+from vllm_fl.ops.attention.latent import Expansion
+from vllm_fl.ops.attention.plan import Step
+
+
+class LatentAttentionBackend(TorchAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return LatentAttention
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True
+
+    @staticmethod
+    def get_kv_cache_shape(
+        num_blocks: int,
+        block_size: int,
+        num_kv_heads: int,
+        head_size: int,
+        cache_dtype_str: str = "auto",
+    ) -> tuple[int, ...]:
+        return (num_blocks, block_size, head_size)
+
+    @staticmethod
+    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+        return (0, 1, 2, 3) if include_num_layers_dimension else (0, 1, 2)
+
+
+class LatentAttention(compat.AttentionImpl):
+    """It writes the cache and attends in one call, as vLLM's own did at first."""
+
+    is_sparse = False
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = "decoder",
+        kv_sharing_target_layer_name: str | None = None,
+        **options: Any,
+    ) -> None:
+        self._projection = options.pop("kv_b_proj")
+        rank, key_size = options.pop("kv_lora_rank"), options.pop("qk_nope_head_dim")
+        self._sizes = [key_size, options.pop("v_head_dim")]
+        for name in ("q_lora_rank", "qk_rope_head_dim", "qk_head_dim"):
+            options.pop(name)
+        self._heads = Heads(num_heads, scale, sliding_window, sinks=options.pop("sinks", None))
+        used = [f"MLA with {name}" for name, value in options.items() if value is not None]
+        unsupported.refuse(used, current_platform.device_name)
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.kv_cache_dtype = kv_cache_dtype
+        self.owns_cache = kv_sharing_target_layer_name is None
+        config = get_current_vllm_config()
+        shape = dict(heads=num_heads, rank=rank, rope_size=head_size - rank, key_size=key_size)
+        shape |= dict(value_size=self._sizes[1], block_size=config.cache_config.block_size)
+        shape |= dict(sinks=True) if self._heads.sinks is not None else {}
+        self._cache = BoundCache(Spec.of("latent_attention", config.model_config.dtype, **shape))
+
+    def forward(  # patchkit: ignore[override] An MLA layer passes the latent and the rotated key.
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Step | None,
+        output: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        pages = self._cache.pages(kv_cache, query.device)
+        if attn_metadata is None:  # a warm-up run
+            return output.zero_()
+        count = len(attn_metadata.slots)
+        if count < len(output):
+            output[count:] = 0
+        if self.owns_cache:
+            pages.write(attn_metadata, key[:count], value[:count])
+        # Views of the weight itself, so that an update leaves nothing stale.
+        by_head = self._projection.weight.unflatten(0, (self.num_heads, -1))
+        expansion = Expansion(*by_head.split(self._sizes, dim=1))
+        by_token = output.view(len(output), self.num_heads, -1)
+        pages.attend(attn_metadata, query, expansion, self._heads, by_token)
+        return output
+
+    def do_kv_cache_update(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """``MLAAttention.forward_impl``, which would split the batch for vLLM's own kernels."""
+    output: Tensor = self.impl.forward(self, *args, **kwargs)
+    return output
+
+
+def keep_weights(self: Any, act_dtype: torch.dtype | None = None) -> None:
+    pass
+
+
+def no_prefill_backend(vllm_config: Any) -> Any:
+    return lambda **sizes: None

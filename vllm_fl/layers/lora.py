@@ -1,0 +1,148 @@
+"""LoRA for several adapters in one batch: two matrix products for each, over its own tokens."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+
+from vllm_fl.device.copies import upload
+from vllm_fl.ops.attention.plan import put_rows, take_rows
+
+_Rows = slice | Tensor
+# Rows are gathered only where that is cheaper than a call for each stretch of them.
+_WORTH_A_CALL = 32
+
+
+class Adapters(PunicaWrapperBase):
+    """The weights are vLLM's stacks of ``[slots, 1, rows, columns]``, one for each output slice."""
+
+    _tokens: Sequence[tuple[int, _Rows]] = ()
+    _samples: Sequence[tuple[int, _Rows]] = ()
+
+    def update_metadata(
+        self, mapping: Any, lora_index_to_id: list[int | None], *args: Any, **kwargs: Any
+    ) -> None:
+        self._update_base_metadata(mapping, lora_index_to_id, *args)
+        self._tokens = self._by_slot(mapping.index_mapping, lora_index_to_id)
+        self._samples = self._by_slot(mapping.prompt_mapping, lora_index_to_id)
+
+    def _by_slot(self, ids: Sequence[int], loaded: list[int | None]) -> list[tuple[int, _Rows]]:
+        found: list[tuple[int, _Rows]] = []
+        scattered: dict[int, list[int]] = defaultdict(list)
+        start = 0
+        for adapter, stretch in groupby(ids):
+            stop = start + len(list(stretch))
+            if adapter > 0 and stop - start >= _WORTH_A_CALL:
+                found.append((loaded.index(adapter), slice(start, stop)))
+            elif adapter > 0:
+                scattered[loaded.index(adapter)] += range(start, stop)
+            start = stop
+        for slot, rows in scattered.items():
+            if rows[-1] - rows[0] == len(rows) - 1:
+                found.append((slot, slice(rows[0], rows[-1] + 1)))
+            else:
+                found.append((slot, upload(torch.tensor(rows, device="cpu"), self.device)))
+        return found
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Sequence[Tensor],
+        lora_b_stacked: Sequence[Tensor],
+        scale: float,
+        output_slices: Sequence[int],
+        **kwargs: Any,
+    ) -> None:
+        _adapt(self._tokens, y, x, lora_a_stacked, lora_b_stacked, scale, output_slices)
+
+    def add_lora_logits(
+        self,
+        y: Tensor,
+        x: Tensor,
+        lora_a_stacked: Tensor,
+        lora_b_stacked: Tensor,
+        scale: float,
+        **kwargs: Any,
+    ) -> None:
+        width = min(y.shape[-1], lora_b_stacked.shape[2])
+        _adapt(
+            self._samples, y, x, [lora_a_stacked], [lora_b_stacked[:, :, :width]], scale, [width]
+        )
+
+    def add_shrink(
+        self, y: Any, x: Tensor, lora_a_stacked: Sequence[Tensor], scale: float, **kwargs: Any
+    ) -> None:
+        for buffer, a in zip(y, lora_a_stacked, strict=True):
+            for slot, rows in self._tokens:
+                shrunk = take_rows(x.flatten(0, -2), rows) @ a[slot, 0].T
+                _add(buffer, rows, shrunk.to(buffer.dtype) * scale)
+
+    def add_expand(
+        self,
+        y: Tensor,
+        x: Any,
+        lora_b_stacked: Sequence[Tensor],
+        output_slices: Sequence[int],
+        offset_start: int = 0,
+        add_inputs: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        columns = y.view(-1, y.shape[-1])[:, offset_start : offset_start + sum(output_slices)]
+        if not add_inputs:
+            columns.zero_()
+        for part, shrunk, b in zip(columns.split(output_slices, 1), x, lora_b_stacked, strict=True):
+            for slot, rows in self._tokens:
+                expanded = take_rows(shrunk, rows).to(b.dtype) @ b[slot, 0].T
+                _add(part[:, : expanded.shape[1]], rows, expanded.to(y.dtype))
+
+    def add_lora_embedding(
+        self, y: Tensor, x: Tensor, lora_b_stacked: Tensor, add_inputs: bool = True, **kwargs: Any
+    ) -> None:
+        self.add_expand(y, [x], [lora_b_stacked], [y.shape[-1]], add_inputs=add_inputs)
+
+    def apply_lora_full_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        weight_stacked: Tensor,
+        bias_stacked: Tensor,
+        module_enabled: Tensor,
+    ) -> None:
+        """For an adapter that brings a whole classification head."""
+        for slot, rows in self._samples:
+            weight = weight_stacked[slot, 0]
+            own = take_rows(x, rows).to(weight.dtype) @ weight.T + bias_stacked[slot]
+            put_rows(
+                y, rows, torch.where(module_enabled[slot], own.to(y.dtype), take_rows(y, rows))
+            )
+
+
+def _adapt(
+    by_slot: Sequence[tuple[int, _Rows]],
+    y: Tensor,
+    x: Tensor,
+    shrinks: Sequence[Tensor],
+    expands: Sequence[Tensor],
+    scale: float,
+    widths: Sequence[int],
+) -> None:
+    x, y = x.flatten(0, -2), y.view(-1, y.shape[-1])
+    for slot, rows in by_slot:
+        inputs, outputs = take_rows(x, rows).to(shrinks[0].dtype), take_rows(y, rows)
+        parts = outputs[:, : sum(widths)].split(widths, dim=1)
+        for part, a, b in zip(parts, shrinks, expands, strict=True):
+            shrunk = inputs @ a[slot, 0].T
+            part.addmm_(shrunk.to(y.dtype), b[slot, 0].T.to(y.dtype), alpha=scale)
+        if not isinstance(rows, slice):
+            y.index_copy_(0, rows, outputs)
+
+
+def _add(y: Tensor, rows: _Rows, values: Tensor) -> None:
+    put_rows(y, rows, take_rows(y, rows) + values)

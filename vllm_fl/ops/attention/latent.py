@@ -1,0 +1,76 @@
+"""Multi-head latent attention (MLA): all heads' keys and values come from one short vector."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_fl.ops.attention import dense
+from vllm_fl.ops.attention.cache import SlotCache
+from vllm_fl.ops.attention.plan import Call, Step, put_rows
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """Turns a latent into a head's key and value. Both are ``[heads, size, rank]``."""
+
+    keys: Tensor
+    values: Tensor
+
+    def absorb(self, query: Tensor) -> Tensor:
+        """Queries that score a cached row as the given ones score its key."""
+        plain, rotated = query.tensor_split([self.keys.shape[1]], dim=-1)
+        return torch.cat(((plain.transpose(0, 1) @ self.keys).transpose(0, 1), rotated), dim=-1)
+
+    def release(self, mixed: Tensor) -> Tensor:
+        """The heads' values, from what they drew out of the cached rows."""
+        latents = mixed[..., : self.values.shape[2]]
+        return (latents.transpose(0, 1) @ self.values.mT).transpose(0, 1)
+
+    def pays_for(self, queries: int) -> bool:
+        """Whether expanding each key takes less arithmetic than scoring the wider rows."""
+        (_, key_size, rank), value_size = self.keys.shape, self.values.shape[1]
+        saved = 2 * (rank - max(key_size, value_size))
+        return queries * saved > rank * (key_size + value_size)
+
+
+class LatentPages:
+    """The reference, over vLLM's ``[blocks, block_size, rank + rope_size]``."""
+
+    def __init__(self, cache: Tensor) -> None:
+        self.cache = SlotCache(cache[:, None])
+
+    def write(self, step: Step, latent: Tensor, rotated_key: Tensor) -> None:
+        self.cache.write(step, latent[:, None], rotated_key)
+
+    def attend(
+        self, step: Step, query: Tensor, expansion: Expansion, heads: dense.Heads, output: Tensor
+    ) -> None:
+        for call in step.calls(heads.window):
+            self._attend(call, query, expansion, heads, output)
+
+    def _attend(
+        self, call: Call, query: Tensor, expansion: Expansion, heads: dense.Heads, output: Tensor
+    ) -> None:
+        rows, query = self.cache.rows(call.slots), query[call.tokens]
+        if expansion.pays_for(call.queries):
+            result = _attend_expanded(query, rows, expansion, heads, call)
+        else:
+            result = expansion.release(
+                dense.attend(expansion.absorb(query), rows, rows, heads, call)
+            )
+        put_rows(output, call.tokens, result)
+
+
+def _attend_expanded(
+    query: Tensor, rows: Tensor, expansion: Expansion, heads: dense.Heads, call: Call
+) -> Tensor:
+    latents, rotated = rows.tensor_split([expansion.keys.shape[2]], dim=-1)
+    key = torch.cat((latents @ expansion.keys.mT, rotated.expand(-1, heads.number, -1, -1)), dim=-1)
+    value = latents @ expansion.values.mT
+    size = max(key.shape[-1], value.shape[-1])  # the fused kernels take one size for both
+    query, key, padded = (F.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
+    return dense.attend(query, key, padded, heads, call)[..., : value.shape[-1]]

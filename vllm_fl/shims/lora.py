@@ -1,0 +1,2 @@
+def spares_experts() -> bool:
+    return True
