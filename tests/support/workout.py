@@ -4,6 +4,7 @@ Tokens alone are too blunt: a wrong recurrent state has kept every one of them r
 """
 
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from vllm import SamplingParams
@@ -50,9 +51,28 @@ def run(llm, steps=8):
     return first + answers(engines.generate(llm, again, params(steps)))
 
 
-def crowd(llm, steps=100):
-    """For a cache that holds little more than one context."""
-    return answers(engines.generate(llm, models.random_prompts(*[60] * 8, seed=1), params(steps)))
+def preempted(llm, steps=12):
+    prompts = [dict(prompt_token_ids=each) for each in models.random_prompts(9, 60, 280, seed=1)]
+    return answers(with_preemption(llm, prompts, params(steps)))
+
+
+def with_preemption(llm, *args, **kwargs):
+    """``llm.generate``, with every running request preempted twice on the way."""
+    engine, calls = llm.llm_engine, count(1)
+    step, before = engine.step, engines.metric(llm, "vllm:num_preemptions")
+
+    def step_and_preempt():
+        if next(calls) in (1, 3):
+            llm.reset_prefix_cache(reset_running_requests=True)
+        return step()
+
+    engine.step = step_and_preempt
+    try:
+        requests = llm.generate(*args, **kwargs)
+    finally:
+        del engine.step
+    assert engines.metric(llm, "vllm:num_preemptions") > before
+    return requests
 
 
 def errors(found, logits_of):
