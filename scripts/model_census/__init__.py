@@ -1,0 +1,1 @@
+"""The model census: which of vLLM's architectures follow transformers on this plugin."""

@@ -1,0 +1,24 @@
+"""Sets the variables that torch and vLLM read as they are imported, then runs the command."""
+
+import os
+import sys
+import tempfile
+
+with tempfile.TemporaryDirectory(prefix="fl-") as private:
+    os.environ.update(
+        # vLLM would post usage statistics, and probe a public address for its own.
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        HF_HUB_OFFLINE="1",
+        HF_HUB_DISABLE_PROGRESS_BARS="1",
+        OMP_NUM_THREADS="1",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_FL_PLATFORM="cpu",
+        VLLM_CACHE_ROOT=private,
+        PATCHKIT_STATUS_DIR=private,
+    )
+    from model_census.command import main
+
+    sys.exit(main())
