@@ -1,9 +1,10 @@
 """Multi-head latent attention (MLA), where vLLM's layer assumes its own kernels."""
 
-from patchkit import Patch, Ref, Replace
+from patchkit import Patch, Ref, Replace, Wrap
 from vllm_fl.guards import off_cuda
 
 _MODULE = "vllm.model_executor.layers.attention.mla_attention"
+_SPARSE = "vllm_fl.layers.sparse"
 
 
 def _patch(name: str, target: str, to: str, versions: str, why: str) -> Patch:
@@ -17,6 +18,20 @@ def _patch(name: str, target: str, to: str, versions: str, why: str) -> Patch:
         aliases=False,
         why=why,
         remove_when="vLLM lets a backend run a whole MLA step again.",
+    )
+
+
+def _sparse(name: str, target: str, change: Replace | Wrap) -> Patch:
+    return Patch(
+        id=f"mla.sparse-{name}",
+        target=f"vllm.model_executor.models.deepseek_v2:{target}",
+        change=change,
+        versions=">=0.35",
+        phase="worker",
+        guard=off_cuda,
+        group="mla.sparse",
+        why="The indexer of DeepSeek-V3.2 and GLM-5, in torch instead of FP8 kernels.",
+        remove_when="vLLM lets a platform supply the indexer.",
     )
 
 
@@ -41,5 +56,10 @@ PATCHES = [
         "no_prefill_backend",
         ">=0.21",
         "The layer asks for one of vLLM's prefill kernels, and raises where there is none.",
+    ),
+    _sparse("indexer", "Indexer.forward", Replace(Ref(f"{_SPARSE}:choose"))),
+    _sparse("cache", "DeepseekV32IndexerCache.__init__", Wrap(Ref(f"{_SPARSE}:build_cache"))),
+    _sparse(
+        "backend", "DeepseekV32IndexerCache.get_attn_backend", Replace(Ref(f"{_SPARSE}:backend_of"))
     ),
 ]

@@ -1,13 +1,34 @@
 """Mixture-of-experts routing."""
 
-from patchkit import Patch, Ref, Wrap
-from vllm_fl.guards import without_vllm_kernels
+from patchkit import Edit, Patch, Ref, Replace, Wrap
+from vllm_fl.guards import off_cuda, without_vllm_kernels
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _ROUTER = f"{_MOE}.router.grouped_topk_router:GroupedTopKRouter._compute_routing"
 _REMOVE_WHEN = "vLLM lets a platform choose the router."
 
+_LAYER = "layer:FusedMoE.__init__"
+_CUDA, _OR_XPU = "current_platform.is_cuda_alike()", " or current_platform.is_xpu()"
+
+
+def _ungated(name: str, versions: str, target: str, test: str) -> Patch:
+    return Patch(
+        id=f"moe.ungated{name}",
+        target=f"{_MOE}.{target}",
+        change=Edit(f"not ({test})", "False"),
+        versions=versions,
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="vLLM allows experts without a gate, as in Nemotron-H, only on its own platforms.",
+        remove_when="vLLM asks the experts' method whether it takes them.",
+    )
+
+
 PATCHES = [
+    _ungated("", ">=0.24", "config:FusedMoEConfig.__post_init__", _CUDA + _OR_XPU),
+    _ungated("-0-21", ">=0.21,<0.24", _LAYER, _CUDA + _OR_XPU),
+    _ungated("-0-15", ">=0.15,<0.21", _LAYER, _CUDA),
+    _ungated("-0-13", ">=0.13,<0.15", _LAYER, "current_platform.is_cuda()"),
     Patch(
         id="moe.grouped-topk-router",
         target=_ROUTER,
@@ -38,5 +59,15 @@ PATCHES = [
         guard=without_vllm_kernels,
         why="DeepSeek's router logits would be cast to bfloat16, which changes the experts chosen.",
         remove_when="vLLM keeps router logits in float32 on every platform.",
+    ),
+    Patch(
+        id="moe.identity-experts",
+        target=f"{_MOE}.fused_moe:zero_experts_compute_triton",
+        change=Replace(Ref("vllm_fl.layers.router:identity_experts")),
+        versions=">=0.20",
+        phase="worker",
+        guard=off_cuda,
+        why="LongCat's experts that pass their input on, in torch instead of Triton.",
+        remove_when=_REMOVE_WHEN,
     ),
 ]

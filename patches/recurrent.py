@@ -1,10 +1,12 @@
 """Hybrid and state-space models, where vLLM's Triton kernels for them cannot run."""
 
-from patchkit import Patch, Ref, Replace
+from patchkit import Edit, Patch, Ref, Replace
 from vllm_fl.guards import off_cuda
 
 _MAMBA = "vllm.model_executor.layers.mamba"
 _STATE = "vllm.v1.worker.gpu.model_states.mamba_hybrid:MambaHybridModelState"
+_ZAYA = "vllm.model_executor.models.zaya:ZayaCCA"
+_REMOVE_WHEN = "vLLM lets a platform supply the kernels of recurrent layers."
 _CORE = "in torch and through our operators, instead of Triton."
 _NO_COPY = "vLLM copies states between blocks in Triton. Our layers read them where they lie."
 _NO_CHECKPOINTS = "Our layers store no state from the middle of a chunk."
@@ -20,7 +22,7 @@ def _patch(name: str, target: str | tuple[str, ...], to: str, versions: str, why
         guard=off_cuda,
         aliases=False,
         why=why,
-        remove_when="vLLM lets a platform supply the kernels of recurrent layers.",
+        remove_when=_REMOVE_WHEN,
     )
 
 
@@ -56,6 +58,30 @@ PATCHES = [
         "mixers:short_convolution",
         ">=0.13",
         f"LFM2's gated convolution, {_CORE}",
+    ),
+    _patch(
+        "zaya",
+        f"{_ZAYA}._mix_with_state",
+        "mixers:zaya",
+        ">=0.35",
+        "Zaya's convolutions and delayed values, on our plan of the step.",
+    ),
+    Patch(
+        id="recurrent.zaya-plan",
+        target=f"{_ZAYA}.project",
+        change=Edit("isinstance(metadata, ShortConvAttentionMetadata)", "True"),
+        versions=">=0.35",
+        phase="worker",
+        guard=off_cuda,
+        why="The layer insists on vLLM's plan of the step.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    _patch(
+        "zaya-checkpoints",
+        f"{_ZAYA}.get_cache_checkpoint_alignment",
+        "backend:no_checkpoints",
+        ">=0.35",
+        _NO_CHECKPOINTS,
     ),
     _patch(
         "mamba2-checkpoints",

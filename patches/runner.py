@@ -25,6 +25,16 @@ PATCHES = [
         remove_when="vLLM asks the platform before it forces one.",
     ),
     Patch(
+        id="runner.other-values",
+        target="vllm.model_executor.layers.attention.attention:Attention.__init__",
+        change=Wrap(Ref("vllm_fl.shims.runner:drop_backend_for_values")),
+        versions=">=0.34",
+        phase="worker",
+        guard=off_cuda,
+        why="Where values and keys differ in size, a model would pick a backend of vLLM's.",
+        remove_when="Models ask the platform for that backend.",
+    ),
+    Patch(
         id="runner.device-properties",
         target="vllm.v1.worker.gpu_model_runner:GPUModelRunner._init_device_properties",
         change=Replace(Ref("vllm_fl.shims.runner:init_device_properties")),

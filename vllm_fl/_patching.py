@@ -6,9 +6,10 @@ import os
 from contextlib import suppress
 from functools import cache
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from patchkit import ENVIRONMENT_VARIABLES, Engine, PatchSet, get_logger
+from patchkit import ENVIRONMENT_VARIABLES, Engine, Outcome, Patch, PatchSet, get_logger
 from vllm_fl import _machine, _selection, settings
 from vllm_fl._errors import SetupError
 
@@ -96,6 +97,17 @@ def apply(phase: str, role: str | None = None) -> None:
 def is_applied(*ids: str) -> bool:
     """Whether any of these patches of ours is in effect."""
     return any(outcome.id in ids and outcome.status == "applied" for outcome in engine().report())
+
+
+def out_of_effect() -> list[tuple[Patch, Outcome]]:
+    """Our patches for this release that have failed, been displaced or were skipped."""
+    report, version = engine().report(), host_version()
+    return [
+        (patch, report[patch.id])
+        for patch in engine().patch_set
+        if report[patch.id].status not in ("applied", "pending")
+        and (version is None or SpecifierSet(patch.versions).contains(version.base_version))
+    ]
 
 
 def digest() -> str:

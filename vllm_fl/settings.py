@@ -24,6 +24,7 @@ OP_CONFIG = "VLLM_FL_OP_CONFIG"
 RECORD = "FLAGGEMS_ENABLE_OPLIST_PATH"
 TRANSFER_TIMEOUT = "VLLM_FL_WEIGHT_TRANSFER_TIMEOUT"
 TRANSFER_IGNORE = "VLLM_FL_WEIGHT_TRANSFER_IGNORE"
+REFUSAL_FILE = "FL_REFUSAL_FILE"
 
 READ = tuple(value for name, value in dict(vars()).items() if name.isupper())
 """All of the above. vLLM is told of them, Ray forwards them, and ``doctor`` shows them."""

@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
+from vllm_fl.compat import trial_run
 from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
+from vllm_fl.layers import rehearsal
 from vllm_fl.layers.setup import WorkerOperators
-from vllm_fl.shims import placement
+from vllm_fl.shims import placement, refusals
 from vllm_fl.weight_transfer.engine.worker import WeightTransferMixin
+
+_Result = TypeVar("_Result")
+
+
+def _step_of_the_start(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    @wraps(method)
+    def run(*args: Any, **kwargs: Any) -> _Result:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            lacks_kernels = not _selection.current().keeps_vllm_kernels
+            refusal = rehearsal.missing_kernel(error) if lacks_kernels else None
+            refusals.leave_for_front_end(refusal or error)
+            if refusal:
+                raise refusal from error
+            raise
+
+    return run
 
 
 class FLWorker(WeightTransferMixin, Worker):
@@ -23,6 +45,7 @@ class FLWorker(WeightTransferMixin, Worker):
         self.fl_device: Device = current_platform.fl_device
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
+    @_step_of_the_start
     def init_device(self) -> None:
         if not _selection.current().keeps_vllm_kernels:  # vLLM's platform places its own workers
             index = placement.claim(self.local_rank, self.parallel_config)
@@ -50,8 +73,12 @@ class FLWorker(WeightTransferMixin, Worker):
             self.requested_memory = compat.requested_memory(self.init_snapshot, self.cache_config)
         compat.build_model_runner(self)
 
+    @_step_of_the_start
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
+        if not _selection.current().cuda_compatible:
+            rehearsal.check_patches(self.vllm_config)
+            rehearsal.check_backends(self.vllm_config)
         model = self.model_runner.get_model()
         self.fl_operators.choose_products(model)
         self.fl_device.after_loading(model, self.vllm_config)
@@ -61,7 +88,10 @@ class FLWorker(WeightTransferMixin, Worker):
         with self.fl_device.writing_weights(self.model_runner.get_model()):
             super().reload_weights(*args, **kwargs)
 
+    @_step_of_the_start
     def compile_or_warm_up_model(self) -> Any:
+        if not self.fl_device.memory_is_profiled:
+            trial_run.run(self.model_runner)
         timings = super().compile_or_warm_up_model()
         # Only now has the model run, so that every lazy patch and operator has had its turn.
         self.fl_operators.report()
@@ -69,6 +99,7 @@ class FLWorker(WeightTransferMixin, Worker):
             _patching.log_summary(self.fl_device.type)
         return timings
 
+    @_step_of_the_start
     def determine_available_memory(self) -> int:
         if self.fl_device.memory_is_profiled:
             share = 1 if self.cache_config.kv_cache_memory_bytes else self.fl_device.cache_share()

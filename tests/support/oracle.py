@@ -144,6 +144,7 @@ def drive_rare_cases():
     """What an engine seldom reaches, on an alphabet so small that sequences often match."""
     from vllm.v1.worker.gpu import input_batch, structured_outputs
     from vllm.v1.worker.gpu.metrics import logits as metrics
+    from vllm.v1.worker.gpu.mm import rope
     from vllm.v1.worker.gpu.sample import bad_words, gumbel, logit_bias, penalties
     from vllm.v1.worker.gpu.sample import thinking_budget as thinking
     from vllm.v1.worker.gpu.sample import trace_replay as trace
@@ -189,6 +190,14 @@ def drive_rare_cases():
     state = (integers(0, 9, 5), integers(0, 9, 5, 1).long(), counts[1], sampled[:, None])
     starts = torch.tensor([0, 1, 4, 5, 9], dtype=torch.int32)
     input_batch.post_update(holes, *state, integers(0, 2, 4), zeros, starts, history, total_len)
+
+    input_batch.post_update_num_computed_tokens(rows, integers(0, 9, 5), starts)
+
+    planned, axes = integers(0, 99, 15, 24), torch.zeros(3, 13, dtype=torch.int64)
+    lookup = (planned, 3 * 24, 24, integers(-5, 5, 5), rows, starts, prompt_len)
+    rope._prepare_rope_positions_kernel[4,](
+        axes, 13, *lookup, integers(0, 12, 12).long(), BLOCK_SIZE=4, NUM_DIMS=3
+    )
 
     masked, bitmask = logits(), integers(-(2**31), 2**31 - 1, 2, 3)
     structured_outputs._apply_grammar_bitmask_kernel[2, 1](

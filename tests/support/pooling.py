@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from support import models
+from support import models, sampling
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -32,7 +32,7 @@ def tiny(shape, folder):
     kind = getattr(transformers, name)
     torch.manual_seed(0)
     models.roughen(kind(kind.config_class(**settings))).save_pretrained(folder)
-    return str(folder)
+    return sampling.tokenizer(folder, models.VOCAB)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Tiny random checkpoints that take images, with their processors."""
 
+import re
 import string
 
 import numpy as np
@@ -7,8 +8,9 @@ import tokenizers
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
-from support import models
+from support import models, workout
 
 _QWEN_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
 _GEMMA_TOKENS = dict(
@@ -96,6 +98,13 @@ def tiny(shape, folder):
         model.get_input_embeddings().weight.data *= 0.1
         model.model.multi_modal_projector.mm_input_projection_weight.data.normal_(0, 0.1)
     model.save_pretrained(folder)
+    if shape == "gemma3":  # as published; transformers 5 saves the tower under another name
+        file = f"{folder}/model.safetensors"
+        tower = re.compile(r"vision_tower\.(vision_model\.)?")
+        weights = {
+            tower.sub("vision_tower.vision_model.", k): x for k, x in load_file(file).items()
+        }
+        save_file(weights, file, {"format": "pt"})
     processor.save_pretrained(folder)
     return str(folder)
 
@@ -152,8 +161,6 @@ class Reference(models.Reference):
 
 def params(steps):
     """A model that drew an image's token would leave transformers short of an image."""
-    from support import workout
-
     found = workout.params(steps)
     found.logit_bias = dict.fromkeys(range(3, 10), -100.0)
     return found

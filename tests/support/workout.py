@@ -4,7 +4,9 @@ Tokens alone are too blunt: a wrong recurrent state has kept every one of them r
 """
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
+from unittest.mock import patch
 
 import torch
 from vllm import SamplingParams
@@ -58,21 +60,20 @@ def preempted(llm, steps=12):
 
 def with_preemption(llm, *args, **kwargs):
     """``llm.generate``, with every running request preempted twice on the way."""
-    engine, calls = llm.llm_engine, count(1)
-    step, before = engine.step, engines.metric(llm, "vllm:num_preemptions")
+    engine, step = llm.llm_engine, llm.llm_engine.step
+    before = engines.metric(llm, "vllm:num_preemptions")
 
-    def step_and_preempt():
+    def step_and_preempt(calls):
         if next(calls) in (1, 3):
             llm.reset_prefix_cache(reset_running_requests=True)
         return step()
 
-    engine.step = step_and_preempt
-    try:
-        requests = llm.generate(*args, **kwargs)
-    finally:
-        del engine.step
-    assert engines.metric(llm, "vllm:num_preemptions") > before
-    return requests
+    for _ in range(8):  # the engine has a process of its own, and may finish before we get to it
+        with patch.object(engine, "step", partial(step_and_preempt, count(1))):
+            requests = llm.generate(*args, **kwargs)
+        if engines.metric(llm, "vllm:num_preemptions") > before:
+            return requests
+    raise AssertionError("no request was preempted")
 
 
 def errors(found, logits_of):
@@ -87,4 +88,5 @@ def errors(found, logits_of):
 
 def assert_follows(found, logits_of, tolerance=1e-3):
     assert len({token for answer in found for token in answer.tokens}) > 4
-    assert errors(found, logits_of).max() <= tolerance
+    worst = errors(found, logits_of).max()
+    assert worst <= tolerance, f"a log probability is off by {worst:.2g}"

@@ -142,8 +142,8 @@ def test_a_cache_that_the_kernel_cannot_read_changes_the_choice_on_record():
     step = Step([0, 1], [1], torch.tensor([[1]]), BLOCK, torch.tensor([BLOCK]))
     query, key = torch.ones(1, HEADS, SIZE), torch.full((1, KV_HEADS, SIZE), 3.0)
     attention = build("vendor", HEADS, SIZE, 0.3, KV_HEADS)
-    before = attention._manager.digest()
+    before = attention._cache._manager.digest()
     assert (attention.forward(None, query, key, key, cache, step, query.clone()) == 3).all()
-    (choice,) = attention._manager.choices
+    (choice,) = attention._cache._manager.choices
     assert (choice.backend, "side by side" in choice.notes["vendor"]) == ("reference", True)
-    assert attention._manager.digest() != before
+    assert attention._cache._manager.digest() != before

@@ -3,9 +3,11 @@
 import pytest
 from vllm import envs
 from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser as Parser
 
 import vllm_fl
 from support import engines, models
+from vllm_fl.compat import unsupported
 from vllm_fl.devices.cpu import device as cpu
 from vllm_fl.devices.cpu import host
 
@@ -39,29 +41,52 @@ def test_no_compiler_pass_asks_for_vllms_kernels(tmp_path):
     assert (passes.fuse_norm_quant, passes.fuse_act_quant) == (False, False)
 
 
-def test_a_model_with_mla_runs_on_plain_attention_and_says_so(tmp_path, capfd):
+def test_mla_keeps_one_short_row_for_each_token(tmp_path):
+    model = configure(tmp_path, "deepseek").model_config
+    assert (model.use_mla, model.get_head_size()) == (True, 32 + 8)
+
+
+def test_mla_can_still_run_on_plain_attention_and_says_so(tmp_path, capfd, monkeypatch):
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     vllm_fl._log.info_once.cache_clear()
     assert not configure(tmp_path, "deepseek").model_config.use_mla
-    assert capfd.readouterr().err.count("cpu has no MLA backend") == 1
+    assert capfd.readouterr().err.count("this model runs on plain attention") == 1
+
+
+def parse(*flags):
+    return EngineArgs.from_cli_args(EngineArgs.add_cli_args(Parser()).parse_args(flags))
 
 
 @pytest.mark.parametrize(
-    ("options", "name"),
+    ("given", "name"),
     [
-        (dict(enable_lora=True), "LoRA"),
-        (dict(pipeline_parallel_size=2), "pipeline parallelism"),
-        (dict(kv_cache_dtype="fp8"), "a quantized KV cache"),
-        (dict(cpu_offload_gb=1), "weight offloading"),
-        (dict(runner="pooling"), "pooling models"),
-        (
-            dict(speculative_config=dict(method="ngram", num_speculative_tokens=2)),
-            "speculative decoding",
-        ),
+        ("--pipeline-parallel-size=2", "pipeline parallelism"),
+        ("--kv-cache-dtype=fp8", "a quantized KV cache"),
+        ("--cpu-offload-gb=1", "weight offloading"),
+        ("--enable-prompt-embeds", "prompt embeddings"),
+        ('--speculative-config={"method":"ngram","num_speculative_tokens":2}', "speculative"),
     ],
 )
-def test_a_feature_that_cannot_run_is_refused_by_name(tmp_path, options, name):
-    with pytest.raises(ValueError, match=f"vllm-fl cannot run this on cpu yet: {name}"):
+def test_a_feature_that_cannot_run_is_refused_with_the_flag_to_leave_out(tmp_path, given, name):
+    configure(tmp_path)
+    advice = f"Leave out {given.partition('=')[0]}\\."
+    with pytest.raises(ValueError, match=f"vllm-fl cannot run this on cpu yet: {name}.*{advice}"):
+        parse(f"--model={tmp_path}", "--skip-tokenizer-init", given).create_engine_config()
+
+
+@pytest.mark.releases(">=0.35")
+def test_every_flag_in_our_advice_is_vllms():
+    flags = {feature.flag for feature in unsupported.FEATURES if feature.flag}
+    assert flags - set(EngineArgs.add_cli_args(Parser())._option_string_actions) == set()
+
+
+def test_lora_is_refused_with_compilation_and_runs_as_advised(tmp_path):
+    options = dict(enable_lora=True, compilation_config={"mode": 3})
+    with pytest.raises(
+        ValueError, match=r"LoRA with torch.compile. Leave out --compilation-config"
+    ):
         configure(tmp_path, **options)
+    assert configure(tmp_path, enable_lora=True).lora_config
 
 
 def test_a_release_that_is_too_old_is_refused_with_the_range(tmp_path, monkeypatch):
@@ -95,6 +120,14 @@ def test_the_plan_is_part_of_the_compile_cache_key(monkeypatch):
 )
 def test_the_default_kv_cache_size(context, requests, free, tokens):
     assert cpu.default_kv_cache_bytes(1, context, requests, free, 0.9) == tokens
+
+
+def test_recurrent_states_count_in_the_cache_size():
+    def size(requests, free):
+        return cpu.default_kv_cache_bytes(1, 1000, requests, free, 0.9, state_bytes=10**6)
+
+    assert (size(3, 10**9), size(256, 10**9)) == (4000 + 4 * 10**6, 32_768 + 33 * 10**6)
+    assert size(256, 3 * 10**6) == 1000 + 2 * 10**6  # more than half, as one request needs that
 
 
 @pytest.mark.parametrize(

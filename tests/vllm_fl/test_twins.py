@@ -194,7 +194,8 @@ def test_each_optional_twin_has_a_real_field_or_an_option():
     for_requests = {id for id, patch in TWINS.items() if patch.phase == "global"}
     assert set().union(*NEEDS.values()) == for_requests
     for_options = {id for id, patch in TWINS.items() if not patch.required} - for_requests
-    assert for_options == {"runner.twin-num-nans", "runner.twin-trace-replay"}
+    options = ("num-nans", "trace-replay", "computed-tokens", "rope-positions")
+    assert for_options == {f"runner.twin-{name}" for name in options}
 
 
 def test_a_token_outside_the_vocabulary_has_no_probability():

@@ -107,11 +107,13 @@ def _specs(dtype: torch.dtype, size: int) -> list[Spec]:
 
 def _layer_specs(device: Device, dtype: torch.dtype) -> Iterator[Spec]:
     from vllm_fl.ops import Spec
+    from vllm_fl.ops.samples import layer_specs
 
     if "attention" in device.layer_operators():
         for heads, kv_heads, size in ((14, 2, 64), (8, 8, 128), (4, 1, 256)):
             shape = dict(heads=heads, kv_heads=kv_heads, head_size=size, adjusted=False)
             yield Spec.of("attention", dtype, block_size=device.block_size(size), **shape)
+    yield from (spec for spec in layer_specs(device, dtype) if spec.op == "latent_attention")
     if "linear" in device.layer_operators():
         for bias in (False, True):
             yield Spec.of("linear", dtype, rows=1152, columns=896, bias=bias)

@@ -1,65 +1,88 @@
-"""Features that need vLLM's own kernels, refused by name before any weight loads."""
+"""Features that need vLLM's own kernels, refused by name and with what to do."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_fl._errors import UnsupportedFeatureError
 
-# A feature is in use when its setting is none of these. A release may lack the setting.
-_OFF = (None, False)
-_SINGLE = (None, 1)
+OTHER_MODEL = "Take a model from docs/census.md, or vLLM's full CUDA wheel on an NVIDIA GPU"
 
-_CONFIG_FEATURES: tuple[tuple[str, str, tuple[object, ...]], ...] = (
-    ("speculative decoding", "speculative_config", _OFF),
-    ("quantization", "model_config.quantization", _OFF),
-    ("sleep mode (--enable-sleep-mode)", "model_config.enable_sleep_mode", _OFF),
-    ("encoder-decoder models", "model_config.is_encoder_decoder", _OFF),
-    ("prompt embeddings (--enable-prompt-embeds)", "model_config.enable_prompt_embeds", _OFF),
-    ("returning routed experts", "model_config.enable_return_routed_experts", _OFF),
-    ("returning the sampling mask", "model_config.return_sampling_mask", _OFF),
-    ("float64 Gumbel noise (--use-fp64-gumbel)", "model_config.use_fp64_gumbel", _OFF),
-    ("diffusion models", "diffusion_config", _OFF),
-    ("watermarking", "watermark_config", _OFF),
-    ("a quantized KV cache (--kv-cache-dtype)", "cache_config.cache_dtype", ("auto",)),
-    ("KV offloading (--kv-offloading-size)", "cache_config.kv_offloading_size", _OFF),
-    ("fast prefill with shared KV", "cache_config.kv_sharing_fast_prefill", _OFF),
-    ("weight offloading (--cpu-offload-gb)", "cache_config.cpu_offload_gb", _OFF),
-    ("weight offloading (--cpu-offload-gb)", "offload_config.uva.cpu_offload_gb", _OFF),
-    ("weight offloading", "offload_config.prefetch.offload_group_size", _OFF),
-    ("KV transfer (--kv-transfer-config)", "kv_transfer_config", _OFF),
-    ("encoder cache transfer (--ec-transfer-config)", "ec_transfer_config", _OFF),
-    ("pipeline parallelism", "parallel_config.pipeline_parallel_size", _SINGLE),
-    ("data parallelism", "parallel_config.data_parallel_size", _SINGLE),
-    ("decode context parallelism", "parallel_config.decode_context_parallel_size", _SINGLE),
-    ("prefill context parallelism", "parallel_config.prefill_context_parallel_size", _SINGLE),
-    ("expert parallelism", "parallel_config.enable_expert_parallel", _OFF),
-    ("dual batch overlap (--enable-dbo)", "parallel_config.enable_dbo", _OFF),
-    ("batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling", _OFF),
+
+class _Feature(NamedTuple):
+    name: str
+    setting: str
+    """Its path in vLLM's configuration. A release may lack it."""
+
+    flag: str | None
+    """What turns it on; ``None`` where the model does."""
+
+    off: tuple[object, ...] = (None, False)
+
+
+def _parallel(kind: str) -> _Feature:
+    setting = f"{kind.replace(' ', '_')}_parallel_size"
+    flag = f"--{setting.replace('_', '-')}"
+    return _Feature(f"{kind} parallelism", f"parallel_config.{setting}", flag, (None, 1))
+
+
+def _flag(name: str, setting: str, off: tuple[object, ...] = (None, False)) -> _Feature:
+    return _Feature(name, setting, f"--{setting.rpartition('.')[2].replace('_', '-')}", off)
+
+
+FEATURES = (
+    _flag("speculative decoding", "speculative_config"),
+    _flag("sleep mode", "model_config.enable_sleep_mode"),
+    _Feature("encoder-decoder models", "model_config.is_encoder_decoder", None),
+    _flag("prompt embeddings", "model_config.enable_prompt_embeds"),
+    _flag("returning routed experts", "model_config.enable_return_routed_experts"),
+    _flag("returning the sampling mask", "model_config.return_sampling_mask"),
+    _flag("float64 Gumbel noise", "model_config.use_fp64_gumbel"),
+    _Feature("diffusion models", "diffusion_config", None),
+    _flag("watermarking", "watermark_config"),
+    _Feature("a quantized KV cache", "cache_config.cache_dtype", "--kv-cache-dtype", ("auto",)),
+    _flag("KV offloading", "cache_config.kv_offloading_size"),
+    _flag("fast prefill with shared KV", "cache_config.kv_sharing_fast_prefill"),
+    _flag("replaying recurrent states", "cache_config.use_replayssm"),
+    _flag("weight offloading", "cache_config.cpu_offload_gb"),
+    _flag("weight offloading", "offload_config.uva.cpu_offload_gb"),
+    _flag("weight offloading", "offload_config.prefetch.offload_group_size"),
+    _flag("KV transfer", "kv_transfer_config"),
+    _flag("encoder cache transfer", "ec_transfer_config"),
+    *map(_parallel, ("pipeline", "data", "decode context", "prefill context")),
+    _flag("expert parallelism", "parallel_config.enable_expert_parallel"),
+    _flag("dual batch overlap", "parallel_config.enable_dbo"),
+    _flag("batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
 )
 
 _ATTENTION_FEATURES = (
-    ("sparse attention", "use_sparse"),
     ("non-causal decoder attention", "use_non_causal"),
     ("reference sliding-window attention", "use_rswa"),
-    ("batch invariance (VLLM_BATCH_INVARIANT)", "use_batch_invariant"),
 )
 
 
 def check_config(vllm_config: Any, device: str) -> None:
-    used = [name for name, path, off in _CONFIG_FEATURES if _setting(vllm_config, path) not in off]
-    refuse(used, device)
+    used = [each for each in FEATURES if _setting(vllm_config, each.setting) not in each.off]
+    refuse([each.name for each in used if not each.flag], device)
+    if method := vllm_config.model_config.quantization:
+        advice = "Take an unquantized checkpoint, and leave out --quantization"
+        refuse([f"quantization ({method})"], device, advice)
+    flags = " and ".join(dict.fromkeys(str(each.flag) for each in used))
+    refuse([each.name for each in used], device, f"Leave out {flags}")
 
 
 def check_attention(selector: Any, device: str) -> None:
-    used = [name for name, flag in _ATTENTION_FEATURES if getattr(selector, flag, False)]
-    refuse(used, device)
+    refuse([name for name, flag in _ATTENTION_FEATURES if getattr(selector, flag, False)], device)
 
 
-def refuse(features: list[str], device: str) -> None:
+def refuse(features: list[str], device: str, advice: str = OTHER_MODEL) -> None:
     if features:
-        names = "; ".join(dict.fromkeys(features))
-        raise UnsupportedFeatureError(f"vllm-fl cannot run this on {device} yet: {names}.")
+        raise refusal(features, device, advice)
+
+
+def refusal(features: list[str], device: str, advice: str = OTHER_MODEL) -> UnsupportedFeatureError:
+    names = "; ".join(dict.fromkeys(features))
+    return UnsupportedFeatureError(f"vllm-fl cannot run this on {device} yet: {names}. {advice}.")
 
 
 def _setting(config: Any, path: str) -> object:

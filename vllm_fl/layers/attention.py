@@ -82,13 +82,17 @@ class StepBuilder(compat.AttentionMetadataBuilder):
     ) -> Step:
         common = common_attn_metadata
         query_starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
+        lengths = compat.host_sequence_lengths(common)[: common.num_reqs].tolist()
+        images = getattr(common, "mm_req_doc_ranges", None)
+        if common.causal is False:  # the whole request is seen as an image is
+            images = {request: [(0, length - 1)] for request, length in enumerate(lengths)}
         return Step(
             query_starts=query_starts,
-            lengths=compat.host_sequence_lengths(common)[: common.num_reqs].tolist(),
+            lengths=lengths,
             block_table=common.block_table_tensor,
             block_size=self.kv_cache_spec.block_size,
             slots=common.slot_mapping[: query_starts[-1]].clamp(min=0),
-            mm_prefix_range=getattr(common, "mm_req_doc_ranges", None),
+            mm_prefix_range=images,
             has_stale_states=self._is_hybrid,
         )
 
@@ -105,6 +109,13 @@ class BoundCache:
         self._manager.resolve(spec)
         self._given: torch.Tensor | None = None
         self.bound: Any = None
+
+    def require(self, extra: str) -> None:
+        """Chooses again, for one of ``EXTRAS``. The cache must not be in use yet."""
+        if (extra, True) not in self._spec.shape:
+            shape = dict(self._spec.shape) | {extra: True}
+            self._spec, self._given = Spec.of(self._spec.op, self._spec.dtype, **shape), None
+            self._manager.resolve(self._spec)
 
     def pages(self, given: torch.Tensor, device: torch.device) -> Any:
         if given is not self._given and given.numel():
@@ -194,8 +205,11 @@ class TorchAttention(compat.AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             unsupported.refuse(["quantized attention output"], current_platform.device_name)
-        if output.shape[-1] != query.shape[-1]:
-            unsupported.refuse(["values of another size than keys"], current_platform.device_name)
+        # vLLM tells a backend of these only with the first call.
+        if self._cache and output.shape[-1] != query.shape[-1]:
+            self._cache.require("other_values")
+        if self._cache and attn_metadata and attn_metadata.mm_prefix_range:
+            self._cache.require("images")
         pages = self._cache and self._cache.pages(kv_cache, query.device)
         if attn_metadata is None:  # a warm-up run
             return output.zero_()

@@ -13,12 +13,12 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 from vllm.platforms import current_platform
 
+from vllm_fl import _selection
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.layers import gates
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
-from vllm_fl.shims import lora
 
 
 class DispatchedExperts(UnquantizedFusedMoEMethod):
@@ -50,11 +50,12 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             )
 
     def _unsupported(self, layer: Any) -> list[str]:
+        keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM adapts the experts
         features = {
             f"experts with the activation {self._activation}": self._gate is None,
             "zero-computation experts": getattr(layer, "zero_expert_num", 0),
             "our experts with expert or data parallelism": self.moe.use_ep or self.moe.dp_size > 1,
-            "our experts with LoRA": self.moe.is_lora_enabled and not lora.spares_experts(),
+            "our experts with LoRA": self.moe.is_lora_enabled and keeps_kernels,
         }
         return [name for name, used in features.items() if used]
 

@@ -45,7 +45,7 @@ class LatentAttentionBackend(TorchAttentionBackend):
 class LatentAttention(compat.AttentionImpl):
     """It writes the cache and attends in one call, as vLLM's own did at first."""
 
-    is_sparse = False
+    supports_dense_mha_prefill = False
 
     def __init__(
         self,
@@ -67,15 +67,24 @@ class LatentAttention(compat.AttentionImpl):
         for name in ("q_lora_rank", "qk_rope_head_dim", "qk_head_dim"):
             options.pop(name)
         self._heads = Heads(num_heads, scale, sliding_window, sinks=options.pop("sinks", None))
+        config = get_current_vllm_config()
+        buffer = options.pop("topk_indices_buffer", None)
+        self.is_sparse = buffer is not None
+        if self.is_sparse:
+            self._heads.chosen = buffer[:, : config.model_config.hf_text_config.index_topk]
+            options.pop("index_group_builder", None)
+            indexer = options.pop("indexer")  # none where a layer repeats an earlier one's choice
+            if indexer is not None and not indexer.forward.__module__.startswith("vllm_fl."):
+                unsupported.refuse(["this kind of sparse attention"], current_platform.device_name)
         used = [f"MLA with {name}" for name, value in options.items() if value is not None]
         unsupported.refuse(used, current_platform.device_name)
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.kv_cache_dtype = kv_cache_dtype
         self.owns_cache = kv_sharing_target_layer_name is None
-        config = get_current_vllm_config()
         shape = dict(heads=num_heads, rank=rank, rope_size=head_size - rank, key_size=key_size)
         shape |= dict(value_size=self._sizes[1], block_size=config.cache_config.block_size)
         shape |= dict(sinks=True) if self._heads.sinks is not None else {}
+        shape |= dict(sparse=True) if self.is_sparse else {}
         self._cache = BoundCache(Spec.of("latent_attention", config.model_config.dtype, **shape))
 
     def forward(  # patchkit: ignore[override] An MLA layer passes the latent and the rotated key.
@@ -103,6 +112,9 @@ class LatentAttention(compat.AttentionImpl):
         by_token = output.view(len(output), self.num_heads, -1)
         pages.attend(attn_metadata, query, expansion, self._heads, by_token)
         return output
+
+    def record_logical_topk_ready(self) -> None:
+        """The indexer runs on the same stream, so there is nothing to wait for."""
 
     def do_kv_cache_update(self, *args: Any, **kwargs: Any) -> None:
         pass

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_fl.ops.current import resolve
+from vllm_fl.triton_fallbacks.tensors import require
 
 _SCORINGS = ("softmax", "sigmoid")
 
@@ -124,6 +125,22 @@ def topk_sigmoid(
     found = route(gating_output, bias, topk_ids.shape[1], "sigmoid", renormalize, scale)
     topk_weights.copy_(found[0])
     topk_ids.copy_(found[1])
+
+
+def identity_experts(
+    expert_indices: Tensor,
+    expert_scales: Tensor,
+    num_experts: int,
+    zero_expert_type: str,
+    hidden_states: Tensor,
+) -> Tensor:
+    """What the experts that compute nothing add. Their choices go to expert 0, with no weight."""
+    require(zero_expert_type == "identity", f"experts of the type {zero_expert_type}")
+    is_idle = expert_indices >= num_experts
+    share = (expert_scales * is_idle).sum(dim=1, keepdim=True)
+    expert_indices.masked_fill_(is_idle, 0)
+    expert_scales.masked_fill_(is_idle, 0)
+    return (hidden_states * share).to(hidden_states.dtype)
 
 
 def keep_float32(original: Callable[..., None], self: Any, out_dtype: torch.dtype) -> None:

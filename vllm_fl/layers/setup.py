@@ -52,7 +52,7 @@ class WorkerOperators:
 
     def _keep_invariant_kernels(self, device: Device) -> None:
         if not _selection.current().keeps_vllm_kernels:
-            unsupported.refuse(["batch invariance (VLLM_BATCH_INVARIANT)"], device.type)
+            unsupported.refuse(["batch invariance"], device.type, "Unset VLLM_BATCH_INVARIANT")
         self._may_override = False
         info_once("VLLM_BATCH_INVARIANT is on, so every operator stays vLLM's own")
 

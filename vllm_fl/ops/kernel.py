@@ -9,8 +9,13 @@ from typing import Any
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-EXTRAS = {"sinks": "attention sinks", "images": "attention in both directions within an image"}
-"""What a ``Spec`` names only where a layer has it, and a kernel gets only if it says that it may."""
+EXTRAS = {
+    "sinks": "attention sinks",
+    "images": "attention in both directions within an image",
+    "sparse": "attention to chosen keys",
+    "other_values": "values of another size than the keys",
+}
+"""What a ``Spec`` names only where a layer has it, and a kernel gets only if it lists it."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from vllm.platforms.interface import PlatformEnum
 
-from vllm_fl import settings
+from vllm_fl import _patching, settings
 from vllm_fl._log import info_once
 from vllm_fl.compat import release, unsupported
 from vllm_fl.platforms.base import FLPlatform
@@ -61,8 +61,18 @@ class PortablePlatform(FLPlatform):
         if (model := vllm_config.model_config) is None:
             return
         unsupported.check_config(vllm_config, cls.device_name)
+        if vllm_config.compilation_config.mode:
+            # These plan on the host outside an opaque operator, so a graph would keep one plan.
+            planned = {
+                "LoRA": vllm_config.lora_config and cls.get_punica_wrapper() == _ADAPTERS,
+                "sparse attention": hasattr(model.hf_text_config, "index_topk"),
+            }
+            used = [f"{name} with torch.compile" for name, is_on in planned.items() if is_on]
+            unsupported.refuse(used, cls.device_name, "Leave out --compilation-config and -O")
         model.disable_cascade_attn = True
-        cache = vllm_config.cache_config
+        cache, scheduler = vllm_config.cache_config, vllm_config.scheduler_config
+        if scheduler.is_multimodal_model and model.is_mm_prefix_lm:
+            scheduler.disable_chunked_mm_input = True  # an image's tokens all see each other
         if cache.enable_prefix_caching and cache.mamba_block_size == model.max_model_len:
             cache.mamba_block_size = cache.block_size  # which older releases ask for too early
         if model.is_deepseek_mla and not model.use_mla:
@@ -76,17 +86,20 @@ class PortablePlatform(FLPlatform):
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
         if selected_backend is not None and selected_backend.name != cls.attention_backend_name:
-            unsupported.refuse([f"the attention backend {selected_backend.name}"], cls.device_name)
+            backend = f"the attention backend {selected_backend.name}"
+            unsupported.refuse([backend], cls.device_name, "Leave out --attention-backend")
         unsupported.check_attention(attn_selector_config, cls.device_name)
+        if attn_selector_config.use_sparse and not _patching.is_applied("mla.sparse-indexer"):
+            unsupported.refuse(["sparse attention"], cls.device_name)
         if not attn_selector_config.use_mla:
             return cls.attention_backend
         if cls.latent_attention_backend is None:
-            unsupported.refuse([f"MLA (leave {settings.NO_MLA.name} unset)"], cls.device_name)
+            unsupported.refuse(["MLA"], cls.device_name, f"Unset {settings.NO_MLA.name}")
         return str(cls.latent_attention_backend)
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return "vllm_fl.layers.lora.Adapters"
+        return _ADAPTERS
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
@@ -144,6 +157,7 @@ class PortablePlatform(FLPlatform):
             vllm_config.kernel_config.enable_jit_warmup = False
 
 
+_ADAPTERS = "vllm_fl.layers.lora.Adapters"
 _DEFAULT_LEVEL = 2
 # Some compile options turn these passes on, but vLLM imports them only beside its own kernels.
 _KERNEL_FUSIONS = ("fuse_norm_quant", "fuse_act_quant", "fuse_rope_kvcache_cat_mla")

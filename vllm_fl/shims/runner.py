@@ -37,6 +37,13 @@ def keep_users_backend(original: Callable[[Any], None], config: Any) -> None:
     config.attention_config.backend = chosen
 
 
+def drop_backend_for_values(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    given = kwargs.get("attn_backend")
+    if given is not None and "DiffKV" in given.__name__:
+        kwargs["attn_backend"] = None
+    original(*args, **kwargs)
+
+
 def leave_graph(self: Any, graph: Any) -> None:
     pass
 

@@ -52,7 +52,7 @@ class CPU(Device):
         token_bytes = sum(map(_token_width, layers)) * model.dtype.itemsize
         state_bytes = sum(_state_bytes(layer, cache) for layer in layers)
         if state_bytes and cache.enable_prefix_caching:
-            # One state may be cached for each block, and a request holds two as it enters a new one.
+            # One state may be cached for each block, and a request holds two between blocks.
             token_bytes += -(-state_bytes // cache.mamba_block_size)
             state_bytes *= 2
         return default_kv_cache_bytes(
@@ -86,9 +86,14 @@ def default_kv_cache_bytes(
 
 
 def _token_width(layer: Any) -> int:
+    if hasattr(layer, "get_state_shape"):
+        return 0
     if hasattr(layer, "kv_lora_rank"):  # MLA
         return int(layer.head_size)
-    return int(2 * layer.num_kv_heads * layer.head_size) if hasattr(layer, "num_kv_heads") else 0
+    if not hasattr(layer, "num_kv_heads"):  # an indexer's keys, if anything
+        return int(getattr(layer, "head_dim", 0))
+    value_size = getattr(layer, "head_size_v", layer.head_size)
+    return int(layer.num_kv_heads * (layer.head_size + value_size))
 
 
 def _state_bytes(layer: Any, cache_config: Any) -> int:

@@ -15,6 +15,7 @@ _CORES = {
     "_forward_core": mixers.gated_delta_net,
     "conv_ssm_forward": mixers.mamba2,
     "forward_cuda": mixers.short_convolution,
+    "_mix_with_state": mixers.zaya,
 }
 
 
@@ -57,10 +58,7 @@ class TurnBuilder(attention.AttentionMetadataBuilder):
 def backend_of(self: Any) -> type[RecurrentBackend]:
     kind = type(self)
     if not any(getattr(kind, name, None) is core for name, core in _CORES.items()):
-        advice = (
-            "gated delta nets, Mamba 2 and short convolutions run, with the patches recurrent.*"
-        )
-        unsupported.refuse([f"the layer {kind.__name__} ({advice})"], current_platform.device_name)
+        unsupported.refuse([f"the recurrent layer {kind.__name__}"], current_platform.device_name)
     return RecurrentBackend
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -65,6 +66,31 @@ def short_convolution(self: Any, hidden_states: Tensor, output: Tensor) -> None:
     mixed = gated.new_empty(gated.shape)
     _fill(mixed, self, lambda turn: convolve(turn, gated))
     output[: len(mixed)] = self.out_proj(after * mixed)[0]
+
+
+def zaya(
+    self: Any, metadata: Turns, qk: Tensor, delayed: Tensor, delayed_init: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Queries and keys pass two convolutions, and half of each value is the token before's."""
+    history, last = compat.states(self)
+
+    def convolve(x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = torch.cat((state.to(x.dtype), x), dim=1)
+        return self._conv(inputs.mT).mT, inputs[:, x.shape[1] :].to(state.dtype)
+
+    def delay(x: Tensor, is_first: bool, state: Tensor) -> tuple[Tensor, Tensor]:
+        before = delayed_init.expand_as(state) if is_first else state.to(x.dtype)
+        return torch.cat((before, x[:, :-1]), dim=1), x[:, -1:].to(state.dtype)
+
+    def mix(turn: Turn) -> Tensor:
+        arguments = (turn.take(delayed), turn.sources is None)
+        values = turn.advance(delay, arguments, last, (1, delayed.shape[1]))
+        mixed = turn.advance(convolve, [turn.take(qk)], history, (self.history_len, qk.shape[1]))
+        return torch.cat((mixed, values), dim=-1)
+
+    both = qk.new_empty(len(qk), qk.shape[1] + delayed.shape[1])
+    _fill(both, self, mix)
+    return both[:, : qk.shape[1]], both[:, qk.shape[1] :]
 
 
 def _convolution(layer: Any, conv: Any, activation: str | None) -> Callable[[Turn, Tensor], Tensor]:

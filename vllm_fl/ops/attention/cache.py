@@ -28,10 +28,6 @@ class SlotCache:
         else:
             self._pages[step.places] = rows
 
-    def read(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        key, value = self.rows(slots).chunk(2, dim=-1)
-        return key, value
-
     def rows(self, slots: torch.Tensor) -> torch.Tensor:
         """``[requests, heads, length, width]`` for ``[requests, length]`` slots."""
         if self._rows is not None:

@@ -26,6 +26,9 @@ class Heads:
     sinks: Tensor | None = None
     """For each head, the score of one more key whose value is zero."""
 
+    chosen: Tensor | None = None
+    """``[tokens, count]``: where a context is longer than that, the positions that a token sees."""
+
     @property
     def adjusted(self) -> bool:
         return self.soft_cap is not None or self.slopes is not None

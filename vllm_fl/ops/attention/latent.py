@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_fl.ops.attention import dense
 from vllm_fl.ops.attention.cache import SlotCache
-from vllm_fl.ops.attention.plan import Call, Step, put_rows
+from vllm_fl.ops.attention.plan import Call, Step, put_rows, take_rows
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class LatentPages:
         self, call: Call, query: Tensor, expansion: Expansion, heads: dense.Heads, output: Tensor
     ) -> None:
         rows, query = self.cache.rows(call.slots), query[call.tokens]
+        if heads.chosen is not None and call.slots.shape[1] > heads.chosen.shape[1]:
+            call = _only(take_rows(heads.chosen, call.tokens), call)
         if expansion.pays_for(call.queries):
             result = _attend_expanded(query, rows, expansion, heads, call)
         else:
@@ -63,6 +65,12 @@ class LatentPages:
                 dense.attend(expansion.absorb(query), rows, rows, heads, call)
             )
         put_rows(output, call.tokens, result)
+
+
+def _only(chosen: Tensor, call: Call) -> Call:
+    visible = torch.zeros_like(call.distance, dtype=torch.bool)
+    visible.scatter_(3, chosen.long().view(*visible.shape[:3], -1), True)
+    return replace(call, visible=visible if call.visible is None else visible & call.visible)
 
 
 def _attend_expanded(

@@ -54,4 +54,5 @@ class TorchPages(Pages):
             put_rows(output, call.tokens, self._attend(query[call.tokens], heads, call))
 
     def _attend(self, query: Tensor, heads: Heads, call: Call) -> Tensor:
-        return dense.attend(query, *self.cache.read(call.slots), heads, call)
+        key, value = self.cache.rows(call.slots).tensor_split([query.shape[-1]], dim=-1)
+        return dense.attend(query, key, value, heads, call)

@@ -122,7 +122,7 @@ class Step:
         return self._prefills[kind]
 
     def encodings(self, window: int | None) -> list[tuple[Call, Rows]]:
-        """For attention without a cache: each call, and the rows of the batch that hold its keys."""
+        """For attention without a cache: each call, and the rows that hold its keys."""
         if window not in self._encodings:
             spans = [(start, stop) for start, stop in pairwise(self.query_starts) if start < stop]
             whole = [_Piece(0, start, stop - start, 0, stop - start) for start, stop in spans]

@@ -1,0 +1,43 @@
+"""LoRA, for builds and devices without vLLM's kernels."""
+
+from patchkit import Patch, Ref, Wrap
+from vllm_fl.guards import without_vllm_kernels
+
+_REMOVE_WHEN = "Our experts and our MLA apply adapters."
+
+PATCHES = [
+    Patch(
+        id="lora.modules",
+        target="vllm.lora.utils:get_supported_lora_modules",
+        change=Wrap(Ref("vllm_fl.shims.lora:adaptable_modules")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="Leaves out experts and MLA's kv_b_proj, so that a model's other layers take adapters.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="lora.refusal",
+        target="vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
+        change=Wrap(Ref("vllm_fl.shims.lora:load_adapter")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="Says why an adapter for those layers is turned away, and what to do.",
+        remove_when=_REMOVE_WHEN,
+    ),
+    Patch(
+        id="lora.embedding-rows",
+        target=(
+            "vllm.lora.layers.vocab_parallel_embedding:VocabParallelEmbeddingWithLoRA.forward",
+            "vllm.lora.layers.vocal_parallel_embedding:VocabParallelEmbeddingWithLoRA.forward",
+        ),
+        change=Wrap(Ref("vllm_fl.shims.lora:embed")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="vLLM's Transformers backend passes a batch of one, whose tokens would all be embedded "
+        "with the first token's adapter.",
+        remove_when="The layer counts the tokens, and not the rows, of its input.",
+    ),
+]

@@ -1,0 +1,81 @@
+"""Each kind of layer follows transformers' log probabilities, on one engine for many checks."""
+
+from importlib.metadata import version
+from types import SimpleNamespace
+
+import pytest
+
+from support import engines, models, workout
+
+pytestmark = pytest.mark.engine
+
+OLD, MIDDLE, NEW = "0.13.0", "0.20.2", "0.35.0"
+RECURRENT = {
+    "qwen3-next": {"causal_conv1d", "gated_delta_rule"},
+    "qwen3.5": {"causal_conv1d", "gated_delta_rule"},
+    "mamba2": {"causal_conv1d", "state_space_scan"},
+    "falcon-h1": {"causal_conv1d", "state_space_scan"},
+    "lfm2": {"causal_conv1d"},
+}
+OPERATORS = RECURRENT | {
+    "gpt-oss": {"grouped_linear"},
+    "llama4": {"grouped_linear"},
+    "gemma4": {"attention"},
+    "deepseek": {"latent_attention"},
+}
+
+
+def case(shape, ranks, *in_ci, releases=">=0.13"):
+    marks = [pytest.mark.full(*in_ci), pytest.mark.releases(releases)]
+    return pytest.param((shape, ranks), id=f"{shape}-tp{ranks}", marks=marks)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        case("qwen3-next", 1, OLD, MIDDLE),
+        case("qwen3-next", 2, NEW),
+        case("qwen3.5", 1, releases=">=0.35"),
+        case("qwen3.5", 2, releases=">=0.35"),
+        case("mamba2", 1, MIDDLE),
+        case("falcon-h1", 1, NEW),
+        case("falcon-h1", 2),
+        case("lfm2", 1, MIDDLE),
+        case("gpt-oss", 1, NEW),
+        case("gpt-oss", 2),
+        case("llama4", 1, MIDDLE),
+        case("gemma4", 1, NEW, releases=">=0.35"),
+        case("deepseek", 1, OLD, NEW),
+        case("deepseek", 2),
+    ],
+)
+def run(request, tmp_path_factory):
+    shape, ranks = request.param
+    model = models.tiny(shape, tmp_path_factory.mktemp("model"))
+    found = SimpleNamespace(shape=shape, reference=models.Reference(model))
+    options = workout.OPTIONS | dict(tensor_parallel_size=ranks, enable_prefix_caching=True)
+    with engines.running_tiny(model, **options) as llm:
+        found.answers = workout.run(llm)
+        found.caches_prefixes = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching
+        found.preempted = workout.preempted(llm)
+        found.operators = llm.collective_rpc("probe_operators")
+        found.patches = llm.collective_rpc("probe_patches")[0]
+    return found
+
+
+def test_chunks_mixed_batches_and_cached_prefixes_follow_transformers(run):
+    workout.assert_follows(run.answers, run.reference.logits)
+    if run.caches_prefixes:
+        assert min(answer.cached for answer in run.answers[-2:]) >= 128
+    else:  # vLLM turns it off
+        assert (version("vllm"), run.shape) in [(OLD, "qwen3-next"), (OLD, "lfm2")]
+
+
+def test_preempted_requests_follow_transformers(run):
+    workout.assert_follows(run.preempted, run.reference.logits)
+
+
+def test_the_dispatcher_does_the_work_alike_on_every_rank(run):
+    assert all(choices == run.operators[0] for choices in run.operators)
+    assert {choice["op"] for choice in run.operators[0]} >= OPERATORS[run.shape]
+    assert not {"failed", "displaced"} & set(run.patches.values())

@@ -1,0 +1,101 @@
+"""Finds at start-up what a model needs and the device lacks, so that no request has to."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+import traceback
+from fnmatch import fnmatch
+from types import FrameType
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_fl import _patching
+from vllm_fl._errors import UnsupportedFeatureError
+from vllm_fl.compat import unsupported
+from vllm_fl.layers.recurrent.backend import RecurrentBackend
+from vllm_fl.shims import refusals
+
+_COMPILED = re.compile(r"'_OpNamespace' '(\w+)' object has no attribute '(\w+)'")
+_FOR_ONE_VENDOR = re.compile(r"vllm\.models\.(\w+)\.(nvidia\b|model$)")
+_OF_A_CHECK = (AssertionError, ImportError, NotImplementedError, ValueError)
+
+
+def check_patches(vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    needs = {
+        "runner.twin-computed-tokens": ("pooling", model.runner_type == "pooling"),
+        "runner.twin-rope-positions": ("multimodal RoPE", model.uses_mrope),
+        "recurrent.*": ("recurrent layers", model.is_hybrid or model.is_attention_free),
+        "lora.*": ("LoRA", vllm_config.lora_config is not None),
+        "mla.*": ("MLA", model.use_mla),
+    }
+    wanted = {pattern: feature for pattern, (feature, used) in needs.items() if used}
+    for patch, outcome in _patching.out_of_effect() if wanted else ():
+        for feature in (wanted[pattern] for pattern in wanted if fnmatch(patch.id, pattern)):
+            raise UnsupportedFeatureError(
+                f"vllm-fl cannot run {feature}: {patch.targets[0].qualname} needs the patch "
+                f"{patch.id} ({outcome.status}: {outcome.reason})."
+            )
+
+
+def check_backends(vllm_config: Any) -> None:
+    """A model may bring a backend of its own, whose kernels no warm-up run reaches."""
+    paths = (current_platform.attention_backend, current_platform.latent_attention_backend)
+    ours = (RecurrentBackend, *map(resolve_obj_by_qualname, filter(None, paths)))
+    layers = vllm_config.compilation_config.static_forward_context.values()
+    foreign = [
+        f"the layer {type(layer).__name__}, with the attention backend {backend.__name__}"
+        for layer in layers
+        if hasattr(layer, "get_attn_backend")
+        and not issubclass(backend := layer.get_attn_backend(), ours)
+    ]
+    unsupported.refuse(foreign, current_platform.device_name)
+
+
+def missing_kernel(error: Exception) -> UnsupportedFeatureError | None:
+    """A refusal that names the kernel and its layer, if that is what the error comes to."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    if kernel := _kernel_behind(error, frames):
+        holders = (frame.f_locals.get("self") for frame, _ in reversed(frames))
+        layer = next((each for each in holders if isinstance(each, torch.nn.Module)), None)
+        user = f"the layer {type(layer).__name__}" if layer is not None else _caller(frames)
+        return unsupported.refusal([f"{user}, which needs {kernel}"], current_platform.device_name)
+    models = [found[1] for frame, _ in frames if (found := _FOR_ONE_VENDOR.match(_module(frame)))]
+    is_loading = any(frame.f_code.co_name == "load_weights" for frame, _ in frames)
+    if models and not is_loading and isinstance(error, _OF_A_CHECK) and not refusals.find(error):
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0].rstrip(".: ")
+        model = f"the model {models[0]}, which vLLM has written for its NVIDIA kernels ({cause})"
+        return unsupported.refusal([model], current_platform.device_name)
+    return None
+
+
+def _kernel_behind(error: Exception, frames: list[tuple[FrameType, int]]) -> str | None:
+    if isinstance(error, AttributeError) and (found := _COMPILED.match(str(error))):
+        return f"vLLM's compiled kernel {found[1]}.{found[2]}"
+    for frame, _ in frames:  # Triton is there, but has no device
+        if _module(frame) == "triton.runtime.jit" and frame.f_code.co_name == "run":
+            return f"the Triton kernel {frame.f_locals['self'].__name__}"
+    frame, line = frames[-1]
+    if str(error) == "'function' object is not subscriptable":  # vLLM's stand-in for triton.jit
+        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        for node in ast.walk(tree):
+            match node:
+                case ast.Call(func=ast.Subscript(value=kernel) as launch) if launch.lineno == line:
+                    return f"the Triton kernel {ast.unparse(kernel)}"
+    if re.search(r"Triton\w*Placeholder|module 'triton[\w.]*' has no attribute", str(error)):
+        return f"Triton, in {_caller(frames)}"
+    return None
+
+
+def _caller(frames: list[tuple[FrameType, int]]) -> str:
+    frame = next(f for f, _ in reversed(frames) if not _module(f).startswith(("triton", "torch")))
+    return f"{_module(frame)}.{frame.f_code.co_name}"
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -1,0 +1,57 @@
+"""Corrections to vLLM's models, where they compute something else than their checkpoints mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def in_the_models_dtype(original: Callable[..., Any]) -> Any:
+    return original(dtype=torch.get_default_dtype())
+
+
+def with_bias(original: Callable[..., Any], head: Any, hidden_states: Tensor) -> Any:
+    return original(head, hidden_states, head.bias)
+
+
+def scale_far_queries(
+    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("llama_4_scaling_beta") and not getattr(config, "llama_4_scaling", None):
+        start = "original_max_position_embeddings"
+        config.llama_4_scaling = {"beta": rope["llama_4_scaling_beta"], start: rope[start]}
+    original(self, config, *args, **kwargs)
+
+
+def embed_for_each_layer(
+    original: Callable[..., Any], self: Any, input_ids: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if input_ids is not None and kwargs.get("per_layer_inputs") is None:
+        found = self.model.get_per_layer_input_embeddings(input_ids)
+        kwargs["per_layer_inputs"] = found.unflatten(-1, (self.config.num_hidden_layers, -1))
+    return original(self, input_ids, *args, **kwargs)
+
+
+def load_routers_bias(
+    original: Callable[..., Iterator[str]], self: Any, weights: Iterable[tuple[str, Tensor]]
+) -> Iterator[str]:
+    loaded = []
+
+    def others() -> Iterator[tuple[str, Tensor]]:
+        for name, weight in weights:
+            if name == "e_score_correction_bias" and getattr(self.router, name, None) is not None:
+                self.router.e_score_correction_bias.data.copy_(weight)
+                loaded.append(f"router.{name}")
+            else:
+                yield name, weight
+
+    yield from original(self, others())
+    yield from loaded
+
+
+def spare_routers(original: Callable[..., Any], linear: Any, *args: Any, **kwargs: Any) -> Any:
+    return linear if type(linear).__name__.endswith("Router") else original(linear, *args, **kwargs)

@@ -1,0 +1,60 @@
+"""Carries a refusal to the last line that the user sees, from whichever process it arose in."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_fl import settings
+from vllm_fl._errors import SetupError, UnsupportedFeatureError
+
+
+def find(error: BaseException) -> ValueError | None:
+    for cause in _causes(error):
+        if isinstance(cause, SetupError | UnsupportedFeatureError):
+            return cause
+    return None
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    if hasattr(error, "errors") and isinstance(error, ValueError):  # pydantic's
+        yield from filter(None, (each.get("ctx", {}).get("error") for each in error.errors()))
+    if earlier := error.__cause__ or error.__context__:
+        yield from _causes(earlier)
+
+
+def leave_for_front_end(error: BaseException) -> None:
+    if (refusal := find(error)) and (path := os.environ.get(settings.REFUSAL_FILE)):
+        with suppress(OSError), open(path, "r+") as file:  # it may be on another machine
+            print(refusal, file=file)
+
+
+def start_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """vLLM tells the front end only that the engine's process has ended."""
+    with tempfile.NamedTemporaryFile(prefix="vllm-fl-refusal-") as file:
+        os.environ[settings.REFUSAL_FILE] = file.name
+        try:
+            original(*args, **kwargs)
+        except Exception as error:
+            if refusal := Path(file.name).read_text().partition("\n")[0]:
+                message = f"Engine core initialization failed: {refusal}"
+                cause = UnsupportedFeatureError(refusal)
+                cause.__cause__ = error
+                raise RuntimeError(message) from cause
+            raise
+        finally:
+            os.environ.pop(settings.REFUSAL_FILE, None)
+
+
+def serve(original: Callable[[Any], None], args: Any) -> None:
+    try:
+        original(args)
+    except Exception as error:
+        if refusal := find(error):
+            raise SystemExit(str(refusal)) from None
+        raise
