@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 from model_census import layouts
 
@@ -193,7 +193,8 @@ FAMILIES: dict[str, Family] = {
     "mamba2": _sized(num_heads=8, head_dim=16, time_step_rank=4),
     "mellum": _sized(layer_types=[_SLIDING, _SLIDING, _FULL]),
     "mimo_v2_flash": Family(
-        dict(num_hidden_layers=3, head_dim=48, v_head_dim=32),
+        # It is published with no routed scaling factor.
+        dict(num_hidden_layers=3, head_dim=48, v_head_dim=32, routed_scaling_factor=1.0),
         dict(
             hybrid_layer_pattern=[0, 1, 1],
             moe_layer_freq=[0, 1, 1],
@@ -220,6 +221,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "phimoe": _sized(attention_bias=True, lm_head_bias=True),
     "qwen4_exp_text": _sized(
+        eos_token_id=2,
         output_gate_type="sigmoid",
         hc_lowrank=16,
         ple_layer_ids=[2],
@@ -244,7 +246,13 @@ FAMILIES: dict[str, Family] = {
         use_shared_attention_adapter=True,
         use_mem_rope=True,
     ),
-    "zaya": _sized(
-        router_hidden_size=16, layer_types=["hybrid", "hybrid_sliding", "hybrid"], sliding_window=21
+    "zaya": Family(
+        dict(
+            router_hidden_size=16,
+            layer_types=["hybrid", "hybrid_sliding", "hybrid"],
+            sliding_window=21,
+        ),
+        # transformers sets the last, for the expert that does nothing, to -1 as it loads.
+        adjusted={"balancing_biases": lambda biases: pad(biases[:-1], (0, 1), value=-1)},
     ),
 }

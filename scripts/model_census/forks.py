@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import sys
 import textwrap
 import traceback
@@ -71,10 +72,14 @@ def _failure(error: BaseException) -> Failure:
         chain.append(cause)
     for link in chain:
         if isinstance(link, SetupError | UnsupportedFeatureError):
-            return Failure(str(link), refusal=True)
+            return Failure(_without_folders(link), refusal=True)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    message = textwrap.shorten(f"{type(error).__name__}: {error}", 240)
+    message = textwrap.shorten(f"{type(error).__name__}: {_without_folders(error)}", 240)
     return Failure(message, f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}")
+
+
+def _without_folders(error: BaseException) -> str:
+    return re.sub(r"(?<![\w.:/])/(?:[\w.+-]+/)+", "", str(error))
 
 
 def _cause(error: BaseException) -> BaseException | None:

@@ -30,6 +30,10 @@ def _widen_the_window(model: Any) -> None:
     model.config.sliding_window += 1
 
 
+def _narrow_the_window(model: Any) -> None:
+    model.config.sliding_window -= 1
+
+
 def _drop_the_embeddings_of_each_layer(model: Any) -> None:
     model.model.get_per_layer_inputs = lambda input_ids: None
 
@@ -107,6 +111,11 @@ FAULTS: dict[str, Crash | Difference] = {
         "`RoutedExperts`, which skips it, and the loader then finds the router's bias missing.",
         r"not initialized from checkpoint: .*router\.e_score_correction_bias",
         _load_the_routers_bias,
+    ),
+    "MiMoV2FlashForCausalLM": Difference(
+        "`models/mimo_v2.py` counts the query's own token in `sliding_window_size`, and "
+        "transformers does not.",
+        _narrow_the_window,
     ),
     "MiniCPM5MoeForCausalLM": Crash(
         "vLLM's registry lacks this spelling, so it falls back to the Transformers backend, but "
