@@ -89,7 +89,7 @@ def test_a_new_name_is_known_by_its_number_and_rules_out_forking(tmp_path):
     ("options", "variables", "message"),
     [
         ({"dtype": "bfloat16"}, {}, "cannot compute in bfloat16; pass --dtype float16"),
-        ({"block_size": 16}, {}, "--block-size 16 with a head size of 16; pass 128 or 64"),
+        ({"block_size": 16}, {}, "--block-size 16 with a head size of 16; pass a multiple of 64"),
         ({}, {"VLLM_FL_ASCEND_CHIP": "910"}, "'910' is none of 310P, A2, A3, A5, careful"),
         ({}, {"ASCEND_RT_VISIBLE_DEVICES": "1,0"}, "whose numbers must ascend"),
         ({}, {"ASCEND_RT_VISIBLE_DEVICES": "7"}, "finds no NPU: check ASCEND_RT_VISIBLE_DEVICES"),

@@ -32,6 +32,7 @@ OPTIONS = dict(
 NORMS = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu"}
 PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention", "_npu_rotary_embedding"}
 FUSED, SPLIT = "npu_fused_infer_attention_score", "_npu_paged_attention_splitfuse"
+LATENT = {"_npu_reshape_and_cache_siso", "_npu_paged_attention_mla", "_npu_rotary_embedding"}
 FIXED = f"{SPLIT}_v2"
 EXPERTS, ROUTER = "npu_grouped_matmul", "npu_moe_gating_top_k"
 GEMMA = {"npu_gemma_rms_norm", "npu_rotary_mul"}
@@ -103,13 +104,13 @@ CASES = [
     case("A2", "gemma3", 2, "bfloat16", {*GEMMA, *PAGED, FUSED}),
     case("A2", "gemma2", 1, "bfloat16", {"npu_gemma_rms_norm"}),
     case("A2", "deepseek", 1, "float32", {*NORMS, "npu_rotary_mul", EXPERTS, ROUTER}),
-    case("A2", "deepseek", 2, "float16", {*NORMS, *PAGED, FUSED, EXPERTS, ROUTER}),
+    case("A2", "deepseek", 2, "float16", {*NORMS, *LATENT, EXPERTS, ROUTER}),
     case("A2", "qwen2-moe", 2, "float32", {*NORMS, EXPERTS, f"{ROUTER}_softmax"}, *ALL),
     case("310P", "qwen2", 1, "float16", {*NORMS, *PAGED, FIXED}),
     case("310P", "qwen2", 2, "float16", {*NORMS, *PAGED, FIXED}, SECOND),
     case("310P", "gemma3", 1, "float32", {"npu_rms_norm"}, FIRST),
     case("310P", "gemma3", 2, "float32", {"npu_rms_norm"}),
-    case("310P", "deepseek", 2, "float16", {*NORMS, *PAGED, FIXED, EXPERTS}),
+    case("310P", "deepseek", 2, "float16", {*NORMS, "_npu_rotary_embedding", EXPERTS}),
     case("310P", "qwen2-moe", 1, "float16", {*NORMS, *PAGED, FIXED, EXPERTS}, FIRST, SECOND),
     case("310P", "mistral", 1, "float16", {*NORMS, *PAGED, SPLIT}, SECOND),
     case("A5", "mistral", 1, "bfloat16", {*NORMS, "npu_apply_rotary_pos_emb", FUSED}),

@@ -1,7 +1,8 @@
 """The adapters on each chip, through the published torch-npu wheel."""
 
+import math
 import os
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import torch
 from cann import ledger
 from support import npu, npu_models
 from vllm_fl.ops import Spec, backends, trial
+from vllm_fl.ops.attention.latent import Expansion
+from vllm_fl.ops.attention.pages import Heads
 from vllm_fl.ops.attention.plan import Step
 from vllm_fl.ops.attention.trial import empty_cache
 from vllm_fl.ops.samples import TOLERANCE, Samples, typical_specs
@@ -23,9 +26,18 @@ def rotary(dtype, size, width, neox):
     return Spec.of("rotary_embedding", dtype, head_size=size, rotary_dim=width, neox=neox)
 
 
-def attention(heads, kv_heads, size, block, dtype=HALF):
+def attention(heads, kv_heads, size, block, dtype=HALF, **extras):
     shape = dict(heads=heads, kv_heads=kv_heads, head_size=size, block_size=block)
-    return Spec.of("attention", dtype, adjusted=False, **shape)
+    return Spec.of("attention", dtype, adjusted=False, **shape, **extras)
+
+
+def latent(rank=512, block=128):
+    sizes = dict(rank=rank, rope_size=64, key_size=128, value_size=128)
+    return Spec.of("latent_attention", HALF, heads=4, block_size=block, **sizes)
+
+
+def convolution(width=3):
+    return Spec.of("causal_conv1d", HALF, channels=256, width=width, bias=False, silu=False)
 
 
 def called():
@@ -80,7 +92,6 @@ def empty_pages(spec, blocks):
 
 def attend(spec, window, cann="9.1.0"):
     """Three requests, through prefills, later chunks and decodes. Gives the largest error."""
-    from vllm_fl.devices.ascend import pages
     from vllm_fl.devices.ascend.child import activate
 
     activate(0)
@@ -105,7 +116,7 @@ def attend(spec, window, cann="9.1.0"):
         )
         cache.write(step, key, value)
         output = torch.empty_like(query)
-        cache.attend(step, query, pages.Heads(heads, size**-0.5, window), output)
+        cache.attend(step, query, Heads(heads, size**-0.5, window), output)
         found += zip(rows, output.cpu(), strict=True)
     expected = [dense_attention(*request, window) for request in requests]
     error = torch.stack([(row - expected[r][at]).abs().max() for (r, at), row in found]).max()
@@ -113,7 +124,7 @@ def attend(spec, window, cann="9.1.0"):
 
 
 def refusal(spec):
-    return backends.kernels(VENDOR)["attention"].refusal(spec)
+    return backends.kernels(VENDOR)[spec.op].refusal(spec)
 
 
 @pytest.mark.parametrize("chip", npu.SOCS)
@@ -157,6 +168,7 @@ FIXED = SPLIT if npu_models.LACKS_FIXED_MASK else f"{SPLIT}_v2"
         ("A5", attention(4, 2, 64, 128), {FUSED}),
         ("310P", attention(14, 2, 64, 128), {PAGED, SPLIT}),
         ("310P", attention(4, 1, 256, 64), {PAGED, SPLIT}),
+        ("310P", attention(4, 1, 256, 128), {PAGED, SPLIT}),
     ],
     ids=str,
 )
@@ -176,6 +188,116 @@ def test_a_cann_before_9_1_gets_no_fixed_mask():
     assert {name for name in calls if "attention" in name} == {PAGED, SPLIT}
 
 
+def enter_stale_blocks(spec, is_told, chunk_end=None):
+    """A request's first tokens, a chunk into its second block, and decodes into its third.
+
+    Each block is NaN until the request enters it. Gives the largest error.
+    """
+    from vllm_fl.devices.ascend.child import activate
+
+    activate(0)
+    torch.manual_seed(0)
+    block, number, is_latent = spec["block_size"], spec["heads"], spec.op == "latent_attention"
+    if is_latent:
+        shapes, cache = [(number, 192), (512,), (1, 64)], torch.empty(4, block, 576, dtype=HALF)
+    else:
+        shapes, cache = [(number, 32), (1, 32), (1, 32)], empty_cache(spec, "cpu", 4)
+    tokens = [torch.randn(3 * block, *shape).half() for shape in shapes]
+    weight, table, outputs = (
+        torch.randn(number, 256, 512).half() / 23,
+        torch.tensor([[2, 3, 1]]),
+        [],
+    )
+    for module, place in ((VENDOR, "npu"), (REFERENCE, "cpu")):
+        stale = torch.full_like(cache, torch.nan, device="cpu")
+        stale = stale.to(place) if is_latent else stale.transpose(1, 2).to(place).transpose(1, 2)
+        pages = backends.kernels(module)[spec.op].function(stale, torch.device(place))
+        expansion = [Expansion(*weight.to(place).chunk(2, dim=1))] * is_latent
+        outputs.append([])
+        for start, stop in pairwise(
+            [0, 5, chunk_end or block + 9, *range(2 * block, 2 * block + 3)]
+        ):
+            at = torch.arange(start, stop)
+            slots = (table[0, at // block] * block + at % block).to(place)
+            step = Step([0, len(at)], [stop], table.int().to(place), block, slots)
+            step.has_stale_states = is_told
+            query, *written = (x[start:stop].to(place) for x in tokens)
+            output = query.new_empty(len(at), number, 128 if is_latent else 32)
+            pages.write(step, *written)
+            pages.attend(step, query, *expansion, Heads(number, 0.07), output)
+            outputs[-1].append(output.cpu())
+    found, expected = map(torch.cat, outputs)
+    return (found - expected).abs().max().item(), waits()
+
+
+@pytest.mark.parametrize(
+    ("chip", "spec"),
+    [
+        ("A2", attention(2, 1, 32, 128)),
+        ("A2", attention(2, 1, 32, 640)),
+        ("A5", attention(2, 1, 32, 256)),
+        ("A2", latent(block=256)),
+    ],
+    ids=str,
+)
+@pytest.mark.full("0.35.0")
+def test_a_block_that_held_a_state_is_cleared_before_it_is_read(chip, spec):
+    error, waiting = npu.run(enter_stale_blocks, chip, spec, True).value
+    assert error < 0.01
+    assert not [caller for caller in waiting if caller.startswith("vllm_fl")]
+    assert math.isnan(npu.run(enter_stale_blocks, chip, spec, False).value[0])
+
+
+@pytest.mark.full("0.35.0")
+def test_mla_decodes_the_token_that_a_prefills_chunks_leave_over():
+    """The second step has 513 tokens."""
+    assert npu.run(enter_stale_blocks, "A2", latent(block=512), True, 518).value[0] < 0.01
+
+
+def run_trial(spec):
+    from vllm_fl.devices.ascend.child import activate
+
+    activate(0)
+    return trial.run(trial.Trial(spec, VENDOR, "npu", None)).problem, called()
+
+
+DELTA = Spec.of(
+    "gated_delta_rule", torch.bfloat16, heads=4, key_heads=2, key_size=128, value_size=128
+)
+CHUNKED, NEWEST = "npu_chunk_gated_delta_rule", pytest.mark.releases(">=0.35")
+
+
+@pytest.mark.parametrize(
+    ("chip", "spec", "operators"),
+    [
+        ("A2", attention(4, 2, 64, 128, sinks=True), {FUSED}),
+        ("A5", attention(4, 2, 64, 128, sinks=True, images=True), {FUSED}),
+        ("A2", attention(4, 2, 64, 256, images=True), {PAGED, FUSED}),
+        ("A2", latent(), {"_npu_reshape_and_cache_siso", "_npu_paged_attention_mla"}),
+        pytest.param("A2", DELTA, {CHUNKED, "npu_recurrent_gated_delta_rule"}, marks=NEWEST),
+        pytest.param("A5", DELTA, {CHUNKED}, marks=NEWEST),
+        pytest.param("A5", convolution(), {"npu_fused_causal_conv1d"}, marks=NEWEST),
+    ],
+    ids=str,
+)
+@pytest.mark.full("0.35.0")
+def test_the_rarer_kernels_pass_their_trials(chip, spec, operators):
+    problem, calls = npu.run(run_trial, chip, spec).value
+    assert problem is None
+    assert calls >= operators
+
+
+@pytest.mark.parametrize(
+    ("spec", "fault"),
+    [(latent(), "short context"), pytest.param(DELTA, "steep decay", marks=NEWEST)],
+    ids=str,
+)
+@pytest.mark.full("0.35.0")
+def test_their_trials_catch_a_fault(spec, fault):
+    problem, _ = npu.run(run_trial, "A2", spec, CANN_FAULT=fault).value
+    assert problem.startswith("disagrees with the reference")
+
+
 def mask_memory(tokens, context, cann):
     """The peak while a step is planned, in bytes for each pair of a query and a key."""
     from vllm_fl.devices.ascend.child import activate
@@ -186,7 +308,7 @@ def mask_memory(tokens, context, cann):
     table = torch.ones(1, context // 128, dtype=torch.int32, device="npu")
     step = Step([0, tokens], [context], table, 128, None)
     before = torch.npu.memory_allocated()
-    list(cache._plan(step, None))
+    list(cache._plan(step, Heads(2, 1.0)))
     return (torch.npu.max_memory_allocated() - before) / (tokens * context)
 
 
@@ -199,21 +321,26 @@ def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
 @pytest.mark.parametrize(
     ("chip", "spec", "reason"),
     [
-        ("310P", attention(4, 1, 256, 128), "blocks of 128 with a head size of 256"),
+        ("310P", attention(4, 1, 256, 96), "blocks of 96 with a head size of 256"),
         ("310P", attention(4, 1, 512, 64), "head sizes up to 256"),
         ("310P", attention(4, 1, 64, 128, torch.bfloat16), "does not take bfloat16"),
         ("A2", attention(4, 1, 72, 128), "in steps of 16"),
         ("A2", attention(71, 1, 64, 128), "71 heads on 1 key heads"),
+        ("310P", attention(4, 1, 64, 128, sinks=True), "does not take attention sinks"),
+        ("A2", latent(rank=1024), "rows up to 576 wide"),
+        ("A5", latent(), "only on the A2 and A3"),
+        ("A5", convolution(width=4), "a width of 3"),
+        ("A2", convolution(), "only on the A5"),
     ],
     ids=str,
 )
-def test_attention_outside_the_limits_is_refused(chip, spec, reason):
+def test_a_layer_outside_the_limits_is_refused(chip, spec, reason):
     assert reason in npu.run(refusal, chip, spec).value
 
 
 def run_kernels(module):
     for spec in typical_specs(HALF, 128):
-        if kernel := backends.kernels(module).get(spec.op):
+        if (kernel := backends.kernels(module).get(spec.op)) and not kernel.refusal(spec):
             kernel.function(*Samples(spec, torch.device("npu"))(19))
     # The samples are uploaded, and the rotary operator's own adapter uploads its token count.
     ours = {caller for caller in waits() if caller.startswith("vllm_fl.")}
@@ -222,7 +349,7 @@ def run_kernels(module):
 
 def test_no_vendor_kernel_waits_where_the_reference_experts_do():
     assert npu.run(run_kernels, "A2", VENDOR).value == set()
-    assert npu.run(run_kernels, "A2", REFERENCE).value == {f"{REFERENCE}:fused_experts"}
+    assert npu.run(run_kernels, "A2", REFERENCE).value == {f"{REFERENCE}:grouped_linear"}
 
 
 def try_in_child(patience):

@@ -14,6 +14,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.full("0.13.0")]  # no release change
 RUN = "2.10.0.post7"
 OTHERS = ("2.9.0", "2.11.0", "2.14.0")
 SPLIT = "_npu_paged_attention_splitfuse"
+# We ask whether these exist.
+OPTIONAL = (f"{SPLIT}_v2", "npu_chunk_gated_delta_rule", "npu_fused_causal_conv1d")
 CALLS = [
     (name, node)
     for path in Path(vllm_fl.__file__).parent.rglob("*.py")
@@ -44,7 +46,7 @@ def test_our_calls_bind_as_on_the_wheel_that_runs(wheel):
     ran, other = npu_wheels.schemas(RUN), npu_wheels.schemas(wheel)
     assert len(CALLS) > 15
     for name, call in CALLS:
-        if name in other or name != f"{SPLIT}_v2":  # we ask whether that one exists
+        if name in other or name not in OPTIONAL:
             assert bind(call, other[name]) == bind(call, ran[name])
 
 

@@ -23,7 +23,7 @@ def selftest(*arguments):
 def test_a_sound_chip_passes():
     status, text = npu.run(selftest, "A2", *SMALL).value
     assert status == 0
-    assert text.endswith("Ascend910B3 (A2 profile): 18 passed, 0 failed, 1 skipped\n")
+    assert text.endswith("Ascend910B3 (A2 profile): 20 passed, 0 failed, 3 skipped\n")
 
 
 def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
@@ -34,8 +34,11 @@ def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
     assert status == 1
     assert {row["spec"].partition("(")[0] for row in failed} == {"rotary_embedding"}
     assert {row["note"] for row in failed} == {"ended its process: RopeOperation setup failed!"}
-    assert [row["status"] for row in results if "attention" in row["spec"]] == ["passed"] * 3
-    assert [row["status"] for row in results if "linear" in row["spec"]] == ["passed"] * 2
+    assert [row["status"] for row in results if "attention" in row["spec"]] == [
+        *["passed"] * 3,
+        "skipped",  # MLA
+    ]
+    assert [row["status"] for row in results if "linear(" in row["spec"]] == ["passed"] * 3
 
 
 def test_a_dtype_that_the_chip_lacks_is_refused():

@@ -16,7 +16,7 @@ def _with_in_place(signature, names, function):
     kernel(f"m{signature}", *(f"Inplace{name}" for name in names))(function)
 
 
-_UNARY = "Cos Sin Log Neg Reciprocal Rsqrt Sigmoid Tanh"
+_UNARY = "Abs Cos Erf Exp Floor Sin Log Neg Reciprocal Rsqrt Sigmoid Tanh"
 for _name in _UNARY.split():
     _with_in_place("", [_name], getattr(torch, _name.lower()))
 for _name in ["Eq", "Ne", "Lt", "Le", "Gt", "Ge"]:
@@ -34,6 +34,8 @@ for _signature, _names, _function in [
     ("", "Gelu", lambda x: F.gelu(x, approximate="tanh")),
     ("i", "GeluV2", lambda x, tanh: F.gelu(x, approximate="tanh" if tanh else "none")),
     ("tt", "Add Adds", lambda x, y, alpha: torch.add(x, y, alpha=alpha)),
+    ("ttt", "Addcmul", lambda x, y, z, value: torch.addcmul(x, y, z, value=value)),
+    ("tt", "Softplus", F.softplus),
     ("tt", "AddV3", lambda x, y, alpha: x + y * alpha),
     ("tt", "Sub Subs", lambda x, y, alpha: torch.sub(x, y, alpha=alpha)),
     ("tt", "Rsub Rsubs", lambda x, y, alpha: torch.rsub(x, y, alpha=alpha)),
@@ -60,6 +62,7 @@ for _signature, _names, _function in [
     ("tt", "ConstantPadNd", lambda x, padding, value: F.pad(x, padding, value=value)),
     ("t", "Repeat", torch.Tensor.repeat),
     ("ii-", "RepeatInterleaveIntWithDim", torch.repeat_interleave),
+    ("t-", "RepeatInterleave", torch.repeat_interleave),
     ("it", "IndexSelect", torch.index_select),
     ("itt", "IndexCopy", torch.index_copy),
     ("itt", "IndexFill", torch.index_fill),
@@ -88,10 +91,28 @@ kernel("tiboo", "MaxDim")(torch.max)
 kernel("tiibboo", "Topk")(torch.topk)
 kernel("tbiboo", "Sort")(lambda x, _, dim, down: x.sort(dim=dim, descending=down, stable=True))
 kernel("ttto", "Arange")(lambda *span: torch.arange(*span, dtype=_wide(span)))
+kernel("ttio", "Linspace")(lambda *span: torch.linspace(*span, dtype=torch.float64))
 kernel("mt", "InplaceCopy")(lambda target, source: source.expand_as(target))
 kernel("mt", "InplaceFillScalar", "InplaceFillTensor")(torch.fill)
 kernel("m", "InplaceZero")(torch.zeros_like)
 kernel("m", "InplaceOne")(torch.ones_like)
+
+
+@kernel("ttttdooo", "LayerNorm")
+def layer_norm(x, shape, weight, bias, epsilon):
+    weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    return torch.native_layer_norm(x.float(), shape, weight, bias, epsilon)
+
+
+@kernel("tttbeo", "LinalgVectorNorm")
+def vector_norm(x, order, dims, keep, dtype):
+    return torch.linalg.vector_norm(x.float(), order, dims, keep)
+
+
+@kernel("ttttbbi-o", "AvgPool2d")
+def average(x, *window_and_divisor):
+    *window, divisor = window_and_divisor
+    return F.avg_pool2d(x.float(), *window, divisor or None)
 
 
 def _wide(numbers):
@@ -143,6 +164,7 @@ def product(x, y):
 
 
 @kernel("ttttto", "Addmm")
+@kernel("mtttt", "InplaceAddmm")
 def product_and_sum(bias, x, y, beta, alpha):
     return beta * bias.float() + alpha * product(x, y)
 
@@ -165,6 +187,11 @@ def _generator(seed, offset):
 @kernel("mddii", "InplaceUniform")
 def uniform(x, low, high, *state):
     return torch.empty_like(x).uniform_(low, high, generator=_generator(*state))
+
+
+@kernel("mffii", "InplaceNormal")
+def normal(x, mean, deviation, *state):
+    return torch.empty_like(x).normal_(mean, deviation, generator=_generator(*state))
 
 
 @kernel("m-dii", "SimThreadExponential")

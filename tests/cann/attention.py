@@ -8,6 +8,7 @@ from cann.operands import require
 from cann.vendor import alike, operation
 
 _OWN_MASK, _FIXED_MASK = 3, 5
+_KEYS_ONLY = 1
 _ANY = 2**31 - 1
 _TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1)
 
@@ -37,14 +38,21 @@ def _context(pages, blocks, length, heads):
     require(blocks.dtype == torch.int32, "block_table must be int32")
     require(0 < count <= len(blocks), "block_table is too narrow, or a context is empty")
     require(0 <= blocks[:count].min() <= blocks[:count].max() < len(pages), "no such block")
-    return pages[blocks[:count]].flatten(0, 1)[:length].reshape(length, heads, -1).float()
+    rows = pages[blocks[:count]].reshape(count * pages.shape[1], heads, -1).float()
+    # The worst case: the rest of the last block is loaded too, and only its weights are zero.
+    return rows[:length] + (rows[length:] * 0).sum(0)
+
+
+def _scores(query, key, scale, bias):
+    require(query.shape[1] % key.shape[1] == 0, "the key heads must divide the query heads")
+    key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return torch.einsum("qhd,khd->hqk", query.float(), key) * scale + bias
 
 
 def _attend(query, key, value, scale, bias=0):
-    require(query.shape[1] % key.shape[1] == 0, "the key heads must divide the query heads")
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale + bias
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    weights = _scores(query, key, scale, bias).softmax(-1)
+    value = value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
 
 
 def _band(queries, keys, before=_ANY, after=0):
@@ -52,21 +60,49 @@ def _band(queries, keys, before=_ANY, after=0):
     return torch.where((distance <= before) & (distance >= -after), 0.0, -torch.inf)
 
 
-@operation("ReshapeAndCacheOperation", "")
-def write_cache(key, value, key_cache, value_cache, slots, *_):
-    alike(key, value, key_cache, value_cache)
-    slots = slots.value
+@operation("ReshapeAndCacheOperation", "4xi")
+def write_cache(form, *operands):
+    keys_only = form == _KEYS_ONLY
+    count = 1 if keys_only else 2
+    require(not keys_only or ledger.chip() != "310P", "the 310P writes keys only with values")
+    alike(*operands[: 2 * count])
+    key, slots = operands[0], operands[2 * count].value
     require(slots.dtype == torch.int32, "slots must be int32")
     require(len(key.shape) == 3 and len(slots) == key.shape[0], "one slot for each of [T, N, D]")
-    for rows, cache in ((key.value, key_cache), (value.value, value_cache)):
+    for given, cache in zip(operands[:count], operands[count:], strict=False):
+        rows = given.value
         pages = _pages(cache, *rows.shape[1:])
         blocks, size = pages.shape[:2]
         require(0 <= slots.min() <= slots.max() < blocks * size, "no such slot")
         pages[slots // size, slots % size] = rows.reshape(-1, *pages.shape[2:])
 
 
-@operation("PagedAttentionOperation", "ifii")
-def paged(heads, scale, kv_heads, mask_type, query, key_cache, value_cache, table, lengths, *rest):
+@operation("PagedAttentionOperation", "ifii32xI")
+def paged_or_latent(heads, scale, kv_heads, mask_type, value_size, *operands):
+    if not value_size:
+        return _paged(heads, scale, kv_heads, mask_type, *operands)
+    require(kv_heads == 1 and not mask_type, "MLA has one key head, and here no mask")
+    return _latent(heads, scale, value_size, *operands)
+
+
+def _latent(heads, scale, value_size, query, cache, table, lengths, out):
+    """A key's first features are also its value."""
+    require(ledger.chip() == "A2", "MLA is for the A2")
+    alike(query, cache, out)
+    require(len(query.shape) == 3 and query.shape[1] == heads, "query must be [T, N, D]")
+    tokens, _, size = query.shape
+    pages = _pages(cache, 1, size)
+    require(out.shape == (tokens, heads, value_size), "out must be [T, N, mla_vheadsize]")
+    require(value_size <= size <= 576, "mla_vheadsize <= D <= 576")
+    require(size <= 256 or pages.shape[1] <= 128, "block_size <= 128 where D > 256")
+    require(lengths.dtype == torch.int32 and lengths.on_host, "context_lens is int32, on the host")
+    require(table.shape[0] == lengths.shape[0] == tokens <= 8192, "one row each, up to 8,192")
+    for row, length in enumerate(lengths.value.tolist()):
+        keys = _context(pages, table.value[row], length, 1)
+        out.value[row] = _attend(query.value[row, None], keys, keys[..., :value_size], scale)[0]
+
+
+def _paged(heads, scale, kv_heads, mask_type, query, key_cache, value_cache, table, lengths, *rest):
     *masking, out = rest
     alike(query, key_cache, value_cache, out)
     require(len(query.shape) == 3 and query.shape[1] == heads, "query must be [T, N, D]")
@@ -119,7 +155,7 @@ def flash(query, key, value, mask, scale, kept, heads, layout, sparse_mode):
     return torch.stack([_attend(*x, scale, own) for *x, own in requests]).transpose(1, 2)
 
 
-_FUSED = "ttt0ttt0000000t000000000{}idiisii-i----{}oo"
+_FUSED = "ttt0ttt0000000t000000000{}idiisii-i-b--{}oo"
 
 
 @kernel(_FUSED.format("", ""), "FusedInferAttentionScoreV2")
@@ -127,7 +163,7 @@ _FUSED = "ttt0ttt0000000t000000000{}idiisii-i----{}oo"
 @kernel(_FUSED.format("0000000", "--"), "FusedInferAttentionScoreV5")
 def fused(
     query, keys, values, mask, counts, lengths, table, heads, scale, before, after, layout,
-    kv_heads, sparse_mode, block_size,
+    kv_heads, sparse_mode, block_size, gives_totals,
 ):  # fmt: skip
     (key,), (value,) = keys, values
     require(layout == "BSH" and table is not None, "the stand-in takes only paged BSH")
@@ -152,10 +188,13 @@ def fused(
         require(mask is not None and mask.equal(_TRIANGLE), "needs the 2,048 triangle")
         counts = counts or [queries] * batch
     output = torch.full_like(query, torch.nan)  # nothing is promised of the padding
+    totals = torch.full((batch, heads, queries, 1), torch.nan, dtype=torch.float32)
     for row, (count, length) in enumerate(zip(counts, lengths, strict=True)):
         require(count <= min(queries, length), "a request has too many queries")
         bias = _band(count, length, *((before, after) if sparse_mode == 4 else ()))
-        context = (_context(x, table[row], length, kv_heads) for x in (key, value))
+        context = [_context(x, table[row], length, kv_heads) for x in (key, value)]
         by_head = query[row, :count].unflatten(1, (heads, size))
         output[row, :count] = _attend(by_head, *context, scale, bias).flatten(1)
-    return output, None
+        if gives_totals:
+            totals[row, :, :count, 0] = _scores(by_head, context[0], scale, bias).logsumexp(-1)
+    return output, totals if gives_totals else None

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from cann import aclop, attention, faults, hccl, ledger, vendor  # noqa: F401
+from cann import aclop, attention, faults, hccl, ledger, recurrent, vendor  # noqa: F401
 from cann.calls import CALLS, call, decode
 from cann.operands import Refusal, require
 

@@ -5,7 +5,7 @@ The name of an ATB operation, such as ``RopeOperation``, makes that one fail.
 
 import os
 
-from cann import aclnn  # noqa: F401
+from cann import aclnn, attention, recurrent, vendor  # noqa: F401
 from cann.calls import CALLS
 
 
@@ -38,3 +38,20 @@ def _clear_the_next_integer(target, source):
 @_fault("fractal product", "aclnnMatmulWeightNz")
 def _lose_a_column(x, weight, out):
     out.value[..., -1] = 0
+
+
+def _forget_the_last_key(fields, tensors):
+    if is_on("short context"):
+        lengths = next(x for x in vendor.atb_operands(tensors) if x.on_host)
+        lengths.value.sub_(1)
+    _paged(fields, tensors)
+
+
+_signature, _paged = CALLS["PagedAttentionOperation"]
+CALLS["PagedAttentionOperation"] = _signature, _forget_the_last_key
+
+
+@_fault("steep decay", "aclnnChunkGatedDeltaRule")
+def _overflow_as_the_manual_allows(*arguments):
+    *_, decay, out, _ = arguments
+    out.value[decay.value < -1] = float("nan")

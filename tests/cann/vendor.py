@@ -23,14 +23,14 @@ def operation(name, parameters):
     def register(function):
         @call("ii", name)
         def launch(fields, tensors):
-            operands = [*_atb_operands(tensors), *_atb_operands(tensors + _ATB_VECTOR)]
+            operands = [*atb_operands(tensors), *atb_operands(tensors + _ATB_VECTOR)]
             ledger.admit(name, operands)
             function(*struct.unpack_from(parameters, ctypes.string_at(fields, 64)), *operands)
 
     return register
 
 
-def _atb_operands(vector):
+def atb_operands(vector):
     count = ctypes.c_int64.from_address(vector + 8).value
     packed = ctypes.string_at(vector + 16, count * _ATB_TENSOR.size)
     for dtype, format, *sizes, rank, device, host, _ in _ATB_TENSOR.iter_unpack(packed):

@@ -115,6 +115,9 @@ class Samples:
     def gated_delta_rule(self, tokens: int) -> list[Any]:
         query, key, value, decay, state = self.state_space_scan(tokens)
         beta = self._uniform(*decay.shape).to(self._device)
+        decay[..., 1::2] *= 80  # a trained model has heads that forget at once
+        # Some models keep their states in float32, and a kernel must take either kind.
+        state = state if tokens % 2 else state.to(query.dtype)
         return [query, key, value.to(query.dtype), decay, beta, state]
 
     def linear(self, tokens: int) -> list[Any]:
@@ -166,8 +169,10 @@ def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
 def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Spec]:
     """The other operators, where the device's layers go through the dispatcher."""
     heads = dict(heads=size // 64, kv_heads=1, head_size=64, adjusted=False)
+    latent = dict(heads=max(1, size // 128), rank=512, rope_size=64, key_size=128, value_size=128)
     specs = [
         Spec.of("attention", dtype, block_size=device.block_size(64), **heads),
+        Spec.of("latent_attention", dtype, block_size=device.block_size(576), **latent),
         Spec.of("linear", dtype, rows=size, columns=size, bias=False),
     ]
     return [spec for spec in specs if spec.op in device.layer_operators()]

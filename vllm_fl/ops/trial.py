@@ -101,6 +101,8 @@ def _disagreement(trial: Trial) -> str | None:
         return kernel.disagreement(spec, device)
     if spec.op == "attention":
         return attention_trial.disagreement(kernel.function, spec, device)
+    if spec.op == "latent_attention":
+        return attention_trial.latent_disagreement(kernel.function, spec, device)
     samples = Samples(spec, device)
     for tokens in _TRIED_COUNTS if spec.op in _CHANGES_METHOD else _TRIED_TOKENS:
         args = samples(tokens)

@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
 
 class Batch:
-    def __init__(self, runs: list[Run], step: Step, pages_per_block: int) -> None:
+    def __init__(self, runs: list[Run], step: Step, spacing: int = 1) -> None:
         self.runs = runs
         self.queries = [run.queries for run in runs]
         self.keys = [run.keys for run in runs]
@@ -39,7 +39,7 @@ class Batch:
         table = step.block_table[
             tuple(upload(x, self.device) for x in (request.expand_as(entries), entries))
         ]
-        self.table = (table * pages_per_block).int()
+        self.table = (table * spacing).int()
 
     @cached_property
     def tokens(self) -> slice | Tensor:
@@ -65,8 +65,59 @@ class Batch:
         return _count(width) < self._queries
 
 
+def lengths(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
 def _count(end: int) -> Tensor:
     return torch.arange(end, device="cpu")
+
+
+def in_pages(step: Step, size: int) -> Step:
+    """The same step, with each block as pages of that size. The slots stay what they are."""
+    if size == step.block_size:
+        return step
+    if (key := ("pages", size)) not in step.prepared:
+        count, blocks = step.block_size // size, step.block_table[: len(step.lengths), :, None]
+        table = blocks * count + torch.arange(count, dtype=blocks.dtype, device=blocks.device)
+        paged = Step(step.query_starts, step.lengths, table.flatten(1), size, step.slots)
+        paged.has_stale_states = step.has_stale_states
+        step.prepared[key] = paged
+    found: Step = step.prepared[key]
+    return found
+
+
+def clear_new_blocks(step: Step, cache: Tensor) -> None:
+    """Those that the step enters and does not fill, in a dense ``[blocks, ...]``.
+
+    The operators load whole blocks, and a weight of zero does not hide a NaN.
+    """
+    if not step.has_stale_states:
+        return
+    if "entered" not in step.prepared:
+        ends = [
+            (run.request, run.blocks - 1)
+            for runs in split(step, None)
+            for run in runs
+            if 0 < run.keys % step.block_size <= run.queries
+        ]
+        step.prepared["entered"] = None
+        if ends:
+            places = upload(torch.tensor(ends, device="cpu").T, cache.device)
+            step.prepared["entered"] = step.block_table[places.unbind()].long()
+    if (blocks := step.prepared["entered"]) is not None:
+        cache.index_copy_(0, blocks, cache.new_zeros(len(blocks), *cache.shape[1:]))
+
+
+def image_rows(step: Step) -> list[range]:
+    """The step's rows in each image whose tokens see each other."""
+    found = []
+    for request, images in (step.mm_prefix_range or {}).items():
+        for first, last in images if request < len(step.lengths) else ():
+            start, stop = step.query_starts[request : request + 2]
+            shift = stop - step.lengths[request]
+            found.append(range(max(start, first + shift), min(stop, last + shift + 1)))
+    return [rows for rows in found if rows]
 
 
 def split(step: Step, window: int | None) -> tuple[list[Run], list[Run]]:

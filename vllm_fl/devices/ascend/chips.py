@@ -36,11 +36,15 @@ class Chip:
     fractal: bool = False
     """Whether weights, masks and the KV cache are kept in the FRACTAL_NZ format."""
 
-    def block_sizes(self, head_size: int) -> tuple[int, ...]:
-        """Those that its attention operators take, the preferred one first."""
+    def page_sizes(self, head_size: int) -> tuple[int, ...]:
+        """The blocks that its attention operators are given, the preferred one first."""
         if not self.fractal:
-            return (128, 256, 384, 512)
+            return (128,)
         return (64,) if 128 < head_size <= 256 else (128, 64)
+
+    def page_size(self, head_size: int, block_size: int) -> int | None:
+        """A block of vLLM's is one page or several: it grows to hold a recurrent layer's state."""
+        return next((size for size in self.page_sizes(head_size) if block_size % size == 0), None)
 
 
 # The 310P's attention takes workspace that vLLM's profiling run, which has no cache, never sees.

@@ -12,7 +12,7 @@ from vllm_fl import _machine
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
 from vllm_fl.device import Device
-from vllm_fl.devices.ascend import child, chips, integer_trial, machine
+from vllm_fl.devices.ascend import child, chips, formats, integer_trial, machine
 from vllm_fl.ops import current
 from vllm_fl.ops.kernel import Spec
 from vllm_fl.ops.trial import Verdict
@@ -50,6 +50,7 @@ class NPU(Device):
                 f"check --tensor-parallel-size, --device-ids and {machine.VISIBLE}."
             )
         child.activate(index)
+        formats.note_model(getattr(vllm_config, "model_config", None))
         return torch.device(self.type, index)
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
@@ -58,7 +59,7 @@ class NPU(Device):
         if chips.current() in (chips.P310, chips.CAREFUL):
             _try_bookkeeping()
         if chips.current().fractal:
-            weights.make_fractal(model)
+            weights.make_fractal(model, vllm_config.model_config.use_mla)
         self._loaded = True
         self._child.close()
 
@@ -71,10 +72,10 @@ class NPU(Device):
         return chips.current().cache_share
 
     def block_size(self, head_size: int) -> int:
-        return chips.current().block_sizes(head_size)[0]
+        return chips.current().page_sizes(head_size)[0]
 
     def layer_operators(self) -> tuple[str, ...]:
-        return ("attention", "linear") if chips.current().fractal else ("attention",)
+        return ("attention", "latent_attention", *["linear"] * chips.current().fractal)
 
     def self_tests(self) -> Iterator[tuple[Spec, str]]:
         return ((spec, integer_trial.__name__) for spec in integer_trial.SPECS)

@@ -1,7 +1,8 @@
 """FRACTAL_NZ, the memory format that the 310P computes in.
 
 A view of an ordinary buffer cannot have it. So there vLLM lays its KV cache out on the meta
-device, and the attention layers allocate what that describes.
+device, and the attention layers allocate what that describes. Recurrent states share that memory
+with the keys, so a model with those keeps vLLM's own cache.
 """
 
 from __future__ import annotations
@@ -15,6 +16,17 @@ from vllm_fl.devices.ascend import chips
 
 ND, FRACTAL_NZ = 2, 29
 
+_has_states = False
+
+
+def note_model(model_config: Any) -> None:
+    global _has_states
+    _has_states = bool(model_config and (model_config.is_hybrid or model_config.is_attention_free))
+
+
+def has_fractal_cache() -> bool:
+    return chips.current().fractal and not _has_states
+
 
 def allocate_layer(original: Callable[..., Any], size: int, *, device: Any, **options: Any) -> Any:
     return original(size, device=_place(device), **options)
@@ -27,4 +39,4 @@ def allocate_buffer(
 
 
 def _place(device: Any) -> Any:
-    return torch.device("meta") if chips.current().fractal else device
+    return torch.device("meta") if has_fractal_cache() else device

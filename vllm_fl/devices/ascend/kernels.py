@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_fl.devices.ascend import chips, pages
+from vllm_fl.devices.ascend import chips, latent, pages, recurrent
 from vllm_fl.devices.ascend import weights as fractal
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
@@ -181,7 +181,16 @@ def load() -> list[Kernel]:
     )
     return [
         *([product] if chip.fractal else []),
-        Kernel("attention", pages.bind, halves, pages.refusal, disagreement=pages.disagreement),
+        Kernel(
+            "attention",
+            pages.bind,
+            halves,
+            pages.refusal,
+            disagreement=pages.disagreement,
+            extras=() if chip.fractal else ("sinks", "images"),
+        ),
+        Kernel("latent_attention", latent.bind, halves, latent.refusal),
+        *recurrent.kernels(),
         Kernel("rms_norm", rms_norm, floats),
         Kernel("fused_add_rms_norm", fused_add_rms_norm, floats),
         Kernel("gemma_rms_norm", gemma_rms_norm, floats),

@@ -13,10 +13,10 @@ import torch_npu
 from torch import Tensor
 
 from vllm_fl.device.copies import upload
-from vllm_fl.devices.ascend import batches, chips
+from vllm_fl.devices.ascend import batches, chips, formats
 from vllm_fl.devices.ascend.batches import Batch, Run
 from vllm_fl.devices.ascend.formats import FRACTAL_NZ
-from vllm_fl.ops.attention import trial
+from vllm_fl.ops.attention import dense, trial
 from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages
 from vllm_fl.ops.attention.plan import Step, put_rows
 from vllm_fl.ops.kernel import Spec
@@ -38,7 +38,9 @@ def refusal(spec: Spec) -> str | None:
         return "its operators take neither soft caps nor ALiBi"
     if size % 16 or size > largest:
         return f"its operators take head sizes up to {largest} in steps of 16, not {size}"
-    if block not in chip.block_sizes(size):
+    if chip.fractal and not formats.has_fractal_cache():
+        return "its operators need a FRACTAL_NZ cache, which recurrent states cannot share"
+    if not chip.page_size(size, block):
         return f"its operators do not take blocks of {block} with a head size of {size}"
     if not chip.fractal and (heads > min(256, 64 * spec["kv_heads"]) or heads * size >= 65_535):
         return f"its operators do not take {heads} heads on {spec['kv_heads']} key heads"
@@ -47,10 +49,11 @@ def refusal(spec: Spec) -> str | None:
 
 def bind(cache: Tensor, device: torch.device) -> AscendPages:
     """The kernel of ``attention``."""
-    chip, (_, _, block, both) = chips.current(), cache.shape
-    dense = cache.transpose(1, 2).is_contiguous()
-    if block not in chip.block_sizes(both // 2) or not (cache.is_meta if chip.fractal else dense):
+    chip, (_, kv_heads, block, both) = chips.current(), cache.shape
+    page, by_slot = chip.page_size(both // 2, block), cache.transpose(1, 2)
+    if not page or not (cache.is_meta if chip.fractal else by_slot.is_contiguous()):
         raise LayoutError("vLLM laid the KV cache out in another way than asked")
+    cache = by_slot.reshape(-1, page, kv_heads, both).transpose(1, 2)
     return FractalPages(cache, device) if chip.fractal else PlainPages(cache)
 
 
@@ -64,13 +67,13 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
 class AscendPages(Pages):
     keys: Tensor
     values: Tensor
-    _pages_per_block: int
+    _spacing: int
+    """Block ``n`` is entry ``n * _spacing`` of the keys and of the values."""
 
     def write(self, step: Step, key: Tensor, value: Tensor) -> None:
-        atb = chips.current().atb
+        atb, step = chips.current().atb, batches.in_pages(step, self.block_size)
         if "slots" not in step.prepared:
-            skipped = self.block_size * (self._pages_per_block - 1)
-            slots = step.slots + step.slots // self.block_size * skipped if skipped else step.slots
+            slots = self._spaced(step.slots)
             step.prepared["slots"] = slots.int() if atb else slots
         slots = step.prepared["slots"]
         if atb:
@@ -82,14 +85,19 @@ class AscendPages(Pages):
             self.values.flatten(0, 1).index_copy_(0, slots, value)
 
     def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
-        kind = (heads.window, self.head_size)
+        step = batches.in_pages(step, self.block_size)
+        kind = (heads.window, heads.sinks is None, self.head_size)
         if kind not in step.prepared:
-            step.prepared[kind] = list(self._plan(step, heads.window))
+            step.prepared[kind] = list(self._plan(step, heads))
         for call in step.prepared[kind]:
             call(self, query, heads, output)
 
+    def _spaced(self, slots: Tensor) -> Tensor:
+        skipped = self.block_size * (self._spacing - 1)
+        return slots + slots // self.block_size * skipped if skipped else slots
+
     @abstractmethod
-    def _plan(self, step: Step, window: int | None) -> Iterator[Call]: ...
+    def _plan(self, step: Step, heads: Heads) -> Iterator[Call]: ...
 
 
 class PlainPages(AscendPages):
@@ -99,19 +107,40 @@ class PlainPages(AscendPages):
     later, with every block number doubled. So vLLM can still copy, clear and share blocks.
     """
 
-    _pages_per_block = 2
+    _spacing = 2
 
     def __init__(self, cache: Tensor) -> None:
         super().__init__(cache)
-        halves = cache.transpose(1, 2).view(-1, self.block_size, self.kv_heads, self.head_size)
+        self._blocks = cache.transpose(1, 2)
+        halves = self._blocks.view(-1, self.block_size, self.kv_heads, self.head_size)
         self.keys, self.values = halves[:-1], halves[1:]
 
-    def _plan(self, step: Step, window: int | None) -> Iterator[Call]:
-        plain, masked = batches.split(step, window)
-        if chips.current().atb and self.block_size * self.head_size <= 128 * 128:
+    def write(self, step: Step, key: Tensor, value: Tensor) -> None:
+        batches.clear_new_blocks(batches.in_pages(step, self.block_size), self._blocks)
+        super().write(step, key, value)
+
+    def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
+        super().attend(step, query, heads, output)
+        # The operators are causal, so a chunk with an image is done again, over gathered keys.
+        images = batches.image_rows(step)
+        for call in step.prefills(heads.window) if images else ():
+            rows = call.tokens
+            assert isinstance(rows, slice)
+            if any(image.start < rows.stop and rows.start < image.stop for image in images):
+                slots = self._spaced(call.slots[0])
+                key, value = (
+                    x.flatten(0, 1).index_select(0, slots).transpose(0, 1)[None]
+                    for x in (self.keys, self.values)
+                )
+                output[rows] = dense.attend(query[rows], key, value, heads, call)
+
+    def _plan(self, step: Step, heads: Heads) -> Iterator[Call]:
+        plain, masked = batches.split(step, heads.window)
+        fits = self.block_size * self.head_size <= 128 * 128
+        if chips.current().atb and fits and heads.sinks is None:
             for runs in batches.packed(plain):
-                batch = Batch(runs, step, self._pages_per_block)
-                yield partial(_decode, batch, _lengths(batch.keys))
+                batch = Batch(runs, step, self._spacing)
+                yield partial(_decode, batch, batches.lengths(batch.keys))
         else:
             for runs in batches.alike(plain, len(self.keys)):
                 small = self.keys.numel() < 2**31 and max(run.keys for run in runs) <= 2**18
@@ -121,14 +150,14 @@ class PlainPages(AscendPages):
             yield self._padded(runs, step, max(2, runs[0].queries))
 
     def _padded(self, runs: list[Run], step: Step, width: int) -> Call:
-        batch = Batch(runs, step, self._pages_per_block)
+        batch = Batch(runs, step, self._spacing)
         return partial(_fused, batch, *batch.padding(width))
 
 
 class FractalPages(AscendPages):
     """The 310P's cache. vLLM's tensor only gives its size."""
 
-    _pages_per_block = 1
+    _spacing = 1
 
     def __init__(self, cache: Tensor, device: torch.device) -> None:
         super().__init__(cache)
@@ -141,14 +170,15 @@ class FractalPages(AscendPages):
             for _ in range(2)
         )
 
-    def _plan(self, step: Step, window: int | None) -> Iterator[Call]:
+    def _plan(self, step: Step, heads: Heads) -> Iterator[Call]:
+        window = heads.window
         plain, masked = batches.split(step, window)
         for runs in batches.packed(plain):
-            batch = Batch(runs, step, self._pages_per_block)
-            yield partial(_decode, batch, upload(_lengths(batch.keys), batch.device))
+            batch = Batch(runs, step, self._spacing)
+            yield partial(_decode, batch, upload(batches.lengths(batch.keys), batch.device))
         for runs in batches.packed(masked):
-            batch = Batch(runs, step, self._pages_per_block)
-            keys = upload(_lengths(batch.keys), batch.device)
+            batch = Batch(runs, step, self._spacing)
+            keys = upload(batches.lengths(batch.keys), batch.device)
             slides = window is not None and max(batch.keys) > window
             if not slides and _has_fixed_mask():
                 kernel, mask = (
@@ -157,7 +187,7 @@ class FractalPages(AscendPages):
                 )
             else:
                 kernel, mask = torch_npu._npu_paged_attention_splitfuse, self._mask(batch, window)
-            yield partial(_split_fuse, kernel, batch, keys, _lengths(batch.queries), mask)
+            yield partial(_split_fuse, kernel, batch, keys, batches.lengths(batch.queries), mask)
 
     def _mask(self, batch: Batch, window: int | None) -> Tensor:
         """Only this step's rows: a full mask would be quadratic in the model's length."""
@@ -182,10 +212,6 @@ def _has_fixed_mask() -> bool:
 @cache
 def _fixed_mask(device: torch.device) -> Tensor:
     return _triangle(device).half().mul_(_HIDDEN)
-
-
-def _lengths(values: list[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device="cpu")
 
 
 def _decode(
@@ -249,7 +275,7 @@ def _fused(
 ) -> None:
     # Padded, because torch_npu documents the packed layout for neither pages nor shared key heads.
     masked = rows.shape[1] > 1
-    result, _ = torch_npu.npu_fused_infer_attention_score(
+    result, totals = torch_npu.npu_fused_infer_attention_score(
         query[rows].flatten(2).contiguous(),
         pages.keys.flatten(2),
         pages.values.flatten(2),
@@ -265,8 +291,14 @@ def _fused(
         sparse_mode=(_BAND if heads.window else _CAUSAL) if masked else 0,
         pre_tokens=heads.window - 1 if heads.window else 2**31 - 1,
         next_tokens=0,
+        softmax_lse_flag=heads.sinks is not None,
     )
     by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
+    if heads.sinks is not None:
+        # Given the logarithm of a softmax's sum, this is the share that a sink leaves the keys.
+        totals = totals.transpose(1, 2).flatten(0, 1).index_select(0, real)
+        shares = (totals - heads.sinks.float()[:, None]).sigmoid()
+        by_token = (by_token * shares).to(by_token.dtype)
     put_rows(output, batch.tokens, by_token)
 
 

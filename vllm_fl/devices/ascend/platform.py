@@ -59,7 +59,13 @@ class NPUPlatform(PortablePlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
-        """It was chosen with the rest of the configuration."""
+        """vLLM may raise the size that we chose to a multiple, but must not choose its own."""
+        cache = vllm_config.cache_config
+        asked, cache.user_specified_block_size = cache.user_specified_block_size, True
+        try:
+            super().update_block_size_for_backend(vllm_config)
+        finally:
+            cache.user_specified_block_size = asked
 
     @classmethod
     def check_if_supports_dtype(cls, dtype: torch.dtype) -> None:
@@ -104,24 +110,29 @@ def _may_schedule_ahead() -> bool:
 
 
 def _choose_block_size(cache: Any, head_size: int) -> None:
-    legal = chips.current().block_sizes(head_size)
+    chip = chips.current()
+    pages = chip.page_sizes(head_size)
     if not getattr(cache, "user_specified_block_size", cache.block_size is not None):
-        cache.block_size = legal[0]
-    elif cache.block_size not in legal:
+        if not cache.block_size or cache.block_size % pages[0]:  # vLLM may have raised it since
+            cache.block_size = pages[0]
+    elif not chip.page_size(head_size, cache.block_size):
         raise SetupError(
-            f"Ascend {chips.current().family} cannot use --block-size {cache.block_size} with a "
-            f"head size of {head_size}; pass {' or '.join(map(str, legal))}, or leave it out."
+            f"Ascend {chip.family} cannot use --block-size {cache.block_size} with a head size of "
+            f"{head_size}; pass a multiple of {min(pages)}, or leave it out."
         )
 
 
 def _describe(model: Any, block_size: int) -> list[str]:
     chip = chips.current()
     name = str(model.dtype).removeprefix("torch.")
+    or_more = ", or a multiple that holds a recurrent state" if model.is_hybrid else ""
+    has_plain_cache = model.is_hybrid or model.is_attention_free or model.use_mla
+    fractal = "weights" if has_plain_cache else "weights, masks and the KV cache"
     choices = {
         f"computes in {name}, since it has no bfloat16": not chip.bfloat16,
         "runs eagerly, without torch.compile or graphs": True,
-        f"keeps the KV cache in blocks of {block_size} tokens": True,
-        "keeps weights, masks and the KV cache in FRACTAL_NZ": chip.fractal and name == "float16",
+        f"keeps the KV cache in blocks of {block_size} tokens{or_more}": True,
+        f"keeps {fractal} in FRACTAL_NZ": chip.fractal and name == "float16",
         "emulates broadcast and int64 all-reduce with all-gather": not chip.every_collective,
         "keeps half of the free memory out of the KV cache, for workspace": chip.cache_share < 1,
         "schedules no step ahead, so that token ids come from the host": not _may_schedule_ahead(),

@@ -18,11 +18,12 @@ from vllm_fl.ops.kernel import Spec
 from vllm_fl.ops.samples import TOLERANCE, mismatch
 
 
-def make_fractal(model: torch.nn.Module) -> None:
+def make_fractal(model: torch.nn.Module, has_mla: bool) -> None:
     from vllm.model_executor.layers.linear import LinearBase
 
     for layer, spec in linear.specs(model, LinearBase):
-        if current.get().backend(spec) == "vendor":
+        is_viewed = has_mla and layer.prefix.endswith("kv_b_proj")  # by head, at each step
+        if current.get().backend(spec) == "vendor" and not is_viewed:
             _cast([layer.weight], FRACTAL_NZ)
             if hasattr(layer.weight, "weight_loader"):
                 layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
