@@ -14,6 +14,7 @@ EXTRAS = {
     "images": "attention in both directions within an image",
     "sparse": "attention to chosen keys",
     "other_values": "values of another size than the keys",
+    "overshoots": "a delta rule whose beta exceeds 1",
 }
 """What a ``Spec`` names only where a layer has it, and a kernel gets only if it lists it."""
 

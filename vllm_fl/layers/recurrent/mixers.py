@@ -24,6 +24,7 @@ def gated_delta_net(
     heads, key_heads = core_attn_out.shape[1], self.num_k_heads // self.tp_size
     key_size, value_size = self.head_k_dim, self.head_v_dim
     shape = dict(heads=heads, key_heads=key_heads, key_size=key_size, value_size=value_size)
+    shape |= dict(overshoots=True) if getattr(self, "beta_scale", 1.0) > 1 else {}
     rule = resolve("gated_delta_rule", mixed_qkv.dtype, **shape)
     convolve = _convolution(self, self.conv1d, self.activation)
     decay = F.softplus(a.float() + self.dt_bias.float()) * -self.A_log.float().exp()
@@ -47,6 +48,8 @@ def mamba2(self: Any, projected_states: Tensor, output: Tensor) -> None:
     convolve = _convolution(self, self.conv1d, self.activation)
     mixed = projected_states[:, heads * value_size : -heads]
     steps = F.softplus(projected_states[:, -heads:].float() + self.dt_bias.float())
+    if hasattr(self, "least_time_step"):
+        steps = steps.clamp(min=self.least_time_step)
 
     def mix(turn: Turn) -> Tensor:
         sizes = [heads * value_size] + [groups * key_size] * 2
