@@ -330,6 +330,7 @@ def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
         ("A2", latent(rank=1024), "rows up to 576 wide"),
         ("A5", latent(), "only on the A2 and A3"),
         ("A5", convolution(width=4), "a width of 3"),
+        ("A2", Spec.of("gated_delta_rule", torch.bfloat16, overshoots=True), "beta exceeds 1"),
         ("A2", convolution(), "only on the A5"),
     ],
     ids=str,
