@@ -41,6 +41,13 @@ PATCHES = [
         "A router's bias that the checkpoint keeps among the experts would not be loaded.",
     ),
     _mend(
+        "mimo-window",
+        f"{_MODELS}.mimo_v2:MiMoV2Attention.__init__",
+        "widen_window",
+        "The checkpoint's window counts the tokens before the query, and vLLM's the query too.",
+        call="Attention",
+    ),
+    _mend(
         "ministral-scale",
         f"{_MODELS}.mistral:MistralAttention.__init__",
         "scale_far_queries",
@@ -58,5 +65,11 @@ PATCHES = [
         f"{_MODELS}.transformers.base:replace_linear_class",
         "spare_routers",
         "The Transformers backend would take a router that extends nn.Linear for a plain layer.",
+    ),
+    _mend(
+        "zamba2-time-step",
+        f"{_MODELS}.zamba2:Zamba2MambaDecoderLayer.__init__",
+        "floor_time_step",
+        "vLLM does not hold the time step above time_step_min.",
     ),
 ]

@@ -138,11 +138,25 @@ PATCHES = [
         "Counts the tokens of a step that samples none, as in pooling",
         "post_update_num_computed_tokens",
     ),
-    _for_option(
-        "rope-positions",
-        "mm.rope:_prepare_rope_positions_kernel",
-        "Works out positions along each axis of multimodal RoPE",
-        "RopeState.prepare_positions",
+    replace(
+        _for_option(
+            "rope-positions",
+            "mm.rope:_prepare_rope_positions_kernel",
+            "Works out positions along each axis of multimodal RoPE",
+            "RopeState.prepare_positions",
+        ),
+        versions=">=0.35",
+    ),
+    Patch(
+        id="runner.rope-positions",
+        target=f"{_RUNNER}.mm.rope:RopeState.prepare_positions",
+        change=Replace(Ref("vllm_fl.triton_fallbacks.inputs:rope_positions_from_counts")),
+        versions=">=0.34,<0.35",
+        phase="worker",
+        guard=off_cuda,
+        uses=[f"{_RUNNER}.mm.rope:_prepare_rope_positions_kernel"],
+        why="The same for the release whose kernel gets counts of tokens, and not their positions.",
+        remove_when="vLLM 0.34 is no longer supported.",
     ),
     _for_option(
         "num-nans",

@@ -13,9 +13,9 @@ from xml.etree import ElementTree
 from packaging.version import Version
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "support.md"
-RULE = "|---|---|---|---|---|---|---|---|---|---|"
+RULE = "|---|---|---|---|---|---|---|---|---|---|---|---|"
 PACKAGES = ("vllm", "torch", "transformers")
-TESTS = ("listing", "dense", "sampling", "moe", "nccl", "ipc", "refusal")
+TESTS = ("listing", "dense", "sampling", "moe", "nccl", "ipc", "hybrid", "images", "refusal")
 
 
 def row(results: Path) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import transformers  # type: ignore[import-not-found]
+import transformers
 from vllm.model_executor.models import registry
 
 _TEXT_BACKENDS = ("TransformersForCausalLM", "TransformersMoEForCausalLM")

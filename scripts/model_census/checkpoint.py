@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file  # type: ignore[import-not-found]
+from safetensors.torch import load_file, save_file
 
 from model_census import architectures, judge, workload
 from model_census.families import Family

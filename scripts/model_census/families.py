@@ -118,7 +118,7 @@ FAMILIES: dict[str, Family] = {
     ),
     "glm4_moe": _sized(head_dim=32, use_qk_norm=True, attention_bias=True),
     "glm4_moe_lite": Family(published=dict(topk_method="noaux_tc", first_k_dense_replace=1)),
-    "glm_moe_dsa": Family(published=_SIGMOID_ROUTER),
+    "glm_moe_dsa": Family(published=_SIGMOID_ROUTER | dict(indexer_rope_interleave=True)),
     "gpt_oss": Family(adjusted={"gate_up_proj": lambda weight: 5 * weight}),  # to reach its clamp
     "gptj": _sized(rotary_dim=8),
     "granitemoehybrid": _sized(

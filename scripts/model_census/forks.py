@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError  # type: ignore[import-not-found]
+from pydantic import ValidationError
 
 from vllm_fl._errors import SetupError, UnsupportedFeatureError
 

@@ -6,7 +6,6 @@ transformers and changes its models, and none of that may reach the reference.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from model_census.architectures import transformers_class
 from model_census.forks import Failure
 from model_census.shrink import family_of
 from model_census.verdicts import Result, Verdict
-from model_census.vllm_faults import FAULTS, Crash, Difference
+from model_census.vllm_faults import FAULTS
 from model_census.workload import Answer
 
 _UNMATCHED = "Its entry in vllm_faults.py does not match."
@@ -36,16 +35,8 @@ class Trial:
             lambda: checkpoint.build(self.architecture, self.folder), self.log
         ):
             return self._result(Verdict.NO_CHECKPOINT, str(failure))
-        answers = self._serve()
+        answers = forks.call(lambda: engine.answers(self.folder, self.options), self.log)
         return self._explain(answers) if isinstance(answers, Failure) else self._judge(answers)
-
-    def _serve(self, change: Callable[[], None] | None = None) -> list[Answer] | Failure:
-        def answer() -> list[Answer]:
-            if change:
-                change()
-            return engine.answers(self.folder, self.options)
-
-        return forks.call(answer, self.log)
 
     def _judge(self, answers: list[Answer]) -> Result:
         error = self._error(answers)
@@ -58,7 +49,7 @@ class Trial:
             return self._result(
                 Verdict.FOLLOWS, f"Within {error:.0e}; {cached} tokens from the cache."
             )
-        if isinstance(self.fault, Difference):
+        if self.fault:
             rest = self._error(answers, self.fault.reading)
             if not isinstance(rest, Failure) and rest <= judge.TOLERANCE:
                 proof = (
@@ -81,12 +72,6 @@ class Trial:
     def _explain(self, failure: Failure) -> Result:
         if failure.refusal:
             return self._result(Verdict.REFUSED, failure.message)
-        if isinstance(self.fault, Crash) and re.search(self.fault.symptom, str(failure)):
-            answers = self._serve(self.fault.repair)
-            rest = answers if isinstance(answers, Failure) else self._error(answers)
-            if not isinstance(rest, Failure) and rest <= judge.TOLERANCE:
-                proof = f"Within {rest:.0e} once that is repaired."
-                return self._result(Verdict.VLLM_FAULT, f"{self.fault.cause} {proof}")
         return self._unexplained(Verdict.CRASHED, str(failure))
 
     def _unexplained(self, verdict: Verdict, detail: str) -> Result:

@@ -47,10 +47,18 @@ def test_a_model_follows_until_its_window_is_one_token_too_wide(census, monkeypa
     assert census(MISTRAL) == (1, rows | {MISTRAL: "WRONG"})
 
 
+@pytest.mark.full
+def test_the_models_that_have_patches_of_their_own_follow(census):
+    names = "Apertus DeepseekV32 Gemma3n GlmMoeDsa HrmText Laguna LongcatFlash MiMoV2Flash"
+    names += " MiniCPM5Moe Ministral3 NemotronH PhiMoE Phimoe Zamba2 Zaya"
+    rows = {f"{name}ForCausalLM": "follows" for name in names.split()}
+    assert census(*rows) == (0, rows)
+
+
 def test_a_listed_fault_is_stale_once_the_model_follows(census, monkeypatch):
     from model_census import vllm_faults
 
-    gone = vllm_faults.Crash("It was mended.", "", lambda: None)
+    gone = vllm_faults.Difference("It was mended.", lambda model: None)
     monkeypatch.setitem(vllm_faults.FAULTS, MISTRAL, gone)
     assert census(MISTRAL) == (1, {MISTRAL: "STALE"})
 

@@ -48,7 +48,7 @@ def test_text_alone_needs_no_encoder(tmp_path):
 @pytest.mark.parametrize(
     "shape",
     [
-        pytest.param("gemma3", marks=pytest.mark.full("0.35.0")),
+        pytest.param("gemma3", marks=pytest.mark.full("0.20.2")),
         pytest.param("qwen2.5-vl", marks=pytest.mark.full()),
     ],
 )

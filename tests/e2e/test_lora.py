@@ -50,7 +50,7 @@ def test_adapters_follow_transformers(tmp_path, shape, targets, options):
     assert workout.errors(found[1::4], references[0].logits).max() > 0.1
 
 
-@pytest.mark.full("0.35.0")
+@pytest.mark.full("0.13.0")
 def test_a_server_loads_an_adapter_and_turns_away_one_for_experts(tmp_path):
     model = models.tiny("qwen3-moe", tmp_path / "base")
     merged = adapters.adapter(model, tmp_path / "good", 1, ATTENTION)

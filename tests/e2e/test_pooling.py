@@ -17,7 +17,7 @@ def expected(model):
     return pooling.outputs(model, [dict(input_ids=prompt) for prompt in PROMPTS])
 
 
-@pytest.mark.full("0.35.0")
+@pytest.mark.full("0.13.0")
 def test_the_real_embedder_through_the_api(tmp_path):
     with server.serving(pooling.EMBEDDER, "--dtype", "float32", log=tmp_path / "log") as http:
         response = http.post("/v1/embeddings", json=dict(input=pooling.TEXTS)).raise_for_status()
@@ -41,7 +41,7 @@ def test_the_real_reranker_through_the_api(tmp_path):
     assert found == pytest.approx({n: each.item() for n, each in enumerate(logits)}, abs=1e-3)
 
 
-@pytest.mark.full("0.13.0")
+@pytest.mark.full("0.35.0")
 def test_classification(tmp_path):
     model = pooling.tiny("bert-classifier", tmp_path)
     with engines.running(model, max_model_len=256) as llm:
@@ -52,6 +52,7 @@ def test_classification(tmp_path):
 
 
 @pytest.mark.full()
+@pytest.mark.releases(">=0.32")  # before, vLLM's ModernBERT sees one token less to each side
 def test_an_encoder_with_a_window(tmp_path):
     model = pooling.tiny("modernbert", tmp_path)
     with engines.running(model, max_model_len=256) as llm:

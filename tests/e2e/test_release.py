@@ -5,8 +5,9 @@ import json
 import pytest
 from safetensors.torch import load_file
 from vllm import LLM, SamplingParams, __version__
+from vllm.lora.request import LoRARequest
 
-from support import engines, models, processes, trainers
+from support import adapters, engines, models, processes, trainers, vision, workout
 from support.trainers import PROMPTS, STEPS
 from vllm_fl import _machine
 
@@ -43,11 +44,11 @@ def moe(tmp_path_factory):
     yield from running("deepseek", "ipc", tmp_path_factory.mktemp("moe"))
 
 
-def assert_tokens_equal_transformers(live):
+def assert_tokens_equal_transformers(live, plain_attention=True):
     assert live.tokens() == live.tokens() == models.Reference(live.model).greedy(PROMPTS, STEPS)
     (patches,) = live.target.collective_rpc("probe_patches")
     assert not [id for id, status in patches.items() if status in ("failed", "displaced")]
-    assert live.target.collective_rpc("probe_cpu_kernels") == [[True, True, True]]
+    assert live.target.collective_rpc("probe_cpu_kernels") == [[plain_attention, True, True]]
 
 
 def assert_update_lands(live, shape, folder):
@@ -86,13 +87,36 @@ class TestDense:
 @SUPPORTED
 class TestMoE:
     def test_moe(self, moe):
-        assert_tokens_equal_transformers(moe)
+        assert_tokens_equal_transformers(moe, plain_attention=False)
         (choices,) = moe.target.collective_rpc("probe_operators")
-        assert "grouped_topk" in {choice["op"] for choice in choices}
+        assert {"grouped_topk", "latent_attention"} <= {choice["op"] for choice in choices}
 
     @pytest.mark.releases(">=0.17")
     def test_ipc(self, moe, tmp_path):
         assert_update_lands(moe, "deepseek", tmp_path)
+
+
+@SUPPORTED
+def test_hybrid(tmp_path):
+    model = models.tiny("qwen3-next", tmp_path / "base")
+    merged = adapters.adapter(model, tmp_path / "adapter", 1, ("q_proj", "o_proj", "out_proj"))
+    reference, adapter = models.Reference(model), LoRARequest("a", 1, str(tmp_path / "adapter"))
+    options = workout.OPTIONS | dict(enable_prefix_caching=True, enable_lora=True)
+    with engines.running_tiny(model, **options) as llm:
+        workout.assert_follows(workout.run(llm), reference.logits)
+        requests = [dict(prompt_token_ids=prompt) for prompt in PROMPTS]
+        adapted = llm.generate(requests, workout.params(STEPS), lora_request=adapter)
+    workout.assert_follows(workout.answers(adapted), merged.logits)
+
+
+@SUPPORTED
+def test_images(tmp_path):
+    model, cases = vision.tiny("gemma3", tmp_path), vision.prompts("gemma3")
+    reference = vision.Reference(model)
+    with engines.running(model, **workout.OPTIONS) as llm:
+        found = workout.answers(llm.generate(vision.requests(cases), vision.params(4)))
+    for answer, case in zip(found, cases, strict=True):
+        assert workout.errors([answer], reference.logits_for(*case)).max() <= 1e-3
 
 
 def test_listing():

@@ -2,6 +2,7 @@
 
 import re
 import string
+from pathlib import Path
 
 import numpy as np
 import tokenizers
@@ -35,14 +36,16 @@ def placeholder(shape):
     )
 
 
-def _tokenizer(special, **named):
+def _tokenizer(family, special, **named):
     """A token for each character, but for Gemma's runs of line breaks."""
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(_IDS, "<pad>"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\n{1,4}|."), "isolated")
     core.decoder = tokenizers.decoders.Fuse()
     core.add_special_tokens(list(special))
     ends = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **ends, **named)
+    # Before version 5 a processor insists on its family's class; from then, that rebuilds the core.
+    family = family if transformers.__version__ < "5" else "PreTrained"
+    return getattr(transformers, f"{family}TokenizerFast")(tokenizer_object=core, **ends, **named)
 
 
 def _qwen(family, tower, rope, template):
@@ -57,7 +60,7 @@ def _qwen(family, tower, rope, template):
     videos = f"{family}VideoProcessor" if family == "Qwen3VL" else "Qwen2VLVideoProcessor"
     processor = getattr(transformers, f"{family}Processor")(
         image_processor=transformers.Qwen2VLImageProcessor(**sizes),
-        tokenizer=_tokenizer(_QWEN_TOKENS),
+        tokenizer=_tokenizer("Qwen2", _QWEN_TOKENS, unk_token="<pad>"),
         video_processor=getattr(transformers, videos)(**sizes),
         chat_template=template,
     )
@@ -74,7 +77,7 @@ def _gemma3(template):
     )
     processor = transformers.Gemma3Processor(
         transformers.Gemma3ImageProcessor(size=dict(height=56, width=56)),
-        _tokenizer(_GEMMA_TOKENS.values(), extra_special_tokens=_GEMMA_TOKENS),
+        _tokenizer("PreTrained", _GEMMA_TOKENS.values(), extra_special_tokens=_GEMMA_TOKENS),
         chat_template=template,
         image_seq_length=16,
     )
@@ -106,6 +109,7 @@ def tiny(shape, folder):
         }
         save_file(weights, file, {"format": "pt"})
     processor.save_pretrained(folder)
+    models.edit_config(Path(folder), architectures=[kind.__name__])  # transformers 4 may drop it
     return str(folder)
 
 
@@ -135,7 +139,7 @@ def requests(cases):
 class Reference(models.Reference):
     def __init__(self, model, dtype=torch.float32):
         super().__init__(model, dtype)
-        self.processor = transformers.AutoProcessor.from_pretrained(model, use_fast=True)
+        self.processor = transformers.AutoProcessor.from_pretrained(model)
 
     def inputs(self, text, images):
         return dict(self.processor(text=text, images=images or None, return_tensors="pt"))

@@ -4,12 +4,10 @@ Tokens alone are too blunt: a wrong recurrent state has kept every one of them r
 """
 
 from dataclasses import dataclass
-from functools import partial
-from itertools import count
-from unittest.mock import patch
 
 import torch
 from vllm import SamplingParams
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 
 from support import engines, models
 
@@ -58,22 +56,24 @@ def preempted(llm, steps=12):
     return answers(with_preemption(llm, prompts, params(steps)))
 
 
-def with_preemption(llm, *args, **kwargs):
-    """``llm.generate``, with every running request preempted twice on the way."""
-    engine, step = llm.llm_engine, llm.llm_engine.step
+def with_preemption(llm, prompts, sampling_params, **options):
+    """``llm.generate``, in which the cache seems full to each request once, after a few tokens."""
+    marked = sampling_params.clone()
+    marked.extra_args = dict(preempt=True)
     before = engines.metric(llm, "vllm:num_preemptions")
+    requests = llm.generate(prompts, marked, **options)
+    assert engines.metric(llm, "vllm:num_preemptions") > before
+    return requests
 
-    def step_and_preempt(calls):
-        if next(calls) in (1, 3):
-            llm.reset_prefix_cache(reset_running_requests=True)
-        return step()
 
-    for _ in range(8):  # the engine has a process of its own, and may finish before we get to it
-        with patch.object(engine, "step", partial(step_and_preempt, count(1))):
-            requests = llm.generate(*args, **kwargs)
-        if engines.metric(llm, "vllm:num_preemptions") > before:
-            return requests
-    raise AssertionError("no request was preempted")
+def _allocate(self, request, *args, allocate=KVCacheManager.allocate_slots, **kwargs):
+    is_marked = "preempt" in (getattr(request.sampling_params, "extra_args", None) or ())
+    if is_marked and request.num_output_tokens >= 2 and not request.num_preemptions:
+        return None
+    return allocate(self, request, *args, **kwargs)
+
+
+KVCacheManager.allocate_slots = _allocate  # for the engines that are forked from here
 
 
 def errors(found, logits_of):

@@ -68,7 +68,7 @@ class Device(ABC):
         return 16
 
     def layer_operators(self) -> tuple[str, ...]:
-        """Those of ``attention`` and ``linear`` that go through the dispatcher."""
+        """Those of ``attention``, ``latent_attention`` and ``linear`` for the commands to try."""
         return ("attention", "linear")
 
     def runs_triton(self) -> bool:

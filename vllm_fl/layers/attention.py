@@ -210,7 +210,7 @@ class TorchAttention(compat.AttentionImpl):
             self._cache.require("other_values")
         if self._cache and attn_metadata and attn_metadata.mm_prefix_range:
             self._cache.require("images")
-        pages = self._cache and self._cache.pages(kv_cache, query.device)
+        pages = self._cache.pages(kv_cache, query.device) if self._cache else None
         if attn_metadata is None:  # a warm-up run
             return output.zero_()
         count = attn_metadata.query_starts[-1]

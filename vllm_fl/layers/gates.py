@@ -37,20 +37,20 @@ def of(name: str, layer: Any, moe: Any) -> Gate | None:
     if not moe.is_act_and_mul:
         return _UNGATED.get(name)
     if name == "swigluoai":  # gpt-oss, whose gates and values alternate
-        return lambda x: _clamped(x[:, ::2], x[:, 1::2], 7.0, 1.702, 1.0)
+        return lambda x: _clamped((x[:, ::2], x[:, 1::2]), 7.0, 1.702, 1.0)
     if name == "swigluoai_uninterleave":
         alpha, beta = setting("alpha", 1.0), setting("beta", 0.0)
-        return lambda x: _clamped(*x.chunk(2, dim=-1), limit=limit, alpha=alpha, beta=beta)
+        return lambda x: _clamped(x.chunk(2, dim=-1), limit, alpha, beta)
     if name == "silu" and limit is not None:
-        return lambda x: _clamped(*x.chunk(2, dim=-1), limit=limit, alpha=1.0, beta=0.0)
+        return lambda x: _clamped(x.chunk(2, dim=-1), limit, 1.0, 0.0)
     if name == "swiglustep":
         return partial(_clamped_after, limit=setting("limit", 7.0))
     return PLAIN.get(name)
 
 
-def _clamped(gate: Tensor, up: Tensor, limit: float, alpha: float, beta: float) -> Tensor:
-    gate = gate.clamp(max=limit)
-    return gate * (gate * alpha).sigmoid() * (up.clamp(-limit, limit) + beta)
+def _clamped(halves: tuple[Tensor, ...], limit: float, alpha: float, beta: float) -> Tensor:
+    gate, up = halves[0].clamp(max=limit), halves[1].clamp(-limit, limit)
+    return gate * (gate * alpha).sigmoid() * (up + beta)
 
 
 def _clamped_after(x: Tensor, limit: float) -> Tensor:

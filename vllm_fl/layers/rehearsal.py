@@ -29,7 +29,7 @@ def check_patches(vllm_config: Any) -> None:
     model = vllm_config.model_config
     needs = {
         "runner.twin-computed-tokens": ("pooling", model.runner_type == "pooling"),
-        "runner.twin-rope-positions": ("multimodal RoPE", model.uses_mrope),
+        "runner.*rope-positions": ("multimodal RoPE", model.uses_mrope),
         "recurrent.*": ("recurrent layers", model.is_hybrid or model.is_attention_free),
         "lora.*": ("LoRA", vllm_config.lora_config is not None),
         "mla.*": ("MLA", model.use_mla),

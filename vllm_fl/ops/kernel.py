@@ -69,6 +69,9 @@ class Kernel:
     extras: tuple[str, ...] = ()
     """Those of ``EXTRAS`` that it computes."""
 
+    untimed: bool = False
+    """A vendor's kernel that is taken if it passes its trial, where timing would take too long."""
+
     def refusal(self, spec: Spec) -> str | None:
         if spec.dtype not in self.dtypes:
             return f"does not take {str(spec.dtype).removeprefix('torch.')}"

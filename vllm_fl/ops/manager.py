@@ -126,8 +126,8 @@ class OpManager:
         notes = {
             name: f"not in {pinned[1]}" for name in backends.NAMES if pinned and name not in order
         }
-        for_layer = OPERATORS[spec.op].for_layer
-        timed = pinned is None and self.policy.trial and not for_layer
+        untimed = OPERATORS[spec.op].for_layer or self._vendor_is_untimed(spec)
+        timed = pinned is None and self.policy.trial and not untimed
         passed: Verdicts = {}
         for backend in order:
             if passed and not timed:
@@ -153,10 +153,15 @@ class OpManager:
             reason = f"the first usable one in {pinned[1]}" if pinned else "the only usable one"
             if not (pinned or self.policy.trial):
                 reason = "the first that takes it; VLLM_FL_TRIAL is off"
-            elif for_layer and not pinned and backend != "reference":
+            elif untimed and not pinned and backend != "reference":
                 reason = "the first that passes its trial"
         operation = Operation(spec.op, backends.module_of(backend, self._device))
         return Choice(spec, backend, reason, notes, operation, passed)
+
+    def _vendor_is_untimed(self, spec: Spec) -> bool:
+        if self._refusal(spec, "vendor"):
+            return False
+        return backends.kernels(backends.module_of("vendor", self._device))[spec.op].untimed
 
     def _agreed_verdict(self, spec: Spec, backend: str, timed: bool) -> Verdict:
         """A kernel must pass on every rank, and is as slow as on the slowest."""

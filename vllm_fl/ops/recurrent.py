@@ -90,18 +90,19 @@ def _in_chunks(
     def chunks(x: Tensor) -> Tensor:
         """``[requests, heads, chunks, size, width]``. Padding neither decays nor adds a thing."""
         x = F.pad(x, (0, 0, 0, 0, 0, -tokens % size)) if tokens % size else x
-        return x.transpose(1, 2).contiguous().unflatten(2, (-1, size))
+        return x.transpose(1, 2).contiguous().view(len(x), x.shape[2], -1, size, x.shape[3])
 
     query, key, value = chunks(query), chunks(key), chunks(value)
     so_far = chunks(decay[..., None]).cumsum(dim=3)
     between = _factor(so_far - so_far.mT) * causal
     since_start, until_end = _factor(so_far), _factor(so_far[..., -1:, :] - so_far)
     scores = _for_each_head(query @ key.mT, heads) * between
-    overlap = None if beta is None else _for_each_head(key @ key.mT, heads) * between
-    query, key = _for_each_head(query, heads) * since_start, _for_each_head(key, heads)
+    query, few_keys = _for_each_head(query, heads) * since_start, key
+    key = _for_each_head(few_keys, heads)
     if beta is not None:
         # What a token writes depends on what those before it wrote: a triangular system.
         rate = chunks(beta[..., None])
+        overlap = _for_each_head(few_keys @ few_keys.mT, heads) * between
         solved = _invert(rate * overlap, identity, corners) * rate.mT
         value, reach = solved @ value, solved @ (key * since_start)
     key, outputs = key * until_end, []

@@ -55,3 +55,29 @@ def load_routers_bias(
 
 def spare_routers(original: Callable[..., Any], linear: Any, *args: Any, **kwargs: Any) -> Any:
     return linear if type(linear).__name__.endswith("Router") else original(linear, *args, **kwargs)
+
+
+def widen_window(
+    original: Callable[..., Any], *args: Any, per_layer_sliding_window: int | None, **kwargs: Any
+) -> Any:
+    window = per_layer_sliding_window and per_layer_sliding_window + 1
+    return original(*args, per_layer_sliding_window=window, **kwargs)
+
+
+def floor_time_step(
+    original: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, config, *args, **kwargs)
+    self.mamba.least_time_step = config.time_step_min
+
+
+def register_spellings() -> None:
+    """transformers saves this architecture under a name that vLLM lacks."""
+    from vllm import ModelRegistry
+
+    known = ModelRegistry.get_supported_archs()
+    if "MiniCPM5MoEForCausalLM" in known and "MiniCPM5MoeForCausalLM" not in known:
+        entry = ModelRegistry.models["MiniCPM5MoEForCausalLM"]
+        ModelRegistry.register_model(
+            "MiniCPM5MoeForCausalLM", f"{entry.module_name}:{entry.class_name}"
+        )

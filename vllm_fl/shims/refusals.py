@@ -22,7 +22,7 @@ def find(error: BaseException) -> ValueError | None:
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
     yield error
-    if hasattr(error, "errors") and isinstance(error, ValueError):  # pydantic's
+    if isinstance(error, ValueError) and hasattr(error, "errors"):  # pydantic's
         yield from filter(None, (each.get("ctx", {}).get("error") for each in error.errors()))
     if earlier := error.__cause__ or error.__context__:
         yield from _causes(earlier)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -101,6 +103,19 @@ def prepare_rope_positions(
     planned = gather(prefill_positions, rows, input_positions).long()
     found = torch.where(prefilling[batch], planned, input_positions + prefill_delta[request])
     assign_where(positions[:, :count], real, found)
+
+
+def rope_positions_from_counts(
+    self: Any,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    num_computed_tokens: Tensor,
+) -> None:
+    batch, offset, _ = segments(query_start_loc[: len(idx_mapping) + 1], self.positions.shape[1])
+    plain = (num_computed_tokens[idx_mapping][batch] + offset).long()
+    tables = (self.positions, self.prefill_positions.gpu, self.prefill_delta.gpu)
+    prepare_rope_positions(*tables, idx_mapping, query_start_loc, prefill_lens, plain)
 
 
 def count_computed_tokens(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from vllm_fl.devices.cpu import attention, compiled, linear
+from vllm_fl.devices.cpu import attention, compiled, experts, linear
 from vllm_fl.ops import Kernel
 
 
@@ -12,6 +12,8 @@ def load() -> list[Kernel]:
     single = (torch.float32,)
     return [
         Kernel("linear", linear.linear, single, linear.limits),
+        Kernel("fused_experts", experts.fused_experts, single, experts.limits, untimed=True),
+        Kernel("grouped_linear", experts.grouped_linear, single, linear.limits, untimed=True),
         Kernel(
             "attention",
             attention.InPlacePages,

@@ -31,7 +31,7 @@ class SlotCache:
     def rows(self, slots: torch.Tensor) -> torch.Tensor:
         """``[requests, heads, length, width]`` for ``[requests, length]`` slots."""
         if self._rows is not None:
-            rows = self._rows.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+            rows = torch.unflatten(self._rows.index_select(0, slots.flatten()), 0, slots.shape)
         else:
             rows = self._pages[slots // self._block_size, slots % self._block_size]
         return rows.transpose(1, 2)

@@ -85,4 +85,4 @@ def _with_adjusted_scores(
         sinks = heads.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)
         scores = torch.cat((scores, sinks), dim=-1)
     weights: Tensor = scores.softmax(dim=-1)[..., : key.shape[2]].to(value.dtype)
-    return (weights.unflatten(1, by_key_head) @ value[:, :, None]).flatten(1, 2)
+    return torch.matmul(weights.unflatten(1, by_key_head), value[:, :, None]).flatten(1, 2)

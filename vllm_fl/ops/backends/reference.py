@@ -114,12 +114,14 @@ def fused_experts(
     return sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
 
 
-def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def grouped_linear(
+    rows: Tensor, weights: Tensor, ends: Tensor, product: Callable[..., Tensor] = F.linear
+) -> Tensor:
     """Each group of rows times its own ``[outputs, inputs]`` weight."""
     output, start = rows.new_empty(len(rows), weights.shape[1]), 0
     for group, end in enumerate(ends.tolist()):
         if start < end:
-            output[start:end] = F.linear(rows[start:end], weights[group])
+            output[start:end] = product(rows[start:end], weights[group])
         start = end
     return output
 
