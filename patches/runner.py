@@ -1,6 +1,6 @@
 """What vLLM's model runners need on a device without CUDA or Triton."""
 
-from patchkit import Add, Patch, Ref, Replace, Wrap
+from patchkit import Add, Patch, Ref, Replace, Wrap, WrapCall
 from vllm_fl.guards import off_cuda, without_vllm_kernels
 
 _FIRST_RUNNER_GOES = "Releases with the first model runner are no longer supported."
@@ -33,6 +33,16 @@ PATCHES = [
         guard=off_cuda,
         why="Where values and keys differ in size, a model would pick a backend of vLLM's.",
         remove_when="Models ask the platform for that backend.",
+    ),
+    Patch(
+        id="runner.unpinned-upload",
+        target="vllm.utils.torch_utils:async_tensor_h2d",
+        change=WrapCall("torch.tensor", Ref("vllm_fl.shims.runner:pin_if_possible")),
+        versions=">=0.21,<0.24",
+        phase="worker",
+        guard=off_cuda,
+        why="The function pins memory without asking the platform, which on the CPU raises.",
+        remove_when="vLLM 0.23 is no longer supported.",
     ),
     Patch(
         id="runner.device-properties",

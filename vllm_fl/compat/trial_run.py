@@ -36,7 +36,9 @@ def _encode(runner: Any) -> None:
         return
     from vllm.multimodal.encoder_budget import MultiModalBudget
 
-    budget = MultiModalBudget(runner.vllm_config, runner.mm_registry, enable_cache=False)
+    # Only from 0.34, which has no first runner.
+    config, registry = runner.vllm_config, runner.mm_registry
+    budget = MultiModalBudget(config, registry, enable_cache=False)  # patchkit: ignore[call]
     for modality in budget.mm_max_toks_per_item:
-        items = budget.get_dummy_encoder_profile_inputs(modality, 1)
+        items = budget.get_dummy_encoder_profile_inputs(modality, 1)  # patchkit: ignore[attribute]
         runner.model_state.encoder_runner.execute_mm_encoder(items)

@@ -28,7 +28,7 @@ class LatentAttentionBackend(TorchAttentionBackend):
         return True
 
     @staticmethod
-    def get_kv_cache_shape(
+    def get_kv_cache_shape(  # patchkit: ignore[override] Called up to 0.28.
         num_blocks: int,
         block_size: int,
         num_kv_heads: int,
@@ -38,7 +38,9 @@ class LatentAttentionBackend(TorchAttentionBackend):
         return (num_blocks, block_size, head_size)
 
     @staticmethod
-    def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
+    def get_kv_cache_stride_order(  # patchkit: ignore[override] Called up to 0.28.
+        include_num_layers_dimension: bool = False,
+    ) -> tuple[int, ...]:
         return (0, 1, 2, 3) if include_num_layers_dimension else (0, 1, 2)
 
 
@@ -87,7 +89,7 @@ class LatentAttention(compat.AttentionImpl):
         shape |= dict(sparse=True) if self.is_sparse else {}
         self._cache = BoundCache(Spec.of("latent_attention", config.model_config.dtype, **shape))
 
-    def forward(  # patchkit: ignore[override] An MLA layer passes the latent and the rotated key.
+    def forward(
         self,
         layer: Any,
         query: Tensor,

@@ -46,6 +46,8 @@ def check_patches(vllm_config: Any) -> None:
 def check_backends(vllm_config: Any) -> None:
     """A model may bring a backend of its own, whose kernels no warm-up run reaches."""
     paths = (current_platform.attention_backend, current_platform.latent_attention_backend)
+    if not paths[0]:  # a platform that chooses in another way
+        return
     ours = (RecurrentBackend, *map(resolve_obj_by_qualname, filter(None, paths)))
     layers = vllm_config.compilation_config.static_forward_context.values()
     foreign = [

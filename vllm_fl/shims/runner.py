@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm.platforms import current_platform
+from vllm.utils.platform_utils import is_pin_memory_available
 
 
 def init_device_properties(self: Any) -> None:
@@ -42,6 +43,10 @@ def drop_backend_for_values(original: Callable[..., None], *args: Any, **kwargs:
     if given is not None and "DiffKV" in given.__name__:
         kwargs["attn_backend"] = None
     original(*args, **kwargs)
+
+
+def pin_if_possible(original: Callable[..., Any], data: Any, pin_memory: bool, **more: Any) -> Any:
+    return original(data, pin_memory=pin_memory and is_pin_memory_available(), **more)
 
 
 def leave_graph(self: Any, graph: Any) -> None:
