@@ -16,7 +16,7 @@ PATCHES = [
         remove_when="Every supported release calls Platform.apply_config_platform_defaults.",
     ),
     Patch(
-        id="runner.forced-backend",
+        id="attention.forced-backend",
         target="vllm.config.vllm:VllmConfig.try_verify_and_update_config",
         change=Wrap(Ref("vllm_fl.shims.runner:keep_users_backend")),
         versions=">=0.19",
