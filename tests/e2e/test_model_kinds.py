@@ -1,9 +1,11 @@
 """Each kind of layer follows transformers' log probabilities, on one engine for many checks."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from support import engines, models, workout
 
@@ -79,3 +81,34 @@ def test_the_dispatcher_does_the_work_alike_on_every_rank(run):
     assert all(choices == run.operators[0] for choices in run.operators)
     assert {choice["op"] for choice in run.operators[0]} >= OPERATORS[run.shape]
     assert not {"failed", "displaced"} & set(run.patches.values())
+
+
+@pytest.mark.full
+@pytest.mark.releases(">=0.35")
+@pytest.mark.parametrize("shape", ["qwen3.5", "falcon-h1", "lfm2"])
+def test_bfloat16_errs_at_most_twice_as_much_as_in_transformers(tmp_path, shape):
+    model = models.tiny(shape, tmp_path)
+    exact, rounded = models.Reference(model), models.Reference(model, torch.bfloat16)
+    with engines.running_tiny(model, **workout.OPTIONS, dtype="bfloat16") as llm:
+        found = workout.run(llm)
+    theirs = []
+    for answer in found:
+        rows = rounded.logits(answer.prompt + answer.tokens[:-1])[len(answer.prompt) - 1 :]
+        pairs = zip(rows.float().log_softmax(dim=1).tolist(), answer.logprobs, strict=True)
+        theirs.append(replace(answer, logprobs=[{t: row[t] for t in top} for row, top in pairs]))
+    ours, theirs = (workout.errors(each, exact.logits) for each in (found, theirs))
+    assert ours.max() <= 2 * theirs.max() and ours.mean() <= 2 * theirs.mean()
+
+
+@pytest.mark.full
+@pytest.mark.releases(">=0.16")
+@pytest.mark.parametrize("shape", ["qwen3-next", "deepseek"])
+def test_reloaded_weights_reach_every_layer(tmp_path, shape):
+    """Recurrent layers and MLA read their weights directly, and must keep no stale form of them."""
+    model = models.tiny(shape, tmp_path)
+    with engines.running_tiny(model, **workout.OPTIONS) as llm:
+        workout.run(llm, steps=2)
+        models.tiny(shape, tmp_path, seed=1)
+        llm.collective_rpc("reload_weights")
+        llm.reset_prefix_cache()
+        workout.assert_follows(workout.run(llm), models.Reference(model).logits)

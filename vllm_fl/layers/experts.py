@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 from vllm.platforms import current_platform
 
-from vllm_fl import _selection
+from vllm_fl import _selection, settings
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.layers import gates
@@ -34,7 +34,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         self._activation = str(getattr(layer.activation, "value", layer.activation))
         self._gate = gates.of(self._activation, layer, self.moe)
-        unsupported.refuse(self._unsupported(layer), current_platform.device_name)
+        self._refuse_unsupported(layer)
         experts, size, inner = layer.w2_weight.shape
         dtype: torch.dtype = layer.w2_weight.dtype
         self._is_fused = self._gate is gates.PLAIN.get(self._activation) and not (
@@ -49,7 +49,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
                 for _, rows, columns in (layer.w13_weight.shape, layer.w2_weight.shape)
             )
 
-    def _unsupported(self, layer: Any) -> list[str]:
+    def _refuse_unsupported(self, layer: Any) -> None:
         keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM adapts the experts
         features = {
             f"experts with the activation {self._activation}": self._gate is None,
@@ -57,7 +57,12 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             "our experts with expert or data parallelism": self.moe.use_ep or self.moe.dp_size > 1,
             "our experts with LoRA": self.moe.is_lora_enabled and keeps_kernels,
         }
-        return [name for name, used in features.items() if used]
+        advice = f"Set {settings.PER_OP}=fused_experts=vendor, to keep vLLM's own"
+        unsupported.refuse(
+            [name for name, used in features.items() if used],
+            current_platform.device_name,
+            advice if keeps_kernels else unsupported.OTHER_MODEL,
+        )
 
     def forward(self, layer: Any, x: Tensor, **routing: Any) -> Any:
         weights, ids = compat.routing(layer, x, routing)

@@ -48,7 +48,8 @@ class NPUPlatform(PortablePlatform):
         super().check_and_update_config(vllm_config)
         if chips.current().fractal and getattr(vllm_config.cache_config, "prefix_match_unit", None):
             # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
-            unsupported.refuse(["--prefix-match-unit"], f"Ascend {chips.current().family}")
+            chip = f"Ascend {chips.current().family}"
+            unsupported.refuse(["--prefix-match-unit"], chip, "Leave it out")
         if chips.npu().is_initialized():  # vLLM takes this care for CUDA alone
             os.environ[settings.SPAWN.name] = settings.SPAWN.value
         # The engine's process checks the same configuration again.
