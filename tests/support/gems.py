@@ -131,11 +131,17 @@ def without_samples():
         return [name for name in aten.COMMON if override_problem(name)]
 
 
+def fused_specs(dtype):
+    """Those of the operators that FlagGems has a kernel for."""
+    lacking = ("grouped_linear", "causal_conv1d", "gated_delta_rule", "state_space_scan")
+    return [spec for spec in typical_specs(dtype, 64) if spec.op not in lacking]
+
+
 def stalling():
     """On a clock that only compiling moves."""
     clock = types.SimpleNamespace(perf_counter=lambda: len(COMPILED))
     few = dict(size=32, inner=16, experts=4, top_k=2, activation="silu")
-    specs = [*typical_specs(torch.float32, 64)[:-1], Spec.of("fused_experts", torch.float32, **few)]
+    specs = [*fused_specs(torch.float32)[:-1], Spec.of("fused_experts", torch.float32, **few)]
     with mock.patch.object(trial, "time", clock):
         trials = [trial.Trial(spec, flagos.__name__, "cpu", Mode()) for spec in specs]
         return [each.spec.op for each in trials if trial._stall(each)]
@@ -143,7 +149,7 @@ def stalling():
 
 def main():
     gems = import_without_a_device()
-    specs = [*typical_specs(torch.float32, 64), *typical_specs(torch.float16, 64)[:6]]
+    specs = [*fused_specs(torch.float32), *fused_specs(torch.float16)[:6]]
     record = Path(tempfile.mkdtemp(dir=os.environ["VLLM_CACHE_ROOT"]), "missing", "ops.log")
     os.environ["FLAGGEMS_ENABLE_OPLIST_PATH"] = str(record)
     # The interpreter cannot run all of them.
