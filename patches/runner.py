@@ -25,6 +25,15 @@ PATCHES = [
         remove_when="vLLM asks the platform before it forces one.",
     ),
     Patch(
+        id="attention.whole-images",
+        target="vllm.v1.core.sched.scheduler:Scheduler._try_schedule_encoder_inputs",
+        change=Wrap(Ref("vllm_fl.shims.runner:keep_images_whole")),
+        versions=">=0.13,<0.32",
+        guard=without_vllm_kernels,
+        why="An image whose tokens all see each other may be cut in two, if it was encoded before.",
+        remove_when="vLLM 0.31 is no longer supported.",
+    ),
+    Patch(
         id="runner.other-values",
         target="vllm.model_executor.layers.attention.attention:Attention.__init__",
         change=Wrap(Ref("vllm_fl.shims.runner:drop_backend_for_values")),

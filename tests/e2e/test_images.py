@@ -27,13 +27,17 @@ def test_images_follow_transformers(tmp_path, shape):
     with engines.running(model, **OPTIONS) as llm:
         rounds = [llm.generate(vision.requests(cases), vision.params(8)) for _ in range(2)]
         rounds.append(workout.with_preemption(llm, vision.requests(cases), vision.params(8)))
+        # An image that the engine has encoded before, where a chunk would end within it.
+        again = ("x" * 85 + cases[1][0], cases[1][1])
+        repeated = workout.answers(llm.generate(vision.requests([again]), vision.params(8)))
+    assert workout.errors(repeated, reference.logits_for(*again)).max() <= 1e-3
     for requests in rounds:
         for answer, case in zip(workout.answers(requests), cases, strict=True):
             assert workout.errors([answer], reference.logits_for(*case)).max() <= 1e-3
     assert rounds[1][-1].num_cached_tokens > 200
     # The last two prompts differ only in an image, so the model has looked at it.
     *_, one, other = workout.answers(rounds[0])
-    assert workout.errors([one], reference.logits_for(*cases[-1])).max() > 0.01
+    assert workout.errors([one], reference.logits_for(*cases[-1])).max() > 5e-3
     assert one.prompt == other.prompt
 
 

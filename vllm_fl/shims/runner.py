@@ -49,6 +49,23 @@ def pin_if_possible(original: Callable[..., Any], data: Any, pin_memory: bool, *
     return original(data, pin_memory=pin_memory and is_pin_memory_available(), **more)
 
 
+def keep_images_whole(
+    original: Callable[..., Any],
+    self: Any,
+    request: Any,
+    num_computed_tokens: int,
+    num_new_tokens: int,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if self.scheduler_config.disable_chunked_mm_input:
+        end = num_computed_tokens + num_new_tokens
+        for place in (feature.mm_position for feature in request.mm_features or ()):
+            if place.offset < end < place.offset + place.length:
+                num_new_tokens = max(0, place.offset - num_computed_tokens)
+    return original(self, request, num_computed_tokens, num_new_tokens, *args, **kwargs)
+
+
 def leave_graph(self: Any, graph: Any) -> None:
     pass
 
