@@ -17,7 +17,8 @@ def last_line(model, *flags):
     command += ["--host", "127.0.0.1", "--port", str(server.free_port()), *flags]
     ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=300)
     assert ended.returncode == 1
-    return ended.stdout.decode().splitlines()[-1]
+    # With several workers, a process of Python's own reports the memory that vLLM left to it.
+    return [x for x in ended.stdout.decode().splitlines() if "resource_tracker" not in x][-1]
 
 
 @pytest.mark.full("0.13.0")
