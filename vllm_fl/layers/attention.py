@@ -13,7 +13,7 @@ from vllm_fl.compat import attention as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.ops import Spec, current
 from vllm_fl.ops.attention import encoder
-from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages
+from vllm_fl.ops.attention.pages import Heads, LayoutError
 from vllm_fl.ops.attention.plan import Step
 
 
@@ -108,7 +108,7 @@ class BoundCache:
         self._manager = current.get()
         self._manager.resolve(spec)
         self._given: torch.Tensor | None = None
-        self.bound: Any = None
+        self._bound: Any = None
 
     def require(self, extra: str) -> None:
         """Chooses again, for one of ``EXTRAS``. The cache must not be in use yet."""
@@ -119,9 +119,9 @@ class BoundCache:
 
     def pages(self, given: torch.Tensor, device: torch.device) -> Any:
         if given is not self._given and given.numel():
-            self.bound = None  # free the old one first
-            self._given, self.bound = given, self._bind(given, device)
-        return self.bound
+            self._bound = None  # free the old one first
+            self._given, self._bound = given, self._bind(given, device)
+        return self._bound
 
     def _bind(self, given: torch.Tensor, device: torch.device) -> Any:
         if not given.is_meta:
@@ -185,10 +185,6 @@ class TorchAttention(compat.AttentionImpl):
             **{name: True for name, used in extras.items() if used},
         )
         self._cache = BoundCache(spec)
-
-    @property
-    def pages(self) -> Pages | None:
-        return self._cache.bound if self._cache else None
 
     @compat.with_vllm_defaults
     def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.

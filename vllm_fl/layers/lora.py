@@ -12,9 +12,8 @@ from torch import Tensor
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
 
 from vllm_fl.device.copies import upload
-from vllm_fl.ops.attention.plan import put_rows, take_rows
+from vllm_fl.ops.attention.plan import Rows, put_rows, take_rows
 
-_Rows = slice | Tensor
 # Rows are gathered only where that is cheaper than a call for each stretch of them.
 _WORTH_A_CALL = 32
 
@@ -22,8 +21,8 @@ _WORTH_A_CALL = 32
 class Adapters(PunicaWrapperBase):
     """The weights are vLLM's stacks of ``[slots, 1, rows, columns]``, one for each output slice."""
 
-    _tokens: Sequence[tuple[int, _Rows]] = ()
-    _samples: Sequence[tuple[int, _Rows]] = ()
+    _tokens: Sequence[tuple[int, Rows]] = ()
+    _samples: Sequence[tuple[int, Rows]] = ()
 
     def update_metadata(
         self, mapping: Any, lora_index_to_id: list[int | None], *args: Any, **kwargs: Any
@@ -32,8 +31,8 @@ class Adapters(PunicaWrapperBase):
         self._tokens = self._by_slot(mapping.index_mapping, lora_index_to_id)
         self._samples = self._by_slot(mapping.prompt_mapping, lora_index_to_id)
 
-    def _by_slot(self, ids: Sequence[int], loaded: list[int | None]) -> list[tuple[int, _Rows]]:
-        found: list[tuple[int, _Rows]] = []
+    def _by_slot(self, ids: Sequence[int], loaded: list[int | None]) -> list[tuple[int, Rows]]:
+        found: list[tuple[int, Rows]] = []
         scattered: dict[int, list[int]] = defaultdict(list)
         start = 0
         for adapter, stretch in groupby(ids):
@@ -125,7 +124,7 @@ class Adapters(PunicaWrapperBase):
 
 
 def _adapt(
-    by_slot: Sequence[tuple[int, _Rows]],
+    by_slot: Sequence[tuple[int, Rows]],
     y: Tensor,
     x: Tensor,
     shrinks: Sequence[Tensor],
@@ -144,5 +143,5 @@ def _adapt(
             y.index_copy_(0, rows, outputs)
 
 
-def _add(y: Tensor, rows: _Rows, values: Tensor) -> None:
+def _add(y: Tensor, rows: Rows, values: Tensor) -> None:
     put_rows(y, rows, take_rows(y, rows) + values)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vllm_fl.device.copies import upload
-from vllm_fl.ops.attention.plan import take_rows
+from vllm_fl.ops.attention.plan import Rows, take_rows
 
 _MOST_TOKENS = 512  # bounds the memory of one call
 
@@ -35,7 +35,7 @@ class _Run(NamedTuple):
 class Turn:
     """Requests that take one call: all that decode, or a stretch of one that prefills."""
 
-    rows: slice | Tensor
+    rows: Rows
     requests: int
     sources: Tensor | None
     """The blocks that hold their states; ``None`` at the start of a request."""
@@ -118,7 +118,7 @@ def plan(
     turns, done = [], 0
     for batch in batches:
         ours, first = slice(done, done + len(batch)), batch[0]
-        rows: slice | Tensor = first_tokens[ours]
+        rows: Rows = first_tokens[ours]
         if batch[-1].first_token - first.first_token == len(batch) - 1:
             rows = slice(first.first_token, first.first_token + len(batch) * first.tokens)
         turns.append(
