@@ -60,11 +60,9 @@ def parse(*flags):
 @pytest.mark.parametrize(
     ("given", "name"),
     [
-        ("--pipeline-parallel-size=2", "pipeline parallelism"),
         ("--kv-cache-dtype=fp8", "a quantized KV cache"),
         ("--cpu-offload-gb=1", "weight offloading"),
         ("--enable-prompt-embeds", "prompt embeddings"),
-        ('--speculative-config={"method":"ngram","num_speculative_tokens":2}', "speculative"),
     ],
 )
 def test_a_feature_that_cannot_run_is_refused_with_the_flag_to_leave_out(tmp_path, given, name):

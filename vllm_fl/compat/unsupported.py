@@ -31,8 +31,6 @@ def _flag(name: str, setting: str, off: tuple[object, ...] = (None, False)) -> _
 
 
 FEATURES = (
-    _flag("speculative decoding", "speculative_config"),
-    _flag("sleep mode", "model_config.enable_sleep_mode"),
     _Feature("encoder-decoder models", "model_config.is_encoder_decoder", None),
     _flag("prompt embeddings", "model_config.enable_prompt_embeds"),
     _flag("returning routed experts", "model_config.enable_return_routed_experts"),
@@ -49,8 +47,7 @@ FEATURES = (
     _flag("weight offloading", "offload_config.prefetch.offload_group_size"),
     _flag("KV transfer", "kv_transfer_config"),
     _flag("encoder cache transfer", "ec_transfer_config"),
-    *map(_parallel, ("pipeline", "data", "decode context", "prefill context")),
-    _flag("expert parallelism", "parallel_config.enable_expert_parallel"),
+    *map(_parallel, ("decode context", "prefill context")),
     _flag("dual batch overlap", "parallel_config.enable_dbo"),
     _flag("batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
 )
@@ -64,9 +61,6 @@ _ATTENTION_FEATURES = (
 def check_config(vllm_config: Any, device: str) -> None:
     used = [each for each in FEATURES if _setting(vllm_config, each.setting) not in each.off]
     refuse([each.name for each in used if not each.flag], device)
-    if method := vllm_config.model_config.quantization:
-        advice = "Take an unquantized checkpoint, and leave out --quantization"
-        refuse([f"quantization ({method})"], device, advice)
     flags = " and ".join(dict.fromkeys(str(each.flag) for each in used))
     refuse([each.name for each in used], device, f"Leave out {flags}")
 

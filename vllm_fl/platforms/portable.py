@@ -9,7 +9,8 @@ from vllm.platforms.interface import PlatformEnum
 
 from vllm_fl import _patching, settings
 from vllm_fl._log import info_once
-from vllm_fl.compat import release, unsupported
+from vllm_fl.compat import release, speculation, unsupported
+from vllm_fl.layers import quantized
 from vllm_fl.platforms.base import FLPlatform
 
 
@@ -61,6 +62,8 @@ class PortablePlatform(FLPlatform):
         if (model := vllm_config.model_config) is None:
             return
         unsupported.check_config(vllm_config, cls.device_name)
+        quantized.check_config(vllm_config, cls.fl_device)
+        speculation.check_config(vllm_config, cls.device_name)
         if vllm_config.compilation_config.mode:
             # These plan on the host outside an opaque operator, so a graph would keep one plan.
             planned = {

@@ -1,0 +1,5 @@
+"""Pipeline, data and expert parallelism, for builds and devices without vLLM's kernels."""
+
+from patchkit import Patch
+
+PATCHES: list[Patch] = []

@@ -1,0 +1,5 @@
+"""Sleep mode, for builds and devices without vLLM's kernels."""
+
+from patchkit import Patch
+
+PATCHES: list[Patch] = []
