@@ -18,6 +18,7 @@ from vllm_fl.device import Device
 from vllm_fl.layers import rehearsal
 from vllm_fl.layers.setup import WorkerOperators
 from vllm_fl.shims import placement, refusals
+from vllm_fl.shims.sleep.worker import WEIGHTS_ASLEEP, Sleeper
 from vllm_fl.weight_transfer.engine.worker import WeightTransferMixin
 
 _Result = TypeVar("_Result")
@@ -43,6 +44,8 @@ class FLWorker(WeightTransferMixin, Worker):
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any):
         _patching.apply("worker", role=f"worker {rank}")
         self.fl_device: Device = current_platform.fl_device
+        # With vLLM's kernels comes its allocator. This one then stays awake, and objects to nothing.
+        self.fl_sleeper = Sleeper(self)
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
     @_step_of_the_start
@@ -85,8 +88,31 @@ class FLWorker(WeightTransferMixin, Worker):
         self.fl_operators.after_loading()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        self.fl_sleeper.require_weights()
         with self.fl_device.writing_weights(self.model_runner.get_model()):
             super().reload_weights(*args, **kwargs)
+
+    def fl_weight_transfer_step(self, name: str, *args: Any) -> tuple[str | None, Any]:
+        if name == "check" and self.fl_sleeper.state.weights_sleep:
+            return WEIGHTS_ASLEEP, None
+        return super().fl_weight_transfer_step(name, *args)
+
+    def sleep(self, level: int = 1) -> None:
+        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).sleep(level)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).wake_up(tags)
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).discard(tags)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:  # for a caller that passes the core by
+            self.fl_sleeper.require_ready()
+        return super().execute_model(scheduler_output)
+
+    def execute_dummy_batch(self) -> Any:
+        return None if self.fl_sleeper.state.sleeps else super().execute_dummy_batch()
 
     @_step_of_the_start
     def compile_or_warm_up_model(self) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,24 @@ class Device(ABC):
         """Encloses each later change to the weights."""
         return nullcontext()
 
+    def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """For sleep mode, give back the memory under these tensors, each of which has its own.
+
+        The result takes it again, for all their views, with any contents. It may be called anew
+        after it has failed.
+        """
+        shapes = [(tensor.as_strided((0,), (1,), 0), _dense_shape(tensor)) for tensor in tensors]
+        for tensor in tensors:
+            tensor.untyped_storage().resize_(0)
+        self.module.empty_cache()
+
+        def take_again() -> None:
+            # Not through the storage: some devices note its shape, and choose formats by that.
+            for empty, shape in shapes:
+                empty.resize_(shape)
+
+        return take_again
+
     def cache_share(self) -> float:
         """How much of the memory that profiling leaves free goes to the KV cache."""
         return 1.0
@@ -82,3 +100,10 @@ class Device(ABC):
     def self_tests(self) -> Iterator[tuple[Any, str]]:
         """More for ``selftest``: a ``Spec``, and the module whose ``disagreement`` tries it."""
         return iter(())
+
+
+def _dense_shape(tensor: torch.Tensor) -> list[int]:
+    """Of its whole storage."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return [tensor.shape[dim] for dim in by_stride] if tensor.numel() == count else [count]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,14 @@ class CPU(Device):
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
         self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
         heap.keep_freed_memory()
+
+    def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """The addresses stay valid, and a page comes back when it is written."""
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            heap.drop_pages(storage.data_ptr(), storage.nbytes())
+        heap.trim()
+        return lambda: None
 
     def kv_cache_bytes(self, vllm_config: Any) -> int:
         cache, model = vllm_config.cache_config, vllm_config.model_config

@@ -1,0 +1,49 @@
+"""The parts of sleep mode that vLLM spells differently from release to release."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any
+
+import torch
+
+from vllm_fl.compat import weight_transfer
+
+
+def draft_models(runner: Any) -> list[torch.nn.Module]:
+    drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+    model = getattr(drafter, "model", None)
+    return [model] if isinstance(model, torch.nn.Module) else []
+
+
+def preserved_names(model_config: Any) -> list[str]:
+    """From 0.31, globs of the parameters that level 2 keeps."""
+    return list(getattr(model_config, "sleep_preserve_parameter_names", ()))
+
+
+def is_reloading(model: torch.nn.Module) -> bool:
+    has_reloads = importlib.util.find_spec("vllm.model_executor.model_loader.reload")  # from 0.16
+    return bool(has_reloads) and weight_transfer.is_reloading(model)
+
+
+def after_moving_cache(runner: Any) -> None:
+    """From 0.17, a kernel may clear blocks by their addresses."""
+    if getattr(runner, "kv_block_zeroer", None) or getattr(runner, "_kv_block_zeroer", None):
+        runner._init_kv_zero_meta()
+
+
+def fail_all(scheduler: Any) -> list[Any]:
+    from vllm.v1.request import RequestStatus
+
+    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
+    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
+    return requests
+
+
+def failed_output(request: Any, reason: str, code: str) -> Any:
+    output = weight_transfer.failed_output(request.request_id, reason)
+    if getattr(output, "error", None):
+        output.error = type(output.error)(code=code, message=reason, retryable=True)
+    elif request.pooling_params is not None:  # or the front end takes it for text, and stops
+        output.pooling_output = torch.empty(0, device="cpu")
+    return output

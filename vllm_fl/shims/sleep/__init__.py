@@ -1,0 +1,1 @@
+"""Sleep mode without vLLM's compiled allocator."""

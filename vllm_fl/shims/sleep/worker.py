@@ -1,0 +1,129 @@
+"""The worker's part: what sleeps, what level 2 has lost, and why it cannot serve."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from patchkit import get_logger
+from vllm_fl.compat import sleep as compat
+from vllm_fl.device import Device
+from vllm_fl.shims.sleep import memory
+
+ASLEEP = "the engine is asleep, and serves nothing until wake_up() has woken weights and kv_cache"
+WEIGHTS_ASLEEP = 'the weights are asleep; call wake_up(tags=["weights"]) first'
+
+
+class SleepError(RuntimeError):
+    """A call came at the wrong point between sleeping and waking."""
+
+
+class State(NamedTuple):
+    weights_sleep: bool
+    cache_sleeps: bool
+    caches_dropped: int
+
+    @property
+    def sleeps(self) -> bool:
+        return self.weights_sleep or self.cache_sleeps
+
+
+class Sleeper:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._device: Device = worker.fl_device
+        self._weights: memory.SleepingWeights | None = None
+        self._cache: memory.SleepingCache | None = None
+        self._caches_dropped = 0
+        self._lost: list[str] = []
+        self._barred = ExitStack()
+
+    @property
+    def state(self) -> State:
+        return State(self._weights is not None, self._cache is not None, self._caches_dropped)
+
+    def objection(self) -> str | None:
+        """Why it cannot go to sleep now."""
+        if not self._worker.model_config.enable_sleep_mode:
+            return "this engine cannot sleep: start it with --enable-sleep-mode"
+        if compat.is_reloading(self._model):
+            return "a weight update is under way; finish it before the engine sleeps"
+        return None
+
+    def sleep(self, level: int) -> None:
+        before = self._held()
+        self.discard(("kv_cache",))
+        if self._weights is None:
+            worker, model = self._worker, self._model
+            preserved = compat.preserved_names(worker.model_config)
+            self._weights = memory.SleepingWeights(
+                self._device,
+                worker.device,
+                [model, *compat.draft_models(worker.model_runner)],
+                memory.discardable(model, preserved) if level == 2 else [],
+            )
+            self._lost = self._weights.discarded or self._lost
+            self._barred.enter_context(patch.object(model, "load_weights", _refuse_weights))
+        after = self._held()
+        get_logger("vllm_fl").info(
+            f"sleep level {level} released {before - after:.2f} GiB; {after:.2f} GiB stay in use"
+        )
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        if others := set(tags) - {"kv_cache"}:
+            raise SleepError(f"only kv_cache can be discarded alone, not {', '.join(others)}")
+        if objection := self.objection():
+            raise SleepError(objection)
+        if self._cache is None:
+            self._device.module.synchronize()
+            layers = self._worker.vllm_config.compilation_config.static_forward_context.values()
+            self._caches_dropped += 1
+            self._cache = memory.SleepingCache(self._device, self._worker.device, layers)
+
+    def wake_up(self, tags: list[str] | None) -> None:
+        if self._weights is not None and (not tags or "weights" in tags):
+            self._weights.wake()
+            self._barred.close()
+            self._weights = None
+        if self._cache is not None and (not tags or "kv_cache" in tags):
+            self._cache.wake()
+            compat.after_moving_cache(self._worker.model_runner)
+            self._cache = None
+        self._device.module.synchronize()
+
+    def require_weights(self) -> None:
+        if self._weights is not None:
+            _refuse_weights()
+
+    def require_ready(self) -> None:
+        if refusal := self.refusal():
+            raise SleepError(refusal)
+
+    def refusal(self) -> str | None:
+        """Why it cannot run the model now."""
+        if self._weights is not None or self._cache is not None:
+            return ASLEEP
+        if self._lost:
+            self._lost = memory.still_blank(self._device, self._model, self._lost)
+        if not self._lost:
+            return None
+        more = f" and {len(self._lost) - 3} more" if len(self._lost) > 3 else ""
+        return (
+            f"sleep level 2 discarded the weights, and no update has filled "
+            f"{', '.join(self._lost[:3])}{more}; send them, or call reload_weights"
+        )
+
+    @property
+    def _model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._worker.model_runner.get_model()
+        return model
+
+    def _held(self) -> float:
+        return float(self._device.module.memory_reserved() / 2**30)
+
+
+def _refuse_weights(*args: Any, **kwargs: Any) -> None:
+    raise SleepError(WEIGHTS_ASLEEP)
