@@ -1,5 +1,211 @@
-"""Speculative decoding, for builds and devices without vLLM's kernels."""
+"""Speculative decoding, for devices without Triton."""
 
-from patchkit import Patch
+from patchkit import Patch, Ref, Replace, Wrap, WrapCall
+from vllm_fl.guards import off_cuda, on_ascend
 
-PATCHES: list[Patch] = []
+_OURS = "vllm_fl.triton_fallbacks.drafts"
+_DRAFTS = "vllm.v1.worker.gpu.spec_decode"
+_HEAD = f"{_DRAFTS}.target_dependent_ar.speculator"
+_NGRAM = f"{_DRAFTS}.ngram.speculator"
+_FIRST_SAMPLER = "vllm.v1.sample.rejection_sampler"
+_PROPOSERS = ("vllm.v1.spec_decode.llm_base_proposer", "vllm.v1.spec_decode.eagle")
+_PROPOSER_KERNELS = "vllm.v1.spec_decode.utils"
+
+
+def _patch(
+    name: str,
+    target: str | tuple[str, ...],
+    change: Replace | Wrap | WrapCall,
+    versions: str,
+    why: str,
+    *uses: str,
+) -> Patch:
+    return Patch(
+        id=f"drafts.{name}",
+        target=target,
+        change=change,
+        versions=versions,
+        phase="worker",
+        guard=off_cuda,
+        uses=uses,
+        aliases=False,
+        why=why,
+        remove_when="vLLM has a path without Triton that a platform can choose.",
+    )
+
+
+def _twin(
+    name: str, kernel: str | tuple[str, ...], job: str, *uses: str, versions: str = ">=0.34"
+) -> Patch:
+    change = Replace(Ref(f"vllm_fl.triton_fallbacks.registry:Twins.{name.replace('-', '_')}"))
+    why = f"{job}, in torch instead of Triton."
+    return _patch(f"twin-{name}", kernel, change, versions, why, *uses)
+
+
+def _in_proposer(name: str) -> tuple[str, ...]:
+    return tuple(f"{module}:{name}" for module in _PROPOSERS)
+
+
+_KEEPS = "Keeps the drafts that the model would have drawn, in torch instead of Triton."
+_NEXT_TOKENS = "Finds the token from which each request's drafts go on"
+_LAST_KEPT = "Finds each request's last kept token"
+
+_SECOND_RUNNER = [
+    _twin(
+        "draft-rows",
+        "vllm.v1.worker.gpu.input_batch:_expand_idx_mapping_kernel",
+        "Gives each row of logits its request",
+        "vllm.v1.worker.gpu.input_batch:expand_idx_mapping",
+    ),
+    _twin(
+        "gather-drafts",
+        f"{_DRAFTS}.rejection_sampler:_gather_draft_sampled_kernel",
+        "Collects the drafts that a step has scored",
+        f"{_DRAFTS}.rejection_sampler:gather_draft_sampled",
+    ),
+    _twin(
+        "flatten-sampled",
+        f"{_DRAFTS}.rejection_sampler:_flatten_sampled_kernel",
+        "Lines the kept tokens up with their logits",
+        f"{_DRAFTS}.rejection_sampler:RejectionSampler._get_logprobs_tensors",
+    ),
+    _patch(
+        "verify",
+        f"{_DRAFTS}.rejection_sampler:rejection_sample",
+        Replace(Ref(f"{_OURS}.verdict:verify")),
+        ">=0.34",
+        _KEEPS,
+        f"{_DRAFTS}.rejection_sampler_utils:_rejection_kernel",
+        f"{_DRAFTS}.rejection_sampler_utils:_resample_kernel",
+    ),
+    _twin(
+        "ngram-scan",
+        f"{_NGRAM}:_ngram_scan_kernel",
+        "Looks for the request's last tokens among its earlier ones",
+        f"{_NGRAM}:NgramGPUSpeculator.propose",
+    ),
+    _twin(
+        "ngram-drafts",
+        f"{_NGRAM}:_ngram_finalize_kernel",
+        "Drafts what followed the best match",
+        f"{_NGRAM}:NgramGPUSpeculator.propose",
+    ),
+    _patch(
+        "ngram-triton-check",
+        f"{_NGRAM}:HAS_TRITON",
+        Replace(True),
+        ">=0.34",
+        "The n-gram drafter refuses to start without Triton, although its kernels have twins.",
+    ),
+    _twin(
+        "head-first-inputs",
+        f"{_HEAD}:_prepare_prefill_inputs_kernel",
+        "Hands a draft head the tokens that were kept",
+        f"{_HEAD}:prepare_prefill_inputs",
+    ),
+    _twin(
+        "head-second-inputs",
+        f"{_HEAD}:_prepare_decode_inputs_kernel",
+        "Hands a draft head its first draft",
+        f"{_HEAD}:TargetDependentARSpeculator._prepare_decode_inputs",
+    ),
+    _twin(
+        "head-next-inputs",
+        f"{_HEAD}:_update_draft_inputs_kernel",
+        "Records a later draft, and hands it to the head",
+        f"{_HEAD}:update_draft_inputs",
+    ),
+    _patch(
+        "stream",
+        f"{_DRAFTS}.utils:DraftTokensHandler.set_draft_tokens",
+        WrapCall("torch.accelerator.current_stream", Ref("vllm_fl.shims.runner:current_stream")),
+        ">=0.34",
+        "To show a grammar the drafts, vLLM asks for the stream of torch's own accelerator.",
+    ),
+    Patch(
+        id="drafts.npu-rows",
+        target=f"{_DRAFTS}.rejection_sampler:RejectionSampler._verify",
+        change=Wrap(Ref("vllm_fl.devices.ascend.sampling:note_draft_rows")),
+        versions=">=0.34",
+        phase="worker",
+        guard=on_ascend,
+        why="Notes each row's seed and position for npu.sampler-draw.",
+        remove_when="The chips draw as fast with vLLM's own noise.",
+    ),
+]
+
+_FIRST_RUNNER = [
+    _patch(
+        "verify-probabilities",
+        f"{_FIRST_SAMPLER}:rejection_sample",
+        Replace(Ref(f"{_OURS}.verdict:verify_probabilities")),
+        ">=0.13,<0.16",
+        _KEEPS,
+    ),
+    _patch(
+        "verify-logits",
+        f"{_FIRST_SAMPLER}:rejection_sample",
+        Replace(Ref(f"{_OURS}.verdict:verify_logits")),
+        ">=0.16,<0.34",
+        _KEEPS,
+    ),
+    _patch(
+        "expand",
+        f"{_FIRST_SAMPLER}:expand_batch_to_tokens",
+        Replace(Ref(f"{_OURS}.verdict:expand_batch_to_tokens")),
+        ">=0.13,<0.34",
+        "Repeats a request's sampling setting for each draft, in torch instead of Triton.",
+        f"{_FIRST_SAMPLER}:expand_kernel",
+    ),
+    _patch(
+        "bad-words",
+        f"{_FIRST_SAMPLER}:apply_bad_words_with_drafts",
+        Wrap(Ref(f"{_OURS}.verdict:ban_for_every_request")),
+        ">=0.13,<0.14",
+        "After a request without bad words, vLLM bans the next one's in the wrong rows.",
+    ),
+    _twin(
+        "next-tokens",
+        _in_proposer("eagle_prepare_next_token_padded_kernel"),
+        _NEXT_TOKENS,
+        versions=">=0.13,<0.30",
+    ),
+    _twin(
+        "last-kept",
+        _in_proposer("eagle_prepare_inputs_padded_kernel"),
+        _LAST_KEPT,
+        versions=">=0.13,<0.14",
+    ),
+    _twin(
+        "last-kept-and-rejected",
+        _in_proposer("eagle_prepare_inputs_padded_kernel"),
+        f"{_LAST_KEPT}, and counts the rejected",
+        versions=">=0.14,<0.30",
+    ),
+    _patch(
+        "next-tokens",
+        f"{_PROPOSERS[0]}:SpecDecodeBaseProposer.prepare_next_token_ids_padded",
+        WrapCall("_eagle_prepare_next_token_padded", Ref(f"{_OURS}.proposer:launch_next_tokens")),
+        ">=0.30,<0.34",
+        f"{_NEXT_TOKENS}, in torch instead of Triton.",
+        f"{_PROPOSER_KERNELS}:eagle_prepare_next_token_padded_kernel",
+    ),
+    _patch(
+        "last-kept",
+        f"{_PROPOSERS[0]}:SpecDecodeBaseProposer.prepare_inputs_padded",
+        WrapCall("_eagle_prepare_inputs_padded", Ref(f"{_OURS}.proposer:launch_last_kept")),
+        ">=0.30,<0.34",
+        f"{_LAST_KEPT}, in torch instead of Triton.",
+        f"{_PROPOSER_KERNELS}:eagle_prepare_inputs_padded_kernel",
+    ),
+    _patch(
+        "advance",
+        _in_proposer("eagle_step_update_slot_mapping_and_metadata"),
+        Replace(Ref(f"{_OURS}.proposer:advance")),
+        ">=0.18,<0.34",
+        "Moves a draft head on by one position, in torch instead of Triton.",
+        f"{_PROPOSER_KERNELS}:eagle_step_slot_mapping_metadata_kernel",
+    ),
+]
+
+PATCHES = [*_SECOND_RUNNER, *_FIRST_RUNNER]

@@ -2,7 +2,7 @@
 
 A twin goes by the shapes of the tensors that it is handed, so ``uses`` lists the functions that
 launch its kernel, as well as the ``@triton.jit`` helpers whose work it repeats. Helpers that only
-refused features reach (draft tokens, float64 noise) are left out.
+refused features reach (drafts drawn at random, float64 noise) are left out.
 
 vLLM's ``register_kernels`` would make the same assignments, but out of the engine's sight, so
 that they could be neither reported nor reverted.

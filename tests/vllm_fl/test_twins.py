@@ -108,6 +108,21 @@ def test_every_twin_of_the_second_runner():
 
 
 @SECOND_RUNNER
+def test_the_second_runners_twins_with_drafts():
+    writes = result(python("-m", "support.draft_oracle", "second", **INTERPRETED))
+    ours = {p.id for p in PATCHES if p.id.startswith("drafts.twin-") and p.versions == ">=0.34"}
+    changed = ("penalties", "bad-words", "thinking-budget", "grammar-bitmask", "post-update")
+    wanted = {"greedy", "sampled", *ours, *(f"runner.twin-{name}" for name in changed)}
+    assert len(ours) == 8 and wanted <= {name for name, count in writes.items() if count}
+
+
+@pytest.mark.releases("<0.34")
+def test_the_first_runners_twins_for_drafts():
+    writes = result(python("-m", "support.draft_oracle", "first", **INTERPRETED))
+    assert all(writes.values()) and len(writes) == 5 + (vllm.__version_tuple__ >= (0, 18))
+
+
+@SECOND_RUNNER
 def test_check_names_the_twins_whose_kernels_changed(later_release):
     against = f"{later_release}@{vllm.__version__}"
     checked = python("-m", "patchkit", "check", "--json", "--against", against)

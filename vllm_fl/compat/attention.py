@@ -23,13 +23,14 @@ __all__ = [
 ]
 
 
-def host_sequence_lengths(common: Any) -> torch.Tensor:
-    """Each request's length, from the copy that the runner keeps on the host.
+def host_sequence_lengths(common: Any, has_drafts: bool = False) -> torch.Tensor:
+    """Each request's length, if possible from the copy that the runner keeps on the host.
 
-    The upper bound is exact as long as no draft token can be rejected. It comes second, since
-    some releases leave it as it was when they cut requests up for chunked attention.
+    That copy may count rejected drafts, so with drafts this waits for the device. The upper bound
+    comes second, since some releases leave it as it was when they cut requests up for chunked
+    attention.
     """
-    for name in ("_seq_lens_cpu", "seq_lens_cpu_upper_bound"):
+    for name in () if has_drafts else ("_seq_lens_cpu", "seq_lens_cpu_upper_bound"):
         lengths: torch.Tensor | None = getattr(common, name, None)
         if lengths is not None:
             return lengths

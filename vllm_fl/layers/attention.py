@@ -76,13 +76,14 @@ class StepBuilder(compat.AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._is_hybrid = bool(vllm_config.model_config.is_hybrid)
+        self._has_drafts = vllm_config.speculative_config is not None
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
     ) -> Step:
         common = common_attn_metadata
         query_starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
-        lengths = compat.host_sequence_lengths(common)[: common.num_reqs].tolist()
+        lengths = compat.host_sequence_lengths(common, self._has_drafts)[: common.num_reqs].tolist()
         images = getattr(common, "mm_req_doc_ranges", None)
         if common.causal is False:  # the whole request is seen as an image is
             images = {request: [(0, length - 1)] for request, length in enumerate(lengths)}

@@ -66,6 +66,10 @@ def keep_images_whole(
     return original(self, request, num_computed_tokens, num_new_tokens, *args, **kwargs)
 
 
+def current_stream(original: Callable[..., Any], device: torch.device) -> Any:
+    return current_platform.current_stream(device)
+
+
 def leave_graph(self: Any, graph: Any) -> None:
     pass
 

@@ -21,7 +21,7 @@ from vllm_fl.triton_fallbacks.tensors import (
     segments,
 )
 
-_PAD_SLOT = -1
+PAD_SLOT = -1
 
 
 def hold_tensors(self: Any, x: Iterable[Tensor]) -> list[Tensor]:
@@ -88,11 +88,11 @@ def compute_slot_mappings(
     batch, _, real = segments(query_start_loc[: idx_mapping.shape[0] + 1], count)
     requests = idx_mapping[batch]
     real &= requests >= 0
-    slot_mappings[:, count:] = _PAD_SLOT
+    slot_mappings[:, count:] = PAD_SLOT
     for group, table in enumerate(block_table_ptrs):
         mapped = real if slot_mapping_enabled is None else real & slot_mapping_enabled[group]
-        slots = _slots(table, requests, pos[:count], block_sizes[group])
-        slot_mappings[group, :count] = torch.where(mapped, slots, _PAD_SLOT)
+        slots = slots_of(table, requests, pos[:count], block_sizes[group])
+        slot_mappings[group, :count] = torch.where(mapped, slots, PAD_SLOT)
 
 
 def compute_slot_mapping(
@@ -101,11 +101,13 @@ def compute_slot_mapping(
     """The first runner's ``BlockTable`` method, which only launches such a kernel."""
     count = positions.shape[0]
     requests, _, real = segments(query_start_loc[: num_reqs + 1], count)
-    slots = _slots(self.block_table.gpu, requests, positions, self.block_size)
+    slots = slots_of(self.block_table.gpu, requests, positions, self.block_size)
     assign_where(self.slot_mapping.gpu[:count], real, slots)
-    self.slot_mapping.gpu[count:] = _PAD_SLOT
+    self.slot_mapping.gpu[count:] = PAD_SLOT
 
 
-def _slots(table: Tensor, requests: Tensor, positions: Tensor, block_size: Tensor | int) -> Tensor:
+def slots_of(
+    table: Tensor, requests: Tensor, positions: Tensor, block_size: Tensor | int
+) -> Tensor:
     blocks = gather(table, requests, positions // block_size).long()
     return blocks * block_size + positions % block_size

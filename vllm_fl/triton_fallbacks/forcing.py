@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from vllm_fl.triton_fallbacks.drafts.rows import draft_steps, seen_tokens
 from vllm_fl.triton_fallbacks.tensors import assign_where, gather, known_all_false
 
 _CERTAIN = 1e9
@@ -39,24 +40,39 @@ def end_reasoning(
     thinking_token_budget: Tensor,
     all_token_ids: Tensor,
     total_len: Tensor,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
     cached_last_start: Tensor,
     cached_last_end: Tensor,
+    reasoning_start_token_ids: Tensor,
+    natural_reasoning_end_token_ids: Tensor,
     reasoning_end_token_ids: Tensor,
     start_len: int,
 ) -> None:
     requests, marker = expanded_idx_mapping, reasoning_end_token_ids
-    budget, length = thinking_token_budget[requests], total_len[requests]
-    began = cached_last_start[requests]
-    reasoning = (began >= 0) & (began > cached_last_end[requests])
+    budget, length = thinking_token_budget[requests], total_len[requests] + expanded_local_pos
+    history = (requests, all_token_ids, total_len, input_ids, expanded_local_pos)
+
+    def end_with(ends: Tensor, tokens: Tensor) -> Tensor:
+        places = ends[:, :, None] + torch.arange(-len(tokens), 0, device=ends.device)
+        seen = seen_tokens(places.flatten(1), *history).view(places.shape)
+        return (seen == tokens).all(dim=2) & (ends >= len(tokens))
+
+    def latest(cached: Tensor, tokens: Tensor) -> Tensor:
+        """The cache knows nothing of the drafts."""
+        ends = total_len[requests][:, None] + draft_steps(expanded_local_pos)
+        found = torch.where(end_with(ends, tokens) & (ends <= length[:, None]), ends, 0)
+        return torch.cat([cached[requests][:, None].long(), found - len(tokens)], dim=1).amax(dim=1)
+
+    began = latest(cached_last_start, reasoning_start_token_ids)
+    reasoning = (began >= 0) & (began > latest(cached_last_end, natural_reasoning_end_token_ids))
     over = (budget >= 0) & reasoning & (length - began - start_len >= budget)
     if known_all_false(over):
         return
 
     written = torch.zeros_like(length)
     for count in range(1, marker.shape[0]):
-        places = length[:, None] + torch.arange(-count, 0, device=length.device)
-        matches = (gather(all_token_ids, requests[:, None], places) == marker[:count]).all(dim=1)
-        written = torch.where(matches & (length >= count), count, written)
+        written = torch.where(end_with(length[:, None], marker[:count])[:, 0], count, written)
     tokens = torch.arange(logits.shape[1], dtype=marker.dtype, device=logits.device)
     logits.masked_fill_(over[:, None] & (tokens == marker[written][:, None]), _CERTAIN)
 

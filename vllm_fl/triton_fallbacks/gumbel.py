@@ -26,7 +26,7 @@ def gumbel_sample(
     use_fp64: bool = False,
     has_bias: bool = False,
 ) -> None:
-    require(not (is_drafting or has_bias), "draft tokens")
+    require(not (is_drafting or has_bias), "drafts that are drawn at random")
     require(not use_fp64, "float64 Gumbel noise")
     rows, vocab_size = logits.shape
     requests = expanded_idx_mapping[:rows]

@@ -11,7 +11,7 @@ from vllm_fl.triton_fallbacks.tensors import (
     add_at,
     assign_where,
     gather,
-    require,
+    row_numbers,
     scatter_where,
     segments,
 )
@@ -62,13 +62,25 @@ def combine_sampled_and_draft_tokens(
     query_start_loc: Tensor,
     seq_lens: Tensor,
     prefill_len: Tensor,
+    draft_tokens: Tensor,
+    cu_num_logits: Tensor,
     logits_indices: Tensor,
+    num_new_sampled_tokens: int,
 ) -> None:
     count = idx_mapping.shape[0]
-    require(logits_indices.shape[0] == count, "draft tokens")
-    logits_indices.copy_(query_start_loc[1 : count + 1] - 1)
-    decoding = seq_lens[:count] > prefill_len[idx_mapping]
-    scatter_where(input_ids, (logits_indices,), decoding, last_sampled_tokens.view(-1)[idx_mapping])
+    ends, beyond = query_start_loc[1 : count + 1], seq_lens[:count] - prefill_len[idx_mapping]
+    last = last_sampled_tokens.view(-1)[idx_mapping]
+    if logits_indices.shape[0] == count and num_new_sampled_tokens:  # no drafts
+        logits_indices.copy_(ends - 1)
+        scatter_where(input_ids, (logits_indices,), beyond > 0, last)
+        return
+    bounds = cu_num_logits[: count + 1]
+    batch, offset, _ = segments(bounds, logits_indices.shape[0])
+    rows, beyond = bounds.diff()[batch], beyond[batch]
+    logits_indices.copy_(ends[batch] - rows + offset)
+    draft = offset - num_new_sampled_tokens
+    tokens = torch.where(draft < 0, last[batch], gather(draft_tokens, idx_mapping[batch], draft))
+    scatter_where(input_ids, (logits_indices,), beyond >= torch.where(draft < 0, rows, 1), tokens)
 
 
 def get_num_sampled_and_rejected(
@@ -135,18 +147,23 @@ def post_update(
     query_start_loc: Tensor | None,
     all_token_ids: Tensor,
     total_len: Tensor,
+    draft_tokens: Tensor | None,
+    draft_tokens_out: Tensor | None,
 ) -> None:
-    require(sampled_tokens.shape[1] == 1, "draft tokens")
     real, requests = idx_mapping >= 0, idx_mapping.clamp(min=0)
-    sampled = real & (num_sampled > 0)
-    tokens = torch.where(sampled, sampled_tokens[:, 0], 0)
-    end = total_len[requests]
-    fits = end < all_token_ids.shape[1]
-    scatter_where(last_sampled_tokens.view(-1), (requests,), sampled, tokens)
-    scatter_where(all_token_ids, (requests, torch.where(fits, end, 0)), sampled & fits, tokens)
-    total_len.index_add_(0, requests, sampled.to(total_len.dtype))
+    if draft_tokens is not None and draft_tokens_out is not None:
+        scatter_where(draft_tokens_out, (requests,), real[:, None], draft_tokens[: len(requests)])
+    counts = torch.where(real, num_sampled, 0)
+    steps = torch.arange(sampled_tokens.shape[1], device=requests.device)
+    sampled, places = steps < counts[:, None], total_len[requests][:, None] + steps
+    tokens, rows = torch.where(sampled, sampled_tokens, 0), requests[:, None].expand_as(places)
+    last = gather(tokens, row_numbers(tokens)[:, 0], counts - 1)
+    fits = places < all_token_ids.shape[1]
+    scatter_where(last_sampled_tokens.view(-1), (requests,), counts > 0, last)
+    scatter_where(all_token_ids, (rows, torch.where(fits, places, 0)), sampled & fits, tokens)
+    total_len.index_add_(0, requests, counts.to(total_len.dtype))
     if output_bin_counts is not None:
-        add_at(output_bin_counts, requests, tokens, sampled)
+        add_at(output_bin_counts, rows, tokens, sampled)
     advance = -num_rejected
     if query_start_loc is not None:
         advance = advance + query_start_loc[: requests.shape[0] + 1].diff()

@@ -1,18 +1,19 @@
-"""Twins that shape the logits before a token is drawn. Each row is one request."""
+"""Twins that shape the logits before a token is drawn."""
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_fl.device.copies import upload
+from vllm_fl.triton_fallbacks.drafts.rows import draft_steps, seen_tokens
 from vllm_fl.triton_fallbacks.tensors import (
     add_at,
     bit_values,
     first,
-    gather,
     known_all_false,
     membership,
     passed,
@@ -54,6 +55,8 @@ def bincount(
 def penalties(
     logits: Tensor,
     expanded_idx_mapping: Tensor,
+    token_ids: Tensor,
+    expanded_local_pos: Tensor,
     repetition_penalty: Tensor,
     frequency_penalty: Tensor,
     presence_penalty: Tensor,
@@ -62,6 +65,9 @@ def penalties(
 ) -> None:
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
     counts = output_bin_counts.index_select(0, requests)[:, :vocab_size]
+    rows, steps = row_numbers(logits), draft_steps(expanded_local_pos)
+    drafts = token_ids[(rows + 1 - steps).clamp(min=0)]
+    add_at(counts, rows, drafts, steps <= expanded_local_pos[:, None])
     generated = counts > 0
     repeated = generated | unpack_bits(prompt_bin_mask[requests], vocab_size)
     factor = torch.where(repeated, repetition_penalty[requests][:, None], 1.0)
@@ -121,6 +127,8 @@ def bad_words(
     all_token_ids: Tensor,
     prompt_len: Tensor,
     total_len: Tensor,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
 ) -> None:
     """Ban a word's last token where the output ends with the rest of the word."""
     requests, words = expanded_idx_mapping, grid[1]
@@ -135,8 +143,9 @@ def bad_words(
     places = torch.arange(tokens.shape[1], device=tokens.device)
     word = passed(ends, tokens.shape[1]).long()
     back = ends.gather(1, word.clamp(max=words - 1)) - 1 - places
-    end = total_len[requests][:, None]
-    differs = (back > 0) & (tokens != gather(all_token_ids, requests[:, None], end - back))
+    end = (total_len[requests] + expanded_local_pos)[:, None]
+    history = (requests, all_token_ids, total_len, input_ids, expanded_local_pos)
+    differs = (back > 0) & (tokens != seen_tokens(end - back, *history))
     mismatches = torch.zeros(tokens.shape[0], words + 1, dtype=torch.int32, device=tokens.device)
     mismatches.scatter_add_(1, word, differs.int())
 
@@ -146,17 +155,38 @@ def bad_words(
     logits.masked_fill_(membership(last_tokens, banned, logits.shape[1]), -torch.inf)
 
 
-def apply_grammar_bitmask(logits: Tensor, logits_indices: Tensor, bitmask: Tensor) -> None:
+def apply_grammar_bitmask(
+    logits: Tensor, logits_indices: Tensor, cu_num_logits: Tensor, bitmask: Tensor, mask_stride: int
+) -> None:
+    """Each request has ``mask_stride`` masks. One without a row repeats the request's first."""
+    requests = logits_indices // mask_stride
+    starts, offsets = cu_num_logits[requests], logits_indices - requests * mask_stride
+    spare = torch.where(starts + offsets < cu_num_logits[requests + 1], 0, offsets)
+    masks = bitmask.index_select(0, row_numbers(bitmask)[:, 0] - spare)
+    _mask_rows(logits, starts + offsets - spare, masks)
+
+
+def _mask_rows(logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
     allowed = unpack_bits(bitmask, logits.shape[1])
-    masked = torch.where(allowed, logits.index_select(0, logits_indices), -torch.inf)
-    logits.index_copy_(0, logits_indices.long(), masked)
+    masked = torch.where(allowed, logits.index_select(0, rows), -torch.inf)
+    logits.index_copy_(0, rows.long(), masked)
 
 
 def mask_by_grammar(
     scheduler_output: Any, grammar_output: Any, input_batch: Any, logits: Tensor
 ) -> None:
     """The first runner's function, which needs pinned memory or a kernel of xgrammar's."""
-    requests = grammar_output.structured_output_request_ids
-    rows = torch.tensor([input_batch.req_id_to_index[request] for request in requests])
-    bitmask = torch.tensor(grammar_output.grammar_bitmask)
-    apply_grammar_bitmask(logits, upload(rows, logits.device), upload(bitmask, logits.device))
+    drafts = scheduler_output.scheduled_spec_decode_tokens
+    counts = {request: 1 + len(drafts.get(request, ())) for request in input_batch.req_ids}
+    starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
+    requests, bitmask = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
+    # The masks lie in a row, or from vLLM 0.33 at even steps. Where both fit, they are the same.
+    is_packed = len(bitmask) == sum(counts[request] for request in requests)
+    rows: list[int] = []
+    masks: list[int] = []
+    for number, request in enumerate(requests):
+        at = len(masks) if is_packed else number * len(bitmask) // len(requests)
+        rows += range(starts[request], starts[request] + counts[request])
+        masks += range(at, at + counts[request])
+    given = (torch.tensor(rows), torch.tensor(bitmask[masks]))
+    _mask_rows(logits, *(upload(tensor, logits.device) for tensor in given))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from patchkit import Ref, Replace
 from vllm_fl import _patching
 from vllm_fl.triton_fallbacks import block_tables, forcing, gumbel, inputs, logits, logprobs
+from vllm_fl.triton_fallbacks.drafts import heads, ngram, proposer, rows
 from vllm_fl.triton_fallbacks.launch import Twin
 
 
@@ -57,3 +58,14 @@ class Twins:
     named_logprobs = _Fitted(logprobs.fill_logprob_token_ids)
     prompt_logprobs = _Fitted(logprobs.next_prompt_tokens)
     log_softmax = _Fitted(logprobs.topk_log_softmax)
+    draft_rows = _Fitted(rows.expand_idx_mapping)
+    gather_drafts = _Fitted(rows.gather_drafts)
+    flatten_sampled = _Fitted(rows.flatten_sampled)
+    ngram_scan = _Fitted(ngram.scan)
+    ngram_drafts = _Fitted(ngram.finalize)
+    head_first_inputs = _Fitted(heads.first_inputs)
+    head_second_inputs = _Fitted(heads.second_inputs)
+    head_next_inputs = _Fitted(heads.next_inputs)
+    next_tokens = _Fitted(proposer.next_tokens)
+    last_kept = _Fitted(proposer.last_kept)
+    last_kept_and_rejected = _Fitted(proposer.last_kept_and_rejected)

@@ -121,6 +121,11 @@ def known_all_false(mask: Tensor) -> bool:
     return mask.is_cpu and not mask.any()
 
 
+def known_max(values: Tensor, bound: int) -> int:
+    """The largest value on the CPU, and elsewhere a bound on it."""
+    return int(values.max()) if values.is_cpu else bound
+
+
 def require(condition: bool, feature: str) -> None:
     if not condition:
         raise NotImplementedError(f"vllm-fl's torch kernels do not cover {feature}")

@@ -6,7 +6,9 @@ only the slow AI CPU can, and ``exponential_`` has hung a 310P.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +19,6 @@ from torch import Tensor
 from vllm_fl.device.copies import upload
 from vllm_fl.devices.ascend import chips
 from vllm_fl.triton_fallbacks.gumbel import exponential_noise
-from vllm_fl.triton_fallbacks.tensors import require
 
 _WIDTH = 64
 _STEP = 4  # the first runner winds a generator back by this much when it discards a draw
@@ -66,11 +67,25 @@ def _advance(generator: torch.Generator) -> tuple[int, int]:
 def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_batch: Any) -> Any:
     """The second runner hands ``gumbel_sample`` only what is on the device."""
     states, requests = self.sampling_states, input_batch.idx_mapping_np
-    greedy = torch.from_numpy(states.temperature.np[requests] == 0)
     positions = input_batch.seq_lens_cpu_upper_bound[: len(requests)] - 1
+    with _noted(states, requests, positions):
+        return original(self, logits, input_batch)
+
+
+def note_draft_rows(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only the device knows how many drafts were rejected, and so each row's position."""
+    given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+    requests = given["expanded_idx_mapping"].cpu().numpy()
+    with _noted(self.sampler.sampling_states, requests, given["pos"].cpu()):
+        return original(self, *args, **kwargs)
+
+
+@contextmanager
+def _noted(states: Any, requests: Any, positions: Tensor) -> Iterator[None]:
+    greedy = torch.from_numpy(states.temperature.np[requests] == 0)
     token = _batch.set((greedy, torch.from_numpy(states.seeds.np[requests]), positions))
     try:
-        return original(self, logits, input_batch)
+        yield
     finally:
         _batch.reset(token)
 
@@ -82,7 +97,6 @@ def gumbel_sample(
     if (batch := _batch.get(None)) is None:
         return original(logits, *args, **kwargs)
     greedy, seeds, positions = batch
-    require(len(logits) == len(seeds), "draft tokens")
     if greedy.all():
         return logits.argmax(dim=1)
     drawn = draw(logits.float().softmax(dim=1), seeds, positions)

@@ -1,0 +1,157 @@
+"""Tiny models with draft heads, and the checks of speculative decoding.
+
+A random head would never be right. So the model has one layer, and its head is that layer again,
+fed with the token alone. A head does not see a request's first token, so it is often right but
+not always, and transformers can say what it drafts.
+"""
+
+import collections
+import itertools
+import random
+import string
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from support import engines, models, workout
+
+DRAFTS = 3
+PIECES = ["<pad>", "<s>", "</s>", "Ġ", *string.ascii_lowercase, "0", "1"]
+OPTIONS = dict(max_num_seqs=16, max_num_batched_tokens=96, max_model_len=192)
+NGRAM = dict(
+    method="ngram", num_speculative_tokens=DRAFTS, prompt_lookup_min=1, prompt_lookup_max=3
+)
+
+
+def target(shape, folder, **settings):
+    """Its embeddings have a root mean square of 1, so that a norm of ones leaves them alone."""
+    folder = Path(folder)
+    models.tiny(shape, folder, vocab_size=len(PIECES), num_hidden_layers=1, **settings)
+    weights = load_file(folder / "model.safetensors")
+    table = weights["model.embed_tokens.weight"].normal_()
+    table /= table.square().mean(dim=1, keepdim=True).sqrt()
+    for name in ("model.norm.weight", "model.layers.0.input_layernorm.weight"):
+        weights[name].fill_(1)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    tokenizer = Tokenizer(BPE({piece: number for number, piece in enumerate(PIECES)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    special = dict(pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+def _token_alone(weights):
+    size = weights["model.embed_tokens.weight"].shape[1]
+    return torch.eye(size, 2 * size)
+
+
+def eagle(model, folder):
+    """Writes a head for a Llama, and returns the ``speculative_config``."""
+    folder = Path(folder)
+    folder.mkdir(exist_ok=True)
+    weights = load_file(Path(model, "model.safetensors"))
+    head = {
+        name.removeprefix("model."): tensor
+        for name, tensor in weights.items()
+        if ".layers." in name and "input_layernorm" not in name
+    }
+    save_file(head | {"fc.weight": _token_alone(weights)}, folder / "model.safetensors")
+    (folder / "config.json").write_text(Path(model, "config.json").read_text())
+    return dict(method="eagle", model=str(folder), num_speculative_tokens=DRAFTS)
+
+
+def deepseek_with_mtp(folder, **settings):
+    """Returns the model, which holds its head, and the ``speculative_config``."""
+    model = target("deepseek", folder, first_k_dense_replace=0, **settings)
+    weights = load_file(Path(model, "model.safetensors"))
+    ones = weights["model.norm.weight"]
+    head = {name.split(".", 3)[3]: x for name, x in weights.items() if ".layers.0." in name} | {
+        "embed_tokens.weight": weights["model.embed_tokens.weight"],
+        "shared_head.head.weight": weights["lm_head.weight"],
+        "eh_proj.weight": _token_alone(weights),
+        **{f"{name}.weight": ones for name in ("enorm", "hnorm", "shared_head.norm")},
+    }
+    weights |= {f"model.layers.1.{name}": tensor.clone() for name, tensor in head.items()}
+    save_file(weights, Path(model, "model.safetensors"), {"format": "pt"})
+    models.edit_config(Path(model), num_nextn_predict_layers=1)
+    return model, dict(method="mtp", num_speculative_tokens=DRAFTS)
+
+
+def prompts(*lengths, seed=0):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, len(PIECES)) for _ in range(count)] for count in lengths]
+
+
+def counted(llm):
+    """How many tokens were drafted so far, and how many of them kept."""
+    names = ("draft", "accepted")
+    return torch.tensor([engines.metric(llm, f"vllm:spec_decode_num_{n}_tokens") for n in names])
+
+
+def answers(llm, steps=20):
+    """Prefills in chunks beside drafts. The last request runs into the end of the context."""
+    batch = prompts(1, 2, 15, 70, 130, OPTIONS["max_model_len"] - steps)
+    return workout.answers(engines.generate(llm, batch, workout.params(steps)))
+
+
+def constrained(llm):
+    """Greedy tokens under each setting that looks back at the output, all in one batch."""
+    pairs = ["".join(pair) for pair in itertools.product("abcdefghijklm", string.ascii_lowercase)]
+    settings = dict(
+        plain={},
+        frequency=dict(frequency_penalty=0.4),
+        presence=dict(presence_penalty=1.5),
+        repetition=dict(repetition_penalty=1.6),
+        bad_words=dict(bad_words=random.Random(0).sample(pairs, 60)),
+        grammar=dict(structured_outputs=StructuredOutputsParams(regex="([a-r]{3}[g-z01]{2}){8}")),
+    )
+    batch = prompts(9, 30, seed=1)
+    cases = [(name, prompt) for prompt in batch for name in settings]
+    common = dict(temperature=0, max_tokens=40)
+    params = [
+        SamplingParams(**common, **settings[name], ignore_eos=name != "grammar")
+        for name, _ in cases
+    ]
+    outputs = engines.generate(llm, [prompt for _, prompt in cases], params)
+    found = collections.defaultdict(list)
+    for (name, _), output in zip(cases, outputs, strict=True):
+        found[name].append(list(output.outputs[0].token_ids))
+    return dict(found)
+
+
+SAMPLING = dict(temperature=1.5, top_k=3, max_tokens=4, ignore_eos=True, detokenize=False)
+
+
+def samples(llm, count):
+    params = [SamplingParams(seed=seed, **SAMPLING) for seed in range(count)]
+    outputs = engines.generate(llm, prompts(60, seed=2) * count, params)
+    return [tuple(output.outputs[0].token_ids) for output in outputs]
+
+
+def surprise(found, logits_of):
+    """Pearson's test of whole answers against transformers' chances. Returns its p-value."""
+    (prompt,), chances = prompts(60, seed=2), {(): 1.0}
+    for _ in range(SAMPLING["max_tokens"]):
+        longer = {}
+        for answer, chance in chances.items():
+            best = logits_of([*prompt, *answer])[-1].float().topk(SAMPLING["top_k"])
+            shares = (best.values / SAMPLING["temperature"]).softmax(0).tolist()
+            for token, share in zip(best.indices.tolist(), shares, strict=True):
+                longer[(*answer, token)] = chance * share
+        chances = longer
+    counts = collections.Counter(found)
+    assert set(counts) <= set(chances)
+    cells = torch.tensor([(counts[answer], p * len(found)) for answer, p in chances.items()])
+    rare = cells[:, 1] < 5
+    seen, expected = torch.cat([cells[~rare], cells[rare].sum(0, keepdim=True)]).T
+    statistic = ((seen - expected).square() / expected.clamp(min=1e-9)).sum()
+    return torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2), statistic / 2).item()
