@@ -51,6 +51,19 @@ def _in_front_end(name: str, method: str, why: str) -> Patch:
     )
 
 
+def _among_engines(name: str, target: str, hook: str, why: str) -> Patch:
+    return Patch(
+        id=f"weights.{name}",
+        target=f"vllm.v1.engine.{target}",
+        change=Wrap(Ref(f"{_OURS}.engine.{hook}")),
+        versions=">=0.16",
+        guard=off_cuda,
+        requires=["weights.coordinator"],
+        why=why,
+        remove_when="vLLM takes data-parallel engines through a weight update together.",
+    )
+
+
 _TRAINER_CALL = "A trainer written for CUDA calls this by name, and must reach our engine."
 _HALF_UPDATED = "Holds or fails requests while the model is half updated."
 
@@ -160,5 +173,23 @@ PATCHES = [
         "health-calls",
         "collective_rpc",
         "Keeps /health true while an update occupies the engine core.",
+    ),
+    _among_engines(
+        "relay",
+        "core_client:AsyncMPClient.collective_rpc_async",
+        "relay:collective_rpc",
+        "Has an update reach every data-parallel engine, or none.",
+    ),
+    _among_engines(
+        "halt",
+        "core:DPEngineCoreProc._has_global_unfinished_reqs",
+        "lockstep:after_step",
+        "Engines that share their experts must halt after the same step to take an update.",
+    ),
+    _among_engines(
+        "halt-asleep",
+        "core:EngineCore.execute_dummy_batch",
+        "lockstep:dummy_batch",
+        "A sleeping engine must not run its model on the way to that halt.",
     ),
 ]

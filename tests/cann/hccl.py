@@ -52,3 +52,21 @@ def HcclAllGather(source, target, count, dtype, group):
     group = described(group)
     parts = _buffer("HcclAllGather", target, count * group.size(), dtype).view(-1, count)
     group.allgather(list(parts), _buffer("HcclAllGather", source, count, dtype).clone()).wait()
+
+
+@call("iiieei")
+def HcclReduceScatter(source, target, count, dtype, reduction, group):
+    group = described(group)
+    total = _buffer("HcclReduceScatter", source, count * group.size(), dtype).clone()
+    group.allreduce(total, _REDUCTIONS[reduction]).wait()
+    _buffer("HcclReduceScatter", target, count, dtype).copy_(total.view(-1, count)[group.rank()])
+
+
+@call("iieei")
+def HcclSend(address, count, dtype, peer, group):
+    described(group).send([_buffer("HcclSend", address, count, dtype)], peer, 0).wait()
+
+
+@call("iieei")
+def HcclRecv(address, count, dtype, peer, group):
+    described(group).recv([_buffer("HcclRecv", address, count, dtype)], peer, 0).wait()

@@ -1,36 +1,19 @@
 """vLLM's Ray executor, on a cluster that was started without patchkit's variables."""
 
 import os
-import subprocess
-import sys
-import tempfile
-import time
 
 import pytest
 
-from support import engines, models
-from support.server import stop
+from support import engines, models, ray_head
 
 pytestmark = [pytest.mark.engine, pytest.mark.full("0.20.2")]
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    address = tmp_path / "address"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
-        monkeypatch.setenv("RAY_TMPDIR", short)
-        assert "PATCHKIT_DISABLE" not in os.environ
-        command = [sys.executable, "-m", "support.ray_head", address]
-        head = subprocess.Popen(command, start_new_session=True)
-        try:
-            while not (address.exists() and address.read_text()):
-                assert head.poll() is None
-                time.sleep(0.2)
-            assert address.read_text().startswith("127.0.0.1:")
-            monkeypatch.setenv("RAY_ADDRESS", address.read_text())
-            yield
-        finally:
-            stop(head)
+def cluster():
+    assert "PATCHKIT_DISABLE" not in os.environ
+    with ray_head.cluster():
+        yield
 
 
 def test_tensor_parallel_workers_obey_patchkit_disable(cluster, tmp_path, monkeypatch):

@@ -1,13 +1,18 @@
 """A one-node Ray cluster that talks to loopback only. It lives until it is terminated."""
 
+import os
 import signal
+import subprocess
 import sys
+import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
-
-import ray
+from unittest.mock import patch
 
 from patchkit import Patch, Replace
 from patchkit.testing import applied
+from support.server import stop
 
 NO_DASHBOARD = Patch(
     id="no-dashboard",
@@ -16,9 +21,30 @@ NO_DASHBOARD = Patch(
     why="That process probes cloud metadata addresses, even with usage statistics off.",
 )
 
+
+@contextmanager
+def cluster(workers=2):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
+        address = Path(short, "address")
+        command = [sys.executable, "-m", __name__, address, str(workers)]
+        with patch.dict(os.environ, RAY_TMPDIR=short):
+            head = subprocess.Popen(command, start_new_session=True)
+            try:
+                while not (address.exists() and address.read_text()):
+                    assert head.poll() is None
+                    time.sleep(0.2)
+                assert address.read_text().startswith("127.0.0.1:")
+                os.environ["RAY_ADDRESS"] = address.read_text()
+                yield
+            finally:
+                stop(head)
+
+
 if __name__ == "__main__":
+    import ray
+
     with applied(NO_DASHBOARD):
-        sizes = dict(num_cpus=1, num_gpus=2, object_store_memory=2**28)
-        cluster = ray.init(address="local", include_dashboard=False, **sizes)
-    Path(sys.argv[1]).write_text(cluster.address_info["gcs_address"])
+        sizes = dict(num_cpus=2, num_gpus=int(sys.argv[2]), object_store_memory=2**28)
+        started = ray.init(address="local", include_dashboard=False, **sizes)
+    Path(sys.argv[1]).write_text(started.address_info["gcs_address"])
     signal.pause()

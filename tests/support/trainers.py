@@ -11,6 +11,7 @@ import traceback
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -216,10 +217,11 @@ def live(model, route, backend, workers, *options):
     arguments = [
         *("serve", model, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"),
         *("--max-model-len=256", f"--tensor-parallel-size={workers}"),
-        f"--weight-transfer-config={json.dumps({'backend': backend})}",
         f"--worker-extension-cls={BYPASS}",
-        *options,
+        *options,  # these override the above
     ]
+    if find_spec("vllm.config.weight_transfer"):
+        arguments.append(f"--weight-transfer-config={json.dumps({'backend': backend})}")
     with _server(model, arguments, forked=route == "http") as alive:
         while health(f"http://127.0.0.1:{port}") != 200:
             assert alive(), "the server did not start"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 from vllm_fl._errors import UnsupportedFeatureError
@@ -11,6 +12,8 @@ OTHER_MODEL = "Take a model from docs/census.md, or vLLM's full CUDA wheel on an
 
 class _Feature(NamedTuple):
     name: str
+    """``{}`` stands for the setting's value."""
+
     setting: str
     """Its path in vLLM's configuration. A release may lack it."""
 
@@ -29,6 +32,9 @@ def _parallel(kind: str) -> _Feature:
 def _flag(name: str, setting: str, off: tuple[object, ...] = (None, False)) -> _Feature:
     return _Feature(name, setting, f"--{setting.rpartition('.')[2].replace('_', '-')}", off)
 
+
+_TRANSPORT = "VLLM_PP_TRANSPORT"
+_PLAIN_ALL2ALL = (None, "auto", "naive", "allgather_reducescatter")
 
 FEATURES = (
     _Feature("encoder-decoder models", "model_config.is_encoder_decoder", None),
@@ -49,6 +55,11 @@ FEATURES = (
     _flag("encoder cache transfer", "ec_transfer_config"),
     *map(_parallel, ("decode context", "prefill context")),
     _flag("dual batch overlap", "parallel_config.enable_dbo"),
+    _flag("microbatches", "parallel_config.ubatch_size", (None, 0, 1)),
+    _flag("expert load balancing (EPLB)", "parallel_config.enable_eplb"),
+    _flag("elastic scaling", "parallel_config.enable_elastic_ep"),
+    _flag("fault tolerance", "parallel_config.enable_fault_tolerance"),
+    _flag("the all2all back end {}", "parallel_config.all2all_backend", _PLAIN_ALL2ALL),
     _flag("batch-sharded sampling", "parallel_config.enable_batch_sharded_sampling"),
 )
 
@@ -58,11 +69,16 @@ _ATTENTION_FEATURES = (
 )
 
 
-def check_config(vllm_config: Any, device: str) -> None:
-    used = [each for each in FEATURES if _setting(vllm_config, each.setting) not in each.off]
+def check_config(vllm_config: Any, device: str, section: str = "") -> None:
+    features = (each for each in FEATURES if each.setting.startswith(section))
+    used = [each for each in features if _setting(vllm_config, each.setting) not in each.off]
     refuse([each.name for each in used if not each.flag], device)
     flags = " and ".join(dict.fromkeys(str(each.flag) for each in used))
-    refuse([each.name for each in used], device, f"Leave out {flags}")
+    names = [each.name.format(_setting(vllm_config, each.setting)) for each in used]
+    refuse(names, device, f"Leave out {flags}")
+    is_staged = _setting(vllm_config, "parallel_config.pipeline_parallel_size") not in (None, 1)
+    if is_staged and os.environ.get(_TRANSPORT) == "copy_engine":
+        refuse(["copy engines between pipeline stages"], device, f"Unset {_TRANSPORT}")
 
 
 def check_attention(selector: Any, device: str) -> None:

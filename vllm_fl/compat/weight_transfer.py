@@ -132,6 +132,13 @@ def failed_output(request_id: str, reason: str) -> Any:
     )
 
 
+def next_input(core: Any, timeout: float) -> Any:
+    """Newer engine cores set calls aside while a step runs. Raises ``queue.Empty``."""
+    if deferred := getattr(core, "_deferred_inputs", None):
+        return deferred.popleft()
+    return core.input_queue.get(timeout=timeout)
+
+
 def source_metadata(source: Any) -> list[Any]:
     """A method up to 0.32, a property from 0.34."""
     return list(source.metadata() if callable(source.metadata) else source.metadata)

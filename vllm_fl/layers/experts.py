@@ -17,6 +17,7 @@ from vllm_fl import _selection, settings
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.layers import gates
+from vllm_fl.ops import current
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
 
@@ -29,19 +30,24 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
     def maybe_make_prepare_finalize(  # patchkit: ignore[override] Called up to 0.27.
         self, *args: Any, **kwargs: Any
     ) -> None:
-        """Tokens never move between ranks, so there is nothing to prepare."""
+        """The layer itself moves tokens between ranks, so there is nothing to prepare."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._activation = str(getattr(layer.activation, "value", layer.activation))
         self._gate = gates.of(self._activation, layer, self.moe)
         self._refuse_unsupported(layer)
-        experts, size, inner = layer.w2_weight.shape
+        _, size, inner = layer.w2_weight.shape
+        # The largest shard, so that all ranks ask for the same kernel.
+        experts = -(-self.moe.num_experts // self.moe.ep_size)
+        # A fused kernel would also compute the choices that other ranks hold, but a graph needs it.
+        skips_choices = self.moe.use_ep and not current.get().mode.graphs
         dtype: torch.dtype = layer.w2_weight.dtype
         self._is_fused = self._gate is gates.PLAIN.get(self._activation) and not (
-            self.moe.has_bias or layer.apply_router_weight_on_input
+            self.moe.has_bias or layer.apply_router_weight_on_input or skips_choices
         )
         if self._is_fused:
-            shape = dict(experts=experts, size=size, inner=inner, top_k=self.moe.experts_per_token)
+            top_k = self.moe.experts_per_token
+            shape = dict(experts=max(experts, top_k), size=size, inner=inner, top_k=top_k)
             self._experts = resolve("fused_experts", dtype, activation=self._activation, **shape)
         else:
             self._up, self._down = (
@@ -54,7 +60,9 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         features = {
             f"experts with the activation {self._activation}": self._gate is None,
             "zero-computation experts": getattr(layer, "zero_expert_num", 0),
-            "our experts with expert or data parallelism": self.moe.use_ep or self.moe.dp_size > 1,
+            "our experts with expert or data parallelism": (
+                keeps_kernels and (self.moe.use_ep or self.moe.dp_size > 1)
+            ),
             "our experts with LoRA": self.moe.is_lora_enabled and keeps_kernels,
         }
         advice = f"Set {settings.PER_OP}=fused_experts=vendor, to keep vLLM's own"
@@ -72,7 +80,10 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
 
     def _step_by_step(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         assert self._gate is not None
-        rows, order, ends = reference.sort_by_expert(x, ids, len(layer.w2_weight))
+        count = len(layer.w2_weight)
+        # Choices that other ranks hold go behind the last expert's rows, where no product reaches.
+        places = ids.masked_fill(ids < 0, count) if self.moe.use_ep else ids
+        rows, order, ends = reference.sort_by_expert(x, places, count)
         if layer.apply_router_weight_on_input:
             rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
             weights = torch.ones_like(weights)
@@ -83,6 +94,8 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         rows = self._down(self._gate(hidden), layer.w2_weight, ends)
         if self.moe.has_bias:  # vLLM loads it into one rank only
             rows += layer.w2_bias.index_select(0, experts)
+        if self.moe.use_ep:
+            rows.masked_fill_(ids.flatten().index_select(0, order)[:, None] < 0, 0)
         return reference.sum_by_token(rows, order, weights)
 
 

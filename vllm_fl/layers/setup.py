@@ -7,30 +7,30 @@ from typing import Any
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.distributed import get_tp_group
 
 from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
-from vllm_fl.compat import unsupported
+from vllm_fl.compat import engines, unsupported
 from vllm_fl.compat.layers import batch_invariant
 from vllm_fl.device import Device
 from vllm_fl.layers import experts, fused, linear, quantized
+from vllm_fl.layers.agreement import AgreeingManager
 from vllm_fl.ops import aten, current, store
 from vllm_fl.ops.kernel import Mode
-from vllm_fl.ops.manager import OpManager, Verdicts
 from vllm_fl.ops.operators import OPERATORS
 
 
 class WorkerOperators:
     def __init__(self, device: Device, place: torch.device, vllm_config: Any, rank: int) -> None:
         self._rank = rank
+        if (engine := engines.index(vllm_config)) is not None:
+            _patching.apply("worker", role=f"engine {engine} worker {rank}")
         self._dtype = vllm_config.model_config.dtype
         self._may_override = device.runs_triton()
         self._has_products = "linear" in device.layer_operators()
         self._overrides: torch.library.Library | None = None
-        self.manager = current.manager = OpManager(
-            device, place, _mode(vllm_config), gather=_gather
-        )
+        self.manager = AgreeingManager(device, place, _mode(vllm_config), vllm_config)
+        current.manager = self.manager
         policy = self.manager.policy
         # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace,
         # so there we step in for the compiled layers and the experts only when asked to.
@@ -85,13 +85,3 @@ def _mode(vllm_config: Any) -> Mode:
         compiled=compilation.mode != CompilationMode.NONE and compilation.backend == "inductor",
         graphs=compilation.cudagraph_mode != CUDAGraphMode.NONE,
     )
-
-
-def _gather(ours: Verdicts) -> list[Verdicts]:
-    # Tensor-parallel ranks build the same layers in the same order, so their calls pair up.
-    group = get_tp_group()
-    everyones = [ours] * group.world_size
-    if group.world_size > 1:
-        with torch.device("cpu"):
-            torch.distributed.all_gather_object(everyones, ours, group=group.cpu_group)
-    return everyones

@@ -8,7 +8,7 @@ from vllm.platforms.interface import Platform
 
 from patchkit import ENVIRONMENT_VARIABLES
 from vllm_fl import _patching, settings
-from vllm_fl.compat import release
+from vllm_fl.compat import engines, release
 from vllm_fl.device import Device
 from vllm_fl.weight_transfer.engine.required import require_patches
 
@@ -29,10 +29,13 @@ class FLPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm_fl.layers import agreement
         from vllm_fl.ops.policy import Policy
 
         Policy.read()  # a malformed variable should stop the front end, not a worker
         require_patches(vllm_config)
+        engines.remember(vllm_config)
+        agreement.open_folder(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_fl.worker.FLWorker"
         super().check_and_update_config(vllm_config)

@@ -105,6 +105,10 @@ class PortablePlatform(FLPlatform):
         return _ADAPTERS
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_fl.shims.communicator.Communicator"
+
+    @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
         return True
 

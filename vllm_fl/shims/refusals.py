@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from vllm_fl import settings
 from vllm_fl._errors import SetupError, UnsupportedFeatureError
+from vllm_fl.compat import unsupported
 
 
 def find(error: BaseException) -> ValueError | None:
@@ -34,12 +36,37 @@ def leave_for_front_end(error: BaseException) -> None:
             print(refusal, file=file)
 
 
+def check_arguments(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The arguments have the names of the parallel configuration's settings."""
+    from vllm.platforms import current_platform
+
+    config = SimpleNamespace(parallel_config=self)
+    unsupported.check_config(config, current_platform.device_name, "parallel_config.")
+    return original(self, *args, **kwargs)
+
+
 def start_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """vLLM tells the front end only that the engine's process has ended."""
+    with _hearing_workers():
+        original(*args, **kwargs)
+
+
+def serve(original: Callable[[Any], None], args: Any) -> None:
+    try:
+        with _hearing_workers():  # with several API servers, this process starts the engines
+            original(args)
+    except Exception as error:
+        if refusal := find(error):
+            raise SystemExit(str(refusal)) from None
+        raise
+
+
+@contextmanager
+def _hearing_workers() -> Iterator[None]:
+    """vLLM tells the front end only that an engine's process has ended."""
     with tempfile.NamedTemporaryFile(prefix="vllm-fl-refusal-") as file:
         os.environ[settings.REFUSAL_FILE] = file.name
         try:
-            original(*args, **kwargs)
+            yield
         except Exception as error:
             if refusal := Path(file.name).read_text().partition("\n")[0]:
                 message = f"Engine core initialization failed: {refusal}"
@@ -49,12 +76,3 @@ def start_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> No
             raise
         finally:
             os.environ.pop(settings.REFUSAL_FILE, None)
-
-
-def serve(original: Callable[[Any], None], args: Any) -> None:
-    try:
-        original(args)
-    except Exception as error:
-        if refusal := find(error):
-            raise SystemExit(str(refusal)) from None
-        raise

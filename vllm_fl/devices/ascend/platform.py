@@ -50,6 +50,9 @@ class NPUPlatform(PortablePlatform):
             # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
             chip = f"Ascend {chips.current().family}"
             unsupported.refuse(["--prefix-match-unit"], chip, "Leave it out")
+        if chips.current() is chips.P310 and vllm_config.parallel_config.pipeline_parallel_size > 1:
+            advice = "Leave out --pipeline-parallel-size: its HCCL cannot send to one rank"
+            unsupported.refuse(["pipeline parallelism"], f"Ascend {chips.P310.family}", advice)
         if chips.npu().is_initialized():  # vLLM takes this care for CUDA alone
             os.environ[settings.SPAWN.name] = settings.SPAWN.value
         # The engine's process checks the same configuration again.

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+from multiprocessing import parent_process
 from typing import Any
 
+from vllm_fl import settings
 from vllm_fl._log import info_once, warning_once
+from vllm_fl.compat import engines
 from vllm_fl.devices.cpu import host, openmp
 from vllm_fl.devices.cpu.device import CPU, THREADS_KEY
 from vllm_fl.platforms.portable import PortablePlatform
+
+_HOST_CHANNEL = settings.Default(
+    "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE",
+    "shm",
+    "on the CPU under Ray, which would join pipeline stages with NCCL for their logical GPUs",
+)
 
 
 class CPUPlatform(PortablePlatform):
@@ -20,20 +29,26 @@ class CPUPlatform(PortablePlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         openmp.make_fork_safe()
-        if vllm_config.parallel_config.use_ray:
+        parallel = vllm_config.parallel_config
+        if parallel.use_ray:
             info_once(
                 "on the CPU each Ray worker takes one logical GPU, which needs no hardware: "
                 "start the cluster with `ray start --head --num-gpus WORKERS`"
             )
-        elif getattr(vllm_config.parallel_config, "assigned_physical_gpu_ids", None):
+            _HOST_CHANNEL.apply()
+        elif getattr(parallel, "assigned_physical_gpu_ids", None) and not parent_process():
+            # In an engine's own process, vLLM may have assigned them.
             warning_once(
                 "--device-ids has no effect on the CPU, whose workers share every core; "
                 "start vLLM under taskset or numactl to confine it"
             )
         # Read here, in the front end: vLLM overwrites the variable for its workers.
         threads = os.environ.get("OMP_NUM_THREADS", "")
+        share = None
+        if (count := engines.on_this_machine(vllm_config)) > 1:
+            share = max(1, host.cores() // (count * parallel.local_world_size))
         vllm_config.additional_config.setdefault(
-            THREADS_KEY, int(threads) if threads.isdigit() else None
+            THREADS_KEY, int(threads) if threads.isdigit() else share
         )
         # Inductor fuses kernels horizontally for GPUs only, and asserts elsewhere.
         vllm_config.compilation_config.inductor_compile_config.update(

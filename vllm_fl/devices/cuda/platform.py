@@ -8,6 +8,7 @@ import torch
 from vllm.platforms.interface import DeviceCapability
 
 from vllm_fl._errors import SetupError
+from vllm_fl.compat import unsupported
 from vllm_fl.devices.cuda import VISIBLE
 from vllm_fl.devices.cuda.base_platform import BaseCUDAPlatform
 from vllm_fl.devices.cuda.device import card, physical_card
@@ -22,6 +23,14 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
     attention_backend = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
     attention_backend_name = "TRITON_ATTN"
     latent_attention_backend = None  # ours plans on the host, which a CUDA graph cannot replay
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        # vLLM would count past the other engines' GPUs twice: as for a plugin, and as for CUDA.
+        if vllm_config.parallel_config.data_parallel_size > 1:
+            advice = "Leave out --data-parallel-size, or take vLLM's full CUDA wheel"
+            unsupported.refuse(["data parallelism"], cls.device_name, advice)
+        super().check_and_update_config(vllm_config)
 
     @classmethod
     def get_punica_wrapper(cls) -> str:

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_fl.settings import TRANSFER_IGNORE
 from vllm_fl.weight_transfer.errors import WeightTransferError, describe, some, time_limit, within
 
-Everywhere = Callable[..., list[Any]]
-"""Runs a step of the receiver in every worker, and raises if any of them fails."""
+_Result = TypeVar("_Result")
+
+Workers = Callable[..., list[tuple[str | None, Any]]]
+"""Runs a step of the receiver in every worker of this engine. Each gives an error, or a value."""
+
+Word = tuple[str, list[str], Any]
+"""What an engine says after a step: its name, the errors, and the value."""
+
+Steps = Generator[Word, list[Word], _Result]
+"""Yields this engine's word after each step, and must be sent that of every engine."""
 
 
 class Findings(NamedTuple):
-    """What one worker would do with a part of an update."""
+    """What some workers would do with a part of an update."""
 
     parameters: set[str]
     unread: set[str]
@@ -34,8 +42,8 @@ class _Update:
 class Coordinator:
     """The methods that are named after vLLM's calls to a worker take their place."""
 
-    def __init__(self, everywhere: Everywhere, drop_caches: Callable[[], None], framed: bool):
-        self._everywhere = everywhere
+    def __init__(self, workers: Workers, drop_caches: Callable[[], None], framed: bool):
+        self._workers = workers
         self._drop_caches = drop_caches
         self._framed = framed
         self._timeout = time_limit()
@@ -44,58 +52,52 @@ class Coordinator:
         self._damaged: set[str] = set()
         self._cause = ""
 
-    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        self._abandon("another trainer connected")
-        self._timeout = self._everywhere("connect", init_info)[0]
+    def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> Steps[None]:
+        yield from self._abandon("another trainer connected")
+        self._timeout = (yield from self._everywhere("connect", init_info))[0]
 
-    def shutdown_weight_transfer_engine(self) -> None:
-        self._abandon("the trainer disconnected")
-        self._everywhere("disconnect")
+    def shutdown_weight_transfer_engine(self) -> Steps[None]:
+        yield from self._abandon("the trainer disconnected")
+        yield from self._everywhere("disconnect")
 
-    def start_weight_update(self, is_checkpoint_format: bool = True) -> None:
-        self._abandon("another update started")
+    def start_weight_update(self, is_checkpoint_format: bool = True) -> Steps[None]:
+        yield from self._abandon("another update started")
         self._update = _Update(is_checkpoint_format)
 
-    def start_draft_weight_update(self) -> None:
+    def start_draft_weight_update(self) -> Steps[None]:
         raise WeightTransferError("this device runs no draft model to update")
 
-    def update_weights(self, update_info: Any) -> None:
+    def update_weights(self, update_info: Any) -> Steps[None]:
         whole = ends = False
         if not self._framed:
             # Without start and finish calls, the chunks of a packed update mark its two ends.
             marks = update_info if isinstance(update_info, dict) else {}
             whole, ends = marks.get("last") is None, marks.get("last") is not False
             if whole or marks.get("chunk_capacity") is not None or self._update is None:
-                self.start_weight_update()
-        with self._abandoning_on_failure():
-            update = self._admit(update_info, whole)
-            update.loading = True
-            self._everywhere("load")
-        self._heard_at = time.monotonic()
+                yield from self.start_weight_update()
+        yield from self._abandoning_on_failure(self._load(update_info, whole))
         if ends:
-            self.finish_weight_update()
+            yield from self.finish_weight_update()
 
-    def finish_weight_update(self) -> None:
+    def finish_weight_update(self) -> Steps[None]:
         update = self._open_update()
-        with self._abandoning_on_failure():
-            self._everywhere("finish")
-            self._drop_caches()
-        self._everywhere("close")
+        yield from self._abandoning_on_failure(self._finish())
+        yield from self._everywhere("close")
         self._update = None
         self.record_repair(update.parameters)
 
     @property
     def half_updated(self) -> bool:
         """The weights are neither the old ones nor the new ones."""
-        return bool(self._damaged) or self._loading
+        return bool(self._damaged) or self.loading
 
     def refusal(self) -> str | None:
         """Why requests to a half-updated model fail; ``None`` while they may wait for the rest."""
-        return None if self._loading and not self._overdue else self.breakage()
+        return None if self.loading and not self._overdue else self.breakage()
 
     def breakage(self) -> str | None:
         """How an update broke off, until another has made up for it."""
-        if self._loading and self._overdue:
+        if self.loading and self._overdue:
             cause = f"the trainer did not continue {within(self._timeout)}"
         elif self._damaged:
             cause = f"{self._cause}; {some(self._damaged)} must be sent again"
@@ -112,7 +114,7 @@ class Coordinator:
         self._damaged -= parameters
 
     @property
-    def _loading(self) -> bool:
+    def loading(self) -> bool:
         return self._update is not None and self._update.loading
 
     @property
@@ -124,34 +126,43 @@ class Coordinator:
             raise WeightTransferError("no update is open; call start_weight_update first")
         return self._update
 
-    def _admit(self, update_info: Any, whole: bool) -> _Update:
+    def _load(self, update_info: Any, whole: bool) -> Steps[None]:
+        update = yield from self._admit(update_info, whole)
+        update.loading = True
+        yield from self._everywhere("load")
+
+    def _finish(self) -> Steps[None]:
+        yield from self._everywhere("finish")
+        self._drop_caches()
+
+    def _admit(self, update_info: Any, whole: bool) -> Steps[_Update]:
         try:
             update = self._open_update()
-            findings = self._everywhere("check", update_info, update.in_checkpoint_format, whole)
-            _judge(findings)
+            arguments = (update_info, update.in_checkpoint_format, whole)
+            found = _pool((yield from self._everywhere("check", *arguments, merge=_pool)))
+            _judge(found)
         except WeightTransferError as error:
-            self._everywhere("refuse", str(error))
+            yield from self._everywhere("refuse", str(error))
             raise
-        update.parameters.update(*(found.parameters for found in findings))
+        update.parameters |= found.parameters
         return update
 
-    def _abandon(self, cause: str) -> None:
+    def _abandon(self, cause: str) -> Steps[None]:
+        """Even with no update open, so that engines which a crossed call has parted meet again."""
         update, self._update = self._update, None
-        if update is None:
-            return
         before = self._damaged
-        self._damaged = before | update.parameters  # and so it stays, should the workers not answer
-        if any(self._everywhere("close")):
+        if update is not None:  # and so it stays, should the workers not answer
+            self._damaged = before | update.parameters
+        if any((yield from self._everywhere("abandon", merge=any))):
             self._cause = f"an update broke off ({cause})"
         else:
             self._damaged = before
 
-    @contextmanager
-    def _abandoning_on_failure(self) -> Iterator[None]:
+    def _abandoning_on_failure(self, steps: Steps[None]) -> Steps[None]:
         try:
-            yield
-        except BaseException as error:
-            self._abandon(describe(error))
+            yield from steps
+        except (Exception, KeyboardInterrupt) as error:
+            yield from self._abandon(describe(error))
             if not isinstance(error, WeightTransferError):
                 raise
             state = "the model is half updated: repeat the update"
@@ -159,13 +170,36 @@ class Coordinator:
                 f"{error}; {state if self._damaged else 'no weight has changed'}"
             ) from None
 
+    def _everywhere(
+        self, name: str, *args: Any, merge: Callable[[list[Any]], Any] = itemgetter(0)
+    ) -> Steps[list[Any]]:
+        """Gives a value for each engine, merged from its workers'. Raises if any worker fails."""
+        replies = self._workers(name, *args)
+        self._heard_at = time.monotonic()
+        errors = [error for error, _ in replies if error is not None]
+        words = yield name, errors, None if errors else merge([value for _, value in replies])
+        self._heard_at = time.monotonic()
+        if errors := [error for _, theirs, _ in words for error in theirs]:
+            raise WeightTransferError("; ".join(dict.fromkeys(errors)))
+        return [value for _, _, value in words]
 
-def _judge(findings: list[Findings]) -> None:
+
+def _pool(findings: list[Findings]) -> Findings:
     """A worker reads only its shard, so only all of them together can tell what nobody reads."""
+    parameters, unread, end_unread, gaps = zip(*findings, strict=True)  # relayed, they are lists
+    return Findings(
+        set().union(*parameters),
+        set(unread[0]).intersection(*unread),
+        set(end_unread[0]).intersection(*end_unread),
+        next(filter(None, gaps), None),
+    )
+
+
+def _judge(found: Findings) -> None:
     hint = f"({TRANSFER_IGNORE} lists what its loader may pass over)"
-    if unknown := set.intersection(*(found.unread for found in findings)):
-        raise WeightTransferError(f"the model does not take {some(unknown)} {hint}")
-    if oversized := set.intersection(*(found.end_unread for found in findings)):
+    if found.unread:
+        raise WeightTransferError(f"the model does not take {some(found.unread)} {hint}")
+    if oversized := found.end_unread:
         raise WeightTransferError(f"the shape of {some(oversized)} is too large for the model")
-    if gap := next((found.gap for found in findings if found.gap), None):
-        raise WeightTransferError(gap)
+    if found.gap:
+        raise WeightTransferError(found.gap)

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary, proxy
 
 from patchkit import get_logger
 from vllm_fl.compat import weight_transfer as compat
-from vllm_fl.weight_transfer.engine import bypass
-from vllm_fl.weight_transfer.engine.coordinator import Coordinator
+from vllm_fl.weight_transfer.engine import bypass, lockstep
+from vllm_fl.weight_transfer.engine.coordinator import Coordinator, Steps, Word
 from vllm_fl.weight_transfer.errors import WeightTransferError
 
 CALLS = (
@@ -24,11 +24,16 @@ CALLS = (
     "shutdown_weight_transfer_engine",
 )
 BREAKAGE = "fl_weight_transfer_breakage"
-"""The front end's question, which reaches no worker."""
+IS_OURS = "fl_weight_transfer_is_ours"
+RELAYED = "fl_weight_transfer_relayed"
+"""The front end's own three calls."""
+
+CROSSED = "two calls of a weight update have crossed; make one at a time, and repeat the update"
 
 _PAUSE = 0.005
 
 _coordinators: WeakKeyDictionary[Any, Coordinator] = WeakKeyDictionary()
+_under_way: WeakKeyDictionary[Any, tuple[str, Steps[None]]] = WeakKeyDictionary()
 
 
 def collective_rpc(
@@ -43,12 +48,17 @@ def collective_rpc(
     result: object
     if method == BREAKAGE:
         result = _coordinators[core].breakage() if core in _coordinators else None
+    elif method == IS_OURS:
+        result = _coordinator(core) is not None
     elif (coordinator := _coordinator(core)) is None:
         return original(core, method, timeout, args, kwargs)
     elif method == "has_incomplete_weight_update":
         result = coordinator.half_updated
     elif method in CALLS:
-        result = getattr(coordinator, method)(*args, **(kwargs or {}))
+        _alone(core, getattr(coordinator, method)(*args, **(kwargs or {})))
+        result = None
+    elif method == RELAYED:
+        return [_relayed(core, coordinator, *args)]
     else:
         replies = original(core, partial(bypass.guarded, method), timeout, args, kwargs)
         return _unless_refused(coordinator, replies)
@@ -73,10 +83,10 @@ def is_configured(engine: Any) -> bool:
 
 def _coordinator(core: Any) -> Coordinator | None:
     if core not in _coordinators and is_configured(core):
-        everywhere = partial(_everywhere, proxy(core))
+        workers = partial(_in_workers, proxy(core))
         if all(core.model_executor.collective_rpc(_has_our_engine)):
             drop_caches = partial(_drop_caches, proxy(core))
-            _coordinators[core] = Coordinator(everywhere, drop_caches, compat.updates_are_framed())
+            _coordinators[core] = Coordinator(workers, drop_caches, compat.updates_are_framed())
     return _coordinators.get(core)
 
 
@@ -88,15 +98,52 @@ def _unless_refused(coordinator: Coordinator, replies: list[bypass.Reply]) -> li
     if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
         coordinator.record_damage({name for reply in replies for name in reply.changed}, refusal)
         raise WeightTransferError(refusal)
-    coordinator.record_repair(set.intersection(*(reply.changed for reply in replies)))
+    # Each pipeline stage has parameters of its own.
+    coordinator.record_repair({name for reply in replies for name in reply.changed})
     return [reply.value for reply in replies]
 
 
-def _everywhere(core: Any, name: str, *args: Any) -> list[Any]:
-    replies = core.model_executor.collective_rpc("fl_weight_transfer_step", args=(name, *args))
-    if errors := [error for error, _ in replies if error is not None]:
-        raise WeightTransferError("; ".join(dict.fromkeys(errors)))
-    return [value for _, value in replies]
+def _in_workers(core: Any, name: str, *args: Any) -> Any:
+    return core.model_executor.collective_rpc("fl_weight_transfer_step", args=(name, *args))
+
+
+def _alone(core: Any, steps: Steps[None]) -> None:
+    _require_all(core, reached=1)
+    word = next(steps, None)
+    while word is not None:
+        word = _advance(steps, [word])
+
+
+def _relayed(core: Any, coordinator: Coordinator, call: str, stage: str, *args: Any) -> Any:
+    """This engine's part in ``relay``."""
+    if stage == "halt":
+        _require_all(core, *args)
+        return lockstep.halt(core, coordinator, call)
+    if stage == "end":
+        return lockstep.release(core, call)
+    if stage == "begin":
+        method, arguments, keywords = args
+        _under_way[core] = call, getattr(coordinator, method)(*arguments, **keywords)
+        return next(_under_way[core][1], None)
+    latest, steps = _under_way[core]
+    if latest != call:
+        raise WeightTransferError(CROSSED)
+    return _advance(steps, *args)
+
+
+def _advance(steps: Steps[None], words: list[Word]) -> Word | None:
+    try:
+        return steps.send(words)
+    except StopIteration:
+        return None
+
+
+def _require_all(core: Any, reached: int) -> None:
+    if reached < (engines := core.vllm_config.parallel_config.data_parallel_size):
+        raise WeightTransferError(
+            f"this call reaches {reached} of the {engines} data-parallel engines, which share "
+            "their experts; start them all from one `vllm serve` or AsyncLLM"
+        )
 
 
 def _drop_caches(core: Any) -> None:

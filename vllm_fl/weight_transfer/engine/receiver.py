@@ -116,6 +116,8 @@ class Receiver:
         update.writing.close()
         return update.changed
 
+    abandon = close
+
     @cached_property
     def _rehearsal(self) -> Rehearsal:
         return Rehearsal(self._model)

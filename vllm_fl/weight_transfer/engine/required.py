@@ -11,6 +11,7 @@ from vllm_fl import _patching
 from vllm_fl._log import warning_once
 
 _ALWAYS = ("coordinator", "hold-step", "hold-queued-step", "health", "health-calls", "router-bias")
+_AMONG_ENGINES = ("relay", "halt", "halt-asleep")
 
 
 def require_patches(vllm_config: Any) -> None:
@@ -19,7 +20,10 @@ def require_patches(vllm_config: Any) -> None:
         return
     _patching.apply("global")
     engine = _patching.engine()
-    ids = [f"weights.{name}" for name in (*_ALWAYS, f"{config.backend}-engine")]
+    names = [*_ALWAYS, f"{config.backend}-engine"]
+    if vllm_config.parallel_config.data_parallel_size > 1:
+        names += _AMONG_ENGINES
+    ids = [f"weights.{name}" for name in names]
     for outcome in engine.report():
         if outcome.id in ids and outcome.status is Status.PENDING:
             with suppress(ImportError):

@@ -1,0 +1,26 @@
+"""Data-parallel engines. From vLLM 0.14, one for a dense model is told that it is alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_KEY = "fl_local_engines"
+
+
+def remember(vllm_config: Any) -> None:
+    """Call it in the front end, which still knows."""
+    parallel = vllm_config.parallel_config
+    if parallel.data_parallel_size > 1:
+        vllm_config.additional_config.setdefault(_KEY, parallel.data_parallel_size_local)
+
+
+def on_this_machine(vllm_config: Any) -> int:
+    return max(1, int(vllm_config.additional_config.get(_KEY, 1)))
+
+
+def index(vllm_config: Any) -> int | None:
+    """``None`` where there is no other engine."""
+    parallel = vllm_config.parallel_config
+    if _KEY not in vllm_config.additional_config:
+        return None
+    return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
