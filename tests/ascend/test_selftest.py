@@ -11,7 +11,9 @@ from vllm_fl.cli import main
 
 pytestmark = pytest.mark.vllm
 
+PLAIN = ("linear(", "grouped_linear(")
 SMALL = ("--hidden-size", "128", "--dtype", "float16")
+QUANTIZED = {"quantized_linear", "quantized_grouped_linear", "dequantize"}
 
 
 def selftest(*arguments):
@@ -23,7 +25,7 @@ def selftest(*arguments):
 def test_a_sound_chip_passes():
     status, text = npu.run(selftest, "A2", *SMALL).value
     assert status == 0
-    assert text.endswith("Ascend910B3 (A2 profile): 20 passed, 0 failed, 3 skipped\n")
+    assert text.endswith("Ascend910B3 (A2 profile): 24 passed, 0 failed, 5 skipped\n")
 
 
 def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
@@ -38,7 +40,7 @@ def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
         *["passed"] * 3,
         "skipped",  # MLA
     ]
-    assert [row["status"] for row in results if "linear(" in row["spec"]] == ["passed"] * 3
+    assert [row["status"] for row in results if row["spec"].startswith(PLAIN)] == ["passed"] * 3
 
 
 def test_a_dtype_that_the_chip_lacks_is_refused():
@@ -52,4 +54,7 @@ def test_on_the_cpu_it_tries_our_own_kernels_and_claims_no_more(monkeypatch):
     status, text = selftest("--json", "--dtype", "float32")
     rows = json.loads(text)["results"]
     passed = {row["spec"].partition("(")[0] for row in rows if row["status"] == "passed"}
-    assert (status, passed) == (0, {"attention", "linear", "fused_experts", "grouped_linear"})
+    assert (status, passed) == (
+        0,
+        {"attention", "linear", "fused_experts", "grouped_linear"} | QUANTIZED,
+    )

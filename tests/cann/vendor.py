@@ -9,7 +9,7 @@ import struct
 import torch
 import torch.nn.functional as F
 
-from cann import ledger
+from cann import ledger, quantized
 from cann.calls import call, kernel
 from cann.operands import DTYPES, FRACTAL_NZ, Operand, require
 
@@ -142,17 +142,19 @@ def grouped_top_k(x, bias, k, top_groups, groups, by_two, renorm, sigmoid, scale
     return weights * scale, ids, scores
 
 
-@kernel("tt000000t000iiii0o", "GroupedMatmulV5")
-@kernel("tt000000t000iiiio", "GroupedMatmulV4")
-def grouped_product(xs, weights, ends, split, axis, counted, activation):
-    require(split in (2, 3) and not (axis or counted or activation), "only groups of rows")
+@kernel("tt0t0tttt000iiii0o", "GroupedMatmulV5")
+@kernel("tt0t0tttt000iiiio", "GroupedMatmulV4")
+def grouped_product(xs, weights, scales, antiquant_scales, antiquant_offsets, steps, ends, *how):
+    split, *others = how
+    require(split in (2, 3) and not any(others), "only groups of rows")
     (rows,), (matrices,) = xs, weights
-    alike(rows, matrices)
     require((rows.dim(), matrices.dim()) == (2, 3), "2-D by 3-D")
     require(rows.stride(1) == 1, "x cannot be transposed")
+    if not matrices.is_floating_point():
+        factors = scales, steps, antiquant_scales, antiquant_offsets
+        rows, matrices = quantized.grouped_operands(rows, matrices, *factors)
+    alike(rows, matrices)
     require(max(matrices.shape[1:]) < 65536, "an inner axis is too long")
     require(ledger.chip() != "310P" or matrices.shape[2] % 16 == 0, "n must be a multiple of 16")
     require(len(ends) == len(matrices) <= 1024, "one end for each of 1,024 groups at most")
-    require(ends[-1] == len(rows) and (ends.diff() >= 0).all(), "the ends must cover x")
-    parts = rows.float().tensor_split(ends[:-1].tolist())
-    return torch.cat([a @ b.float() for a, b in zip(parts, matrices, strict=True)])
+    return quantized.by_group(rows, matrices, ends)

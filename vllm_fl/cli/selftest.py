@@ -91,13 +91,14 @@ def _specs(dtype: torch.dtype, size: int) -> list[Spec]:
     import torch
 
     from vllm_fl.ops import Spec
-    from vllm_fl.ops.samples import typical_specs
+    from vllm_fl.ops.samples import quantized_specs, typical_specs
 
     routing = dict(experts=64, top_k=6, scaled=True)
     sigmoid = dict(scoring="sigmoid", biased=True, renormalize=True)
     softmax = dict(scoring="softmax", biased=False, renormalize=False)
     return [
         *typical_specs(dtype, size),
+        *quantized_specs(dtype, size),
         Spec.of("rotary_embedding", dtype, head_size=128, rotary_dim=64, neox=True),
         Spec.of("rotary_embedding", dtype, head_size=64, rotary_dim=64, neox=False),
         Spec.of("topk_routing", torch.float32, **routing, **sigmoid),

@@ -11,6 +11,7 @@ from vllm.platforms import current_platform
 
 from vllm_fl.compat import attention as compat
 from vllm_fl.compat import unsupported
+from vllm_fl.layers import quantized
 from vllm_fl.layers.attention import BoundCache, TorchAttentionBackend
 from vllm_fl.ops import Spec
 from vllm_fl.ops.attention.dense import Heads
@@ -63,7 +64,7 @@ class LatentAttention(compat.AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **options: Any,
     ) -> None:
-        self._projection = options.pop("kv_b_proj")
+        self._weight = quantized.weight_reader(options.pop("kv_b_proj"))
         rank, key_size = options.pop("kv_lora_rank"), options.pop("qk_nope_head_dim")
         self._sizes = [key_size, options.pop("v_head_dim")]
         for name in ("q_lora_rank", "qk_rope_head_dim", "qk_head_dim"):
@@ -108,8 +109,8 @@ class LatentAttention(compat.AttentionImpl):
             output[count:] = 0
         if self.owns_cache:
             pages.write(attn_metadata, key[:count], value[:count])
-        # Views of the weight itself, so that an update leaves nothing stale.
-        by_head = self._projection.weight.unflatten(0, (self.num_heads, -1))
+        # From the weight itself at each step, so that an update leaves nothing stale.
+        by_head = self._weight().unflatten(0, (self.num_heads, -1))
         expansion = Expansion(*by_head.split(self._sizes, dim=1))
         by_token = output.view(len(output), self.num_heads, -1)
         pages.attend(attn_metadata, query, expansion, self._heads, by_token)

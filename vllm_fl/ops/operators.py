@@ -47,6 +47,7 @@ def _routes(logits: Tensor, bias: Any, top_k: int, *_: Any) -> tuple[Tensor, Ten
 
 
 _NORM = "Tensor x, Tensor weight, float eps"
+_QUANTIZED = "Tensor weight, Tensor scales, Tensor? offsets"
 _ROUTING = "Tensor logits, Tensor? bias, int top_k, str scoring, bool renormalize, float scale"
 
 OPERATORS = {
@@ -92,6 +93,21 @@ OPERATORS = {
         lambda x, weight, _: x.new_empty(*x.shape[:-1], len(weight)),
         for_layer=True,
     ),
+    "quantized_linear": Operator(
+        f"Tensor x, {_QUANTIZED}, Tensor? bias, bool round_inputs",
+        1,
+        lambda x, weight, *_: x.new_empty(*x.shape[:-1], len(weight)),
+        inlined=False,
+        for_layer=True,
+    ),
+    "quantized_grouped_linear": Operator(
+        f"Tensor rows, {_QUANTIZED}, Tensor ends, bool round_inputs",
+        1,
+        lambda rows, weights, *_: rows.new_empty(len(rows), weights.shape[1]),
+        inlined=False,
+        for_layer=True,
+    ),
+    "dequantize": Operator(None, 1, _like, inlined=False, for_layer=True),
     # Its kernels take a layer's cache and a device, and give ``attention.pages.Pages``.
     "attention": Operator(
         None, 1, _like, inlined=False, also_called=("attention_backend",), for_layer=True

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_fl import _selection
 from vllm_fl.device import Device
+from vllm_fl.ops import quantized
 from vllm_fl.ops.kernel import Spec
 
 # Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
@@ -127,6 +128,47 @@ class Samples:
         bias = self._normal(rows) if spec["bias"] else None
         return [self._normal(tokens, size), self._normal(rows, size, deviation=size**-0.5), bias]
 
+    def quantized_linear(self, tokens: int) -> list[Any]:
+        spec, parts = self._spec, self._quantized()
+        bias = self._normal(len(parts[0])) if spec["bias"] else None
+        return [self._inputs(tokens), *parts, bias, spec["round_inputs"]]
+
+    def quantized_grouped_linear(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        groups = min(spec["experts"], 4)
+        ends = (self._uniform(groups).sort().values * tokens).long()
+        ends[-1] = tokens
+        rows, parts = self._inputs(tokens), self._quantized(groups)
+        return [rows, *parts, ends.to(self._device), spec["round_inputs"]]
+
+    def dequantize(self, tokens: int) -> list[Any]:
+        return [*self._quantized(), self._spec.dtype]
+
+    def _inputs(self, tokens: int) -> Tensor:
+        """Rounding a token to int8 does not change these, so a kernel may do that or not."""
+        codes = (self._uniform(tokens, self._spec["columns"]) * 254 - 127).round()
+        codes[:, 0] = 127
+        steps = 2 ** -(self._uniform(tokens, 1) * 3 + 5).floor()
+        return (codes * steps).to(self._spec.dtype).to(self._device)
+
+    def _quantized(self, *experts: int) -> list[Any]:
+        """A weight, its scales and its offsets."""
+        spec = self._spec
+        kind, columns = spec["kind"], spec["columns"]
+        rows = (*experts, min(spec["rows"], 256 + spec["rows"] % 256))
+        codes = (self._uniform(*rows, columns // (2 if kind == "int4" else 1)) * 256).byte()
+        if kind == "fp8":
+            codes.masked_fill_(codes % 128 == 127, 0)  # NaN
+        spread = 4 if kind == "int4" else 80
+        dtype = quantized.scale_dtype(kind, dict(spec.shape).get("round_inputs", False), spec.dtype)
+        scales = (self._uniform(*rows, spec["groups"]) + 0.5) * columns**-0.5 / spread
+        offsets = ((self._uniform(*scales.shape) - 0.5) * spread).round()
+        return [
+            codes.view(quantized.STORAGE[kind]).to(self._device),
+            scales.to(dtype).to(self._device),
+            offsets.to(dtype).to(self._device) if spec["offsets"] else None,
+        ]
+
     def _normal(self, *shape: int, deviation: float = 1.0) -> Tensor:
         values = torch.empty(shape, dtype=self._spec.dtype, device=self._source)
         return values.normal_(0, deviation, generator=self._generator).to(self._device)
@@ -176,3 +218,15 @@ def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Sp
         Spec.of("linear", dtype, rows=size, columns=size, bias=False),
     ]
     return [spec for spec in specs if spec.op in device.layer_operators()]
+
+
+def quantized_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
+    """As W8A8, AWQ and FP8 with block scales use their operators."""
+    specs = []
+    for kind in ("int8", "int4", "fp8"):
+        weight = dict(rows=size, columns=size, kind=kind, offsets=kind == "int4")
+        weight |= dict(groups=1 if kind == "int8" else size // 32)
+        uses = weight | dict(round_inputs=kind == "int8")
+        specs.append(Spec.of("quantized_linear", dtype, bias=True, **uses))
+        specs.append(Spec.of("quantized_grouped_linear", dtype, experts=32, **uses))
+    return [*specs, Spec.of("dequantize", dtype, **weight)]

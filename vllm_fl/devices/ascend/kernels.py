@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_fl.devices.ascend import chips, latent, pages, recurrent
+from vllm_fl.devices.ascend import chips, latent, pages, quantized, recurrent
 from vllm_fl.devices.ascend import weights as fractal
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
@@ -191,6 +191,7 @@ def load() -> list[Kernel]:
         ),
         Kernel("latent_attention", latent.bind, halves, latent.refusal),
         *recurrent.kernels(),
+        *quantized.kernels(halves),
         Kernel("rms_norm", rms_norm, floats),
         Kernel("fused_add_rms_norm", fused_add_rms_norm, floats),
         Kernel("gemma_rms_norm", gemma_rms_norm, floats),

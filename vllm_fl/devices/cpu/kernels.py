@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from vllm_fl.devices.cpu import attention, compiled, experts, linear
+from vllm_fl.devices.cpu import attention, compiled, experts, linear, quantized
 from vllm_fl.ops import Kernel
 
 
@@ -14,6 +14,11 @@ def load() -> list[Kernel]:
         Kernel("linear", linear.linear, single, linear.limits),
         Kernel("fused_experts", experts.fused_experts, single, experts.limits, untimed=True),
         Kernel("grouped_linear", experts.grouped_linear, single, linear.limits, untimed=True),
+        Kernel("quantized_linear", quantized.quantized_linear, limits=quantized.limits),
+        Kernel(
+            "quantized_grouped_linear", quantized.quantized_grouped_linear, limits=quantized.limits
+        ),
+        Kernel("dequantize", quantized.dequantize, limits=quantized.limits),
         Kernel(
             "attention",
             attention.InPlacePages,

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl.ops import recurrent
+from vllm_fl.ops import quantized, recurrent
 from vllm_fl.ops.attention.latent import LatentPages
 from vllm_fl.ops.attention.pages import TorchPages
 from vllm_fl.ops.kernel import EXTRAS, Kernel
@@ -174,6 +174,9 @@ def load(*better: Callable[..., Any]) -> list[Kernel]:
         fused_experts,
         grouped_linear,
         linear,
+        quantized.quantized_linear,
+        quantized.quantized_grouped_linear,
+        quantized.dequantize,
         attention,
         latent_attention,
         recurrent.causal_conv1d,

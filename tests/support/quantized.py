@@ -1,0 +1,179 @@
+"""Quantizes checkpoints. Each writer leaves the same weights, dequantized, in the plain folder.
+
+compressed-tensors writes its own formats. AWQ and GPTQ are packed by vLLM's helpers.
+"""
+
+import re
+import shutil
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+
+from support import models
+
+PROJECTIONS = r".*(_proj|_proj_with_mqa|in_proj_\w+|\.w[123]|query_key_value|dense\w*)$"
+INT8_TOKENS = dict(num_bits=8, strategy="token", dynamic=True)
+W8A8 = dict(weights=dict(num_bits=8, strategy="channel"), input_activations=INT8_TOKENS)
+
+
+def smollm_w8a8(folder):
+    """Writes SmolLM2 as compressed-tensors' W8A8, with its tokenizer, and gives the folder."""
+    from huggingface_hub import snapshot_download
+
+    source = snapshot_download(models.SMOLLM, allow_patterns=["*.json", "model.safetensors"])
+    weights = _copy(source, folder)
+    _compress(weights, folder, [dict(targets=["Linear"], **W8A8)], ["lm_head"], PROJECTIONS)
+    return str(folder)
+
+
+def compressed(plain, folder, *groups, ignore=("lm_head",), layers=PROJECTIONS):
+    """``groups`` are the library's ``config_groups``, by default for every linear layer."""
+    weights = _copy(plain, folder)
+    groups = [dict(targets=["Linear"]) | group for group in groups]
+    _save(weights | _compress(weights, folder, groups, list(ignore), layers), plain)
+    return str(folder)
+
+
+def _compress(weights, folder, groups, ignore, layers):
+    import compressed_tensors.quantization as library
+    from compressed_tensors import ModelCompressor
+
+    model, restored = torch.nn.Module(), {}
+    for name in _layers(weights, layers):
+        *path, last = name.split(".")
+        parent = model
+        for part in path:
+            if part not in parent._modules:
+                parent.add_module(part, torch.nn.Module())
+            parent = parent._modules[part]
+        weight = weights[f"{name}.weight"]
+        parent.add_module(last, torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta"))
+        parent._modules[last].weight = torch.nn.Parameter(weight.clone(), requires_grad=False)
+    groups = {f"group_{number}": group for number, group in enumerate(groups)}
+    config = library.QuantizationConfig(config_groups=groups, ignore=ignore)
+    library.apply_quantization_config(model, config)
+    for name, layer in model.named_modules():
+        if hasattr(layer, "quantization_scheme"):
+            restored[f"{name}.weight"] = _calibrate(layer)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.quantization_config.ignore = ignore  # it lists only what our partial model has
+    compressor.compress_model(model)
+    compressor.update_config(str(folder))
+    kept = {name: tensor for name, tensor in weights.items() if name not in restored}
+    _save(kept | model.state_dict(), folder)
+    return restored
+
+
+def _calibrate(layer):
+    """Rounds to the nearest value, and gives the weight that this stands for."""
+    from compressed_tensors.quantization import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    settings, (rows, groups) = layer.quantization_scheme.weights, (*layer.weight_scale.shape, 1)[:2]
+    blocks = layer.weight.view(rows, len(layer.weight) // rows, groups, -1)
+    scale, zero = calculate_qparams(blocks.amin(dim=(1, 3)), blocks.amax(dim=(1, 3)), settings)
+    scale, zero = scale.view_as(layer.weight_scale), zero.view_as(layer.weight_scale)
+    for name, value in dict(weight_scale=scale, weight_zero_point=zero, input_scale=0.05).items():
+        if hasattr(layer, name):
+            getattr(layer, name).data.copy_(torch.as_tensor(value))
+    return fake_quantize(layer.weight, layer.weight_scale.data, zero, settings)
+
+
+def awq(plain, folder, group=32, layers=PROJECTIONS, **settings):
+    def pack(weight):
+        from vllm.model_executor.layers.quantization.utils.quant_utils import awq_pack
+
+        codes, scales, zeros, restored = _round(weight, 4, group, symmetric=False)
+        packed = {"qweight": codes, "qzeros": zeros}
+        packed = {name: awq_pack(each, 4, *each.shape) for name, each in packed.items()}
+        return packed | {"scales": scales}, restored
+
+    config = dict(quant_method="awq", bits=4, group_size=group, zero_point=True, version="gemm")
+    return _rewrite(plain, folder, pack, config | settings, layers)
+
+
+def gptq(plain, folder, bits=4, group=32, sym=True, layers=PROJECTIONS, **settings):
+    def pack(weight):
+        from vllm.model_executor.layers.quantization.utils.quant_utils import gptq_pack, pack_cols
+
+        columns = weight.shape[1]
+        size = columns if group == -1 else group
+        order = torch.randperm(columns) if settings.get("desc_act") else torch.arange(columns)
+        codes, scales, zeros, restored = _round(weight[:, order], bits, size, sym)
+        back = order.argsort()
+        zeros -= int(settings.get("checkpoint_format") != "gptq_v2")
+        packed = {"qweight": gptq_pack(codes[back], bits, *codes.shape), "scales": scales}
+        packed |= {"qzeros": pack_cols(zeros, bits, *zeros.shape), "g_idx": (back // size).int()}
+        return packed, restored[:, back]
+
+    config = dict(quant_method="gptq", bits=bits, group_size=group, sym=sym, desc_act=False)
+    return _rewrite(plain, folder, pack, config | settings, layers)
+
+
+def _round(weight, bits, group, symmetric):
+    """Codes, scales and zero points, with the inputs first; and the weight that they stand for."""
+    top, groups = 2**bits - 1, weight.unflatten(1, (-1, group))
+    low, high = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
+    if symmetric:
+        low, high = -high.maximum(-low), high.maximum(-low)
+    scales = ((high - low) / top).half()
+    zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
+    zeros = zeros.clamp(1, top)  # AutoGPTQ cannot store 0
+    codes = ((groups / scales).round() + zeros).clamp(0, top)
+    stored = (codes.int(), scales, zeros.int())
+    restored = ((codes - zeros) * scales).flatten(1)
+    return *(each.flatten(1).T.contiguous() for each in stored), restored
+
+
+def fp8(plain, folder, block=None, layers=PROJECTIONS, **settings):
+    """With blocks, as DeepSeek's. Without, a scale for each tensor and one for its input."""
+
+    def pack(weight):
+        (rows, columns), (height, width) = weight.shape, block or weight.shape
+        padded = F.pad(weight, (0, -columns % width, 0, -rows % height))
+        blocks = padded.view(-1, height, padded.shape[1] // width, width)
+        scales = blocks.abs().amax(dim=(1, 3), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        codes, restored = (
+            each.view(padded.shape)[:rows, :columns] for each in (codes, codes.float() * scales)
+        )
+        if block:
+            return {"weight": codes, "weight_scale_inv": scales[:, 0, :, 0]}, restored
+        statics = {"weight_scale": scales.view(()), "input_scale": torch.tensor(0.02)}
+        return {"weight": codes} | statics, restored
+
+    config = dict(quant_method="fp8", activation_scheme="dynamic" if block else "static")
+    config |= dict(fmt="e4m3", weight_block_size=block) if block else {}
+    return _rewrite(plain, folder, pack, config | settings, layers)
+
+
+def _rewrite(plain, folder, pack, config, layers):
+    weights = _copy(plain, folder)
+    packed = dict(weights)
+    torch.manual_seed(0)
+    for name in _layers(weights, layers):
+        tensors, weights[f"{name}.weight"] = pack(packed.pop(f"{name}.weight"))
+        packed |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+    _save(weights, plain)
+    _save(packed, folder)
+    models.edit_config(folder, quantization_config=config)
+    return str(folder)
+
+
+def _layers(weights, pattern):
+    names = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+    return [name for name in names if re.match(pattern, name)]
+
+
+def _copy(source, folder):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for path in Path(source).glob("*.json"):
+        shutil.copyfile(path, Path(folder, path.name))
+    return {k: v.clone() for k, v in load_file(Path(source, "model.safetensors")).items()}
+
+
+def _save(weights, folder):
+    dense = {name: tensor.contiguous() for name, tensor in weights.items()}
+    save_file(dense, Path(folder, "model.safetensors"), {"format": "pt"})

@@ -1,0 +1,91 @@
+"""Products with quantized weights. They sum in float32, and never round their inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_fl.devices.cpu import compiled, linear
+from vllm_fl.ops import Spec, quantized
+
+_KINDS = {torch.int8: 0, torch.int32: 1, torch.uint8: 2}
+"""As ``decoding`` numbers them, which cannot be imported without numba."""
+
+# Beyond, decoding a piece of the weight once and multiplying as usual is faster.
+_DECODED_TOKENS = 32
+_PIECE_VALUES = 2**22
+
+
+def limits(spec: Spec) -> str | None:
+    if spec["columns"] // spec["groups"] % 16:
+        return "needs groups of a multiple of 16 columns"
+    return compiled.lack()
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    round_inputs: bool,
+) -> Tensor:
+    *batch, columns = x.shape
+    tokens = x.numel() // columns
+    if tokens > _DECODED_TOKENS:
+        return _in_pieces(x, weight, scales, offsets, bias)
+    inputs = x.float().contiguous()
+    y = inputs.new_empty(*batch, weight.shape[0])
+    _run(0, weight, scales, offsets, columns, y.data_ptr(), inputs.data_ptr(), tokens)
+    if bias is not None:
+        y += bias
+    return y if inputs is x else y.to(x.dtype)
+
+
+def _in_pieces(
+    x: Tensor, weight: Tensor, scales: Tensor, offsets: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    height, found = max(_PIECE_VALUES // x.shape[-1] // 48, 1) * 48, []
+    for start in range(0, len(weight), height):
+        rows = slice(start, start + height)
+        piece = weight[rows], scales[rows], None if offsets is None else offsets[rows]
+        plain = dequantize(*piece, x.dtype)
+        found.append(linear.linear(x, plain, None if bias is None else bias[rows]))
+    return found[0] if len(found) == 1 else torch.cat(found, dim=-1)
+
+
+def quantized_grouped_linear(
+    rows: Tensor,
+    weights: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None,
+    ends: Tensor,
+    round_inputs: bool,
+) -> Tensor:
+    parts = weights, scales, offsets
+    return quantized.quantized_grouped_linear(rows, *parts, ends, round_inputs, quantized_linear)
+
+
+def dequantize(
+    weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    rows, columns = len(weight), weight.shape[1] * (8 if weight.dtype == torch.int32 else 1)
+    plain = weight.new_empty(rows, columns, dtype=torch.float32)
+    _run(1, weight, scales, offsets, columns, plain.data_ptr())
+    return plain.to(dtype)
+
+
+def _run(
+    kernel: int, weight: Tensor, scales: Tensor, offsets: Any, columns: int, *rest: int
+) -> None:
+    rows, groups = scales.shape
+    scales = scales.float()
+    if offsets is None:
+        scaling, address = int(groups > 1), 0
+    else:
+        offsets = offsets.float()
+        scaling, address = 2, offsets.data_ptr()
+    run = compiled.load("decoding", _KINDS[weight.dtype], scaling)[kernel]
+    run(weight.data_ptr(), scales.data_ptr(), address, rows, columns, groups, *rest)

@@ -1,0 +1,110 @@
+"""Quantized experts, through ``quantized_grouped_linear``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.platforms import current_platform
+
+from vllm_fl.compat import moe as compat
+from vllm_fl.compat import unsupported
+from vllm_fl.layers import gates
+from vllm_fl.layers.quantized.matrix import Matrix
+from vllm_fl.layers.quantized.schemes import Scheme
+from vllm_fl.ops.backends import reference
+from vllm_fl.ops.current import resolve
+
+
+class QuantizedExperts(FusedMoEMethodBase):
+    def __init__(self, moe: Any, scheme: Scheme, name: str) -> None:
+        super().__init__(moe)
+        self._scheme, self._name = scheme, name
+        self._products: list[Any] = []
+
+    @property
+    def is_monolithic(self) -> bool:
+        return False
+
+    def maybe_make_prepare_finalize(  # patchkit: ignore[override] Called up to 0.27.
+        self, *args: Any, **kwargs: Any
+    ) -> None:
+        """The layer itself moves tokens between ranks, so there is nothing to prepare."""
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """That is for vLLM's own kernels."""
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        activation = str(getattr(layer.activation, "value", layer.activation))
+        self._gate = gates.of(activation, layer, self.moe)
+        features = {
+            f"experts with the activation {activation}": self._gate is None,
+            "zero-computation experts": getattr(layer, "zero_expert_num", 0),
+            "quantized experts with biases": self.moe.has_bias,
+        }
+        unsupported.refuse(
+            [f for f, used in features.items() if used], current_platform.device_name
+        )
+
+        size, inner = hidden_size, intermediate_size_per_partition
+        whole, halves = inner * self.moe.tp_size, 2 if self.moe.is_act_and_mul else 1
+        matrix = partial(Matrix, self._scheme, self._name, dtype=params_dtype)
+        self._matrices = (
+            matrix((num_experts, halves * inner, size), (whole, size), prefix="w13_"),
+            matrix((num_experts, size, inner), (size, whole), prefix="w2_"),
+        )
+        for each in self._matrices:
+            each.create(layer, partial(_loader, extra_weight_attrs["weight_loader"]))
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        # The largest shard, so that all ranks ask for the same kernel.
+        experts = -(-self.moe.num_experts // self.moe.ep_size)
+        uses = dict(experts=experts, round_inputs=self._scheme.round_inputs)
+        for matrix in self._matrices[len(self._products) :]:
+            matrix.check_loaded(layer)
+            product = resolve("quantized_grouped_linear", matrix.dtype, **matrix.spec, **uses)
+            self._products.append(product)
+
+    def apply(self, layer: Any, x: Tensor, *args: Any, **routing: Any) -> Tensor:
+        assert self._gate is not None
+        weights, ids = compat.routing(layer, x, routing)
+        (up, down), round_inputs = self._products, self._scheme.round_inputs
+        w13, w2 = (matrix.of(layer) for matrix in self._matrices)
+        count = len(w2[0])
+        # Choices that other ranks hold go behind the last expert's rows, where no product reaches.
+        places = ids.masked_fill(ids < 0, count) if self.moe.use_ep else ids
+        rows, order, ends = reference.sort_by_expert(x, places, count)
+        if layer.apply_router_weight_on_input:
+            rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
+            weights = torch.ones_like(weights)
+        rows = down(self._gate(up(rows, *w13, ends, round_inputs)), *w2, ends, round_inputs)
+        if self.moe.use_ep:
+            rows.masked_fill_(ids.flatten().index_select(0, order)[:, None] < 0, 0)
+        return reference.sum_by_token(rows, order, weights)
+
+
+def _loader(
+    load: Callable[..., bool | None], convert: Callable[[Tensor], Tensor] | None
+) -> Callable[..., bool | None]:
+    @wraps(load)
+    def weight_loader(
+        param: Tensor, loaded_weight: Tensor, weight_name: str, *where: Any, **named: Any
+    ) -> bool | None:
+        if convert is None:
+            return True
+        # vLLM tells from the name how to shard, and all of ours are sharded as weights are.
+        return load(param, convert(loaded_weight), "weight", *where, **named)
+
+    return weight_loader

@@ -1,0 +1,132 @@
+"""One quantized weight of a layer: its parameters, and the loading of them.
+
+Each tensor is converted as it arrives, and scales are spread to one for each row. So vLLM can fuse
+and shard all three like plain weights, and nothing is left to do after a load or an update.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.platforms import current_platform
+
+from vllm_fl._errors import SetupError
+from vllm_fl.compat import unsupported
+from vllm_fl.layers.quantized.layouts import LAYOUTS
+from vllm_fl.layers.quantized.schemes import Scheme
+from vllm_fl.ops import quantized
+
+Loader = Callable[[Callable[[Tensor], Tensor] | None], Callable[..., Any]]
+"""Makes a ``weight_loader`` from a conversion, or from ``None`` one that stores nothing."""
+
+
+class Matrix:
+    """``shape`` is this rank's part, after any number of experts, and ``whole`` the unsharded."""
+
+    def __init__(
+        self,
+        scheme: Scheme,
+        name: str,
+        shape: tuple[int, ...],
+        whole: tuple[int, int],
+        dtype: torch.dtype,
+        prefix: str = "",
+    ) -> None:
+        self._scheme, self._layout, self._name = scheme, LAYOUTS[scheme.layout], name
+        self._shape, self._whole, self._prefix, self.dtype = shape, whole, prefix, dtype
+        # Where a shard ends inside a group, the groups are cut into equal, smaller ones.
+        self._group = math.gcd(scheme.columns, shape[-1])
+        self._weight, self._scales = prefix + self._layout.weight, prefix + self._layout.scales
+        self._offsets = prefix + self._layout.zeros if scheme.has_offsets else None
+        self.spec = dict(rows=shape[-2], columns=shape[-1], groups=shape[-1] // self._group)
+        self.spec |= dict(kind=scheme.kind, offsets=scheme.has_offsets)  # type: ignore[dict-item]
+        if scheme.kind == "int4" and shape[-1] % 8:
+            unsupported.refuse(
+                [f"4-bit weights in {name}, which has {shape[-1]} inputs on each rank"],
+                current_platform.device_name,
+                "Take a --tensor-parallel-size that leaves a multiple of 8",
+            )
+
+    def create(self, layer: Any, loader: Loader) -> None:
+        scheme, layout = self._scheme, self._layout
+        *rows, columns = self._shape
+        storage = quantized.STORAGE[scheme.kind]
+        dtype = quantized.scale_dtype(scheme.kind, scheme.round_inputs, self.dtype)
+
+        def add(name: str, data: Tensor, convert: Callable[[Tensor], Tensor] | None) -> None:
+            parameter: Any = torch.nn.Parameter(data, requires_grad=False)
+            parameter.weight_loader = loader(convert)
+            parameter.weight_loader.converts = True
+            if name == self._weight or (convert and scheme.rows):
+                # Some models reorder the checkpoint's heads along this axis, before we see them.
+                parameter.output_dim = layout.output_dim
+            layer.register_parameter(name, parameter)
+
+        def unknown() -> Tensor:
+            return torch.full((*rows, columns // self._group), torch.nan, dtype=dtype)
+
+        width = columns // 8 if scheme.kind == "int4" else columns
+        add(self._weight, torch.empty(*rows, width, dtype=storage), self._to_weight)
+        add(self._scales, unknown(), self._to_scales)
+        if self._offsets:
+            add(self._offsets, unknown(), self._to_offsets)
+        for name in (*layout.unused, *[layout.zeros] * (not self._offsets)):
+            add(self._prefix + name, torch.empty(0), None)
+
+    def of(self, layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The weight, its scales and its offsets."""
+        found = layer._parameters
+        return found[self._weight], found[self._scales], found.get(self._offsets)
+
+    def check_loaded(self, layer: Any) -> None:
+        """vLLM does not look for missing tensors in a quantized checkpoint."""
+        if not hasattr(self.of(layer)[0].weight_loader, "converts"):  # type: ignore[attr-defined]
+            feature = f"quantized weights in {self._name}, which the model shards by itself"
+            unsupported.refuse([feature], current_platform.device_name, "Use fewer ranks")
+        for name in filter(None, (self._scales, self._offsets)):
+            if getattr(layer, name).cpu().isnan().any():
+                raise SetupError(
+                    f"the checkpoint lacks {name.removeprefix(self._prefix)} for {self._name}, "
+                    "which its quantization_config says is quantized."
+                )
+
+    def _to_weight(self, tensor: Tensor) -> Tensor:
+        kind, layout = self._scheme.kind, self._layout
+        plain = torch.float8_e4m3fn if kind == "fp8" else torch.int8
+        if tensor.dtype != (expected := torch.int32 if layout.is_packed else plain):
+            raise self._misfit(layout.weight, f"is {tensor.dtype}, not {expected}")
+        return layout.to_weight(_on_host(tensor), kind)
+
+    def _to_scales(self, tensor: Tensor) -> Tensor:
+        tensor = _on_host(tensor).float()
+        return self._spread(tensor.mT if self._layout.output_dim else tensor, self._layout.scales)
+
+    def _to_offsets(self, tensor: Tensor) -> Tensor:
+        offsets = self._layout.to_offsets(_on_host(tensor), self._scheme.kind)
+        return self._spread(offsets, self._layout.zeros)
+
+    def _spread(self, values: Tensor, name: str) -> Tensor:
+        """To each row and each of our groups. vLLM takes the rows that a fused layer needs."""
+        scheme, (rows, columns) = self._scheme, self._whole
+        block = scheme.columns or columns
+        if values.dim() < 2:
+            values = values.reshape(-1, 1)
+        if values.shape[-1] != -(-columns // block) or (not scheme.rows and values.shape[-2] > 1):
+            raise self._misfit(name, f"has the shape {list(values.shape)}")
+        values = values.repeat_interleave(scheme.rows or rows, dim=-2)[..., :rows, :]
+        return values.repeat_interleave(block // self._group, dim=-1)[..., : columns // self._group]
+
+    def _misfit(self, name: str, how: str) -> SetupError:
+        return SetupError(
+            f"the checkpoint's {name} for {self._name} {how}, "
+            "which does not fit its quantization_config."
+        )
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """An update may arrive on a device that has no operators for bits."""
+    return tensor if tensor.is_meta else tensor.cpu()
