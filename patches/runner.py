@@ -92,6 +92,17 @@ PATCHES = [
         remove_when=_FIRST_RUNNER_GOES,
     ),
     Patch(
+        id="runner.unfinished-prompts",
+        target="vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens",
+        change=Wrap(Ref("vllm_fl.shims.runner:spare_generators")),
+        versions=">=0.13,<0.34",
+        phase="worker",
+        guard=off_cuda,
+        why="After a chunk of a seeded request's prompt, vLLM winds its generator back. The CPU's "
+        "cannot do that, and the engine would end.",
+        remove_when=_FIRST_RUNNER_GOES,
+    ),
+    Patch(
         id="runner.named-logprobs",
         target="vllm.v1.sample.sampler:compute_token_logprobs",
         change=Replace(Ref("vllm_fl.triton_fallbacks.logprobs:compute_token_logprobs")),

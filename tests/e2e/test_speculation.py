@@ -98,6 +98,13 @@ def test_the_head_drafts_what_transformers_would(llm, llama):
     assert (drafts.counted(llm) - before)[1] == kept > 20
 
 
+@pytest.mark.full("0.20.2")
+def test_a_seed_draws_alike_however_its_prompt_is_cut(llama, without_drafts):
+    """In one batch, some of the prompts were cut in two. Here none is."""
+    with engines.running(llama, **drafts.OPTIONS | dict(max_num_batched_tokens=2048)) as llm:
+        assert drafts.samples(llm, 20) == without_drafts[1]
+
+
 @pytest.mark.full("0.35.0")
 def test_mtp_on_deepseek(tmp_path):
     model, config = drafts.deepseek_with_mtp(tmp_path)

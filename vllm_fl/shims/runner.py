@@ -70,6 +70,18 @@ def current_stream(original: Callable[..., Any], device: torch.device) -> Any:
     return current_platform.current_stream(device)
 
 
+def spare_generators(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A request whose token will be discarded draws it without its own generator."""
+    generators = self.input_batch.generators
+    spared = {
+        row: generators.pop(row) for row in [*generators] if self.discard_request_mask.np[row]
+    }
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        generators.update(spared)
+
+
 def leave_graph(self: Any, graph: Any) -> None:
     pass
 

@@ -21,7 +21,7 @@ from vllm_fl.devices.ascend import chips
 from vllm_fl.triton_fallbacks.gumbel import exponential_noise
 
 _WIDTH = 64
-_STEP = 4  # the first runner winds a generator back by this much when it discards a draw
+_STEP = 4  # a generator's offset is a multiple of this
 
 _batch: ContextVar[tuple[Tensor, Tensor, Tensor]] = ContextVar("batch")
 """On the host: whether each request is greedy, its seed, and its position."""

@@ -33,7 +33,7 @@ def verify(
     *refused: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """For the second runner. Its noise goes by position, so a seed draws as it does without drafts."""
+    """For the second runner. Its noise goes by position, so a seed draws as without drafts."""
     from vllm.v1.worker.gpu.sample import sampler
 
     require(draft_logits_cache is None, "drafts that are drawn at random")
