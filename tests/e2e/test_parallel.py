@@ -5,6 +5,7 @@ The tests of one server run in a row, each on the weights that the last one left
 
 import itertools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -12,13 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import httpx
 import pytest
 from safetensors.torch import load_file
 
-from support import models, ray_head, trainers, workout
+from support import models, ranks, ray_head, trainers, workout
 
 pytestmark = pytest.mark.engine
 
@@ -66,6 +66,7 @@ LAYOUTS = [
     case("deepseek", stages=2, tensor=2, experts=(8, 8), backend="ipc"),
     case("qwen3-moe", data=2, tensor=2, experts=(2, 2, 2, 1), backend="ipc"),
     case("deepseek", data=2, stages=2, ci=["0.13.0"]),
+    case("qwen3-next", data=2, experts=(4, 4)),
     case("gemma3", data=2, stages=2, ci=["0.20.2"]),
     case("llama", data=2, route="spawned"),  # with an API server for each engine
     case("qwen3-moe", stages=2, tensor=2, experts=(4, 3), flags=(RAY,)),
@@ -151,8 +152,7 @@ def served(request, tmp_path_factory):
         *layout.flags,
     ]
     with ExitStack() as stack:
-        # Importing vLLM 0.35 makes it spawn its workers, which costs 15 s each.
-        stack.enter_context(patch("torch.cuda._is_in_bad_fork", lambda: False))
+        stack.enter_context(ranks.forking())
         if layout.on_ray:
             stack.enter_context(ray_head.cluster(workers=len(layout.places)))
         start = (str(model), layout.route, layout.backend, len(layout.places), *flags)
@@ -209,7 +209,7 @@ def test_an_update_reaches_every_rank(served):
 def test_what_one_rank_refuses_changes_none(served):
     weights, _ = served.new_checkpoint()
     last = max(name for name in weights if "down_proj" in name and "shared" not in name)
-    assert "engine refused" in served.send(weights | {last: weights[last][:-2]})
+    assert re.search("down_proj|w2_weight", served.send(weights | {last: weights[last][:-2]}))
     assert "model.extra" in served.send(weights | {"model.extra": weights[last]})
     served.call("fail_once", "check", json.dumps(served.layout.places[-1]))
     assert "out of luck" in served.send(weights)
@@ -234,10 +234,10 @@ def test_running_requests_go_from_the_old_weights_to_the_new(served):
 
     def keep_asking(engine, prompt):
         while not sent:
-            answers.append(served.ask(prompt, engine, steps=150))
+            answers.append(served.ask(prompt, engine, steps=len(prompt)))
 
     with ThreadPoolExecutor() as pool:
-        prompts = models.random_prompts(9, 30, 70)
+        prompts = models.random_prompts(23, 37, 53)  # so that they do not all end in one step
         jobs = [pool.submit(keep_asking, n % served.layout.data, p) for n, p in enumerate(prompts)]
         try:
             time.sleep(0.2)
@@ -249,10 +249,12 @@ def test_running_requests_go_from_the_old_weights_to_the_new(served):
     mixed = 0
     for answer in answers:
         is_old, is_new = (
-            (workout.errors([answer], logits).view(150, -1).amax(dim=1) < 1e-3).tolist()
+            (
+                workout.errors([answer], logits).view(len(answer.tokens), -1).amax(dim=1) < 1e-3
+            ).tolist()
             for logits in (old, served.logits)
         )
         switch = is_old.count(True)
         assert all(is_old[:switch]) and all(is_new[switch:])
-        mixed += 0 < switch < 150
+        mixed += 0 < switch < len(answer.tokens)
     assert mixed

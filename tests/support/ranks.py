@@ -8,6 +8,11 @@ from unittest.mock import patch
 import torch
 
 
+def forking():
+    """Importing vLLM 0.35 asks for CUDA, after which it would spawn workers, at 15 s each."""
+    return patch("torch.cuda._is_in_bad_fork", lambda: False)
+
+
 class Ranks:
     def _place(self):
         from vllm.distributed import get_pp_group, get_tp_group

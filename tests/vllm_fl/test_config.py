@@ -63,6 +63,10 @@ def parse(*flags):
         ("--kv-cache-dtype=fp8", "a quantized KV cache"),
         ("--cpu-offload-gb=1", "weight offloading"),
         ("--enable-prompt-embeds", "prompt embeddings"),
+        ("--enable-eplb", "expert load balancing"),
+        pytest.param("--enable-elastic-ep", "elastic", marks=pytest.mark.releases(">=0.20")),
+        ("--all2all-backend=deepep_low_latency", "the all2all back end deepep_low_latency"),
+        ("--enable-dbo", "dual batch overlap"),
     ],
 )
 def test_a_feature_that_cannot_run_is_refused_with_the_flag_to_leave_out(tmp_path, given, name):

@@ -7,11 +7,13 @@ from typing import Any
 _KEY = "fl_local_engines"
 
 
-def remember(vllm_config: Any) -> None:
-    """Call it in the front end, which still knows."""
+def remember(vllm_config: Any) -> bool:
+    """Notes that there are several. True only in the front end, which is the first to ask."""
     parallel = vllm_config.parallel_config
-    if parallel.data_parallel_size > 1:
-        vllm_config.additional_config.setdefault(_KEY, parallel.data_parallel_size_local)
+    if parallel.data_parallel_size == 1 or _KEY in vllm_config.additional_config:
+        return False
+    vllm_config.additional_config[_KEY] = parallel.data_parallel_size_local
+    return True
 
 
 def on_this_machine(vllm_config: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config.multimodal import ImageDummyOptions, VideoDummyOptions
+from vllm.distributed import get_pp_group
 
 _SMALL = dict(count=1, width=224, height=224)
 
@@ -16,6 +17,8 @@ def run(runner: Any) -> None:
         runner._dummy_run(min(2, runner.max_num_tokens))
     config = runner.model_config.multimodal_config
     if not runner.supports_mm_inputs or config is None or config.skip_mm_profiling:
+        return
+    if not get_pp_group().is_first_rank:  # no other stage encodes
         return
     limits = config.limit_per_prompt
     small = dict(image=ImageDummyOptions(**_SMALL), video=VideoDummyOptions(**_SMALL, num_frames=2))

@@ -59,10 +59,9 @@ class AgreeingManager(OpManager):
 
 def open_folder(vllm_config: Any) -> None:
     """For the engines of a dense model, which share no process group. It ends with this process."""
-    if vllm_config.parallel_config.data_parallel_size > 1:
-        with suppress(OSError):  # or an engine checks the front end's configuration again
-            _folder(vllm_config).mkdir(parents=True)
-            atexit.register(shutil.rmtree, _folder(vllm_config), ignore_errors=True)
+    with suppress(OSError):
+        _folder(vllm_config).mkdir(parents=True)
+        atexit.register(shutil.rmtree, _folder(vllm_config), ignore_errors=True)
 
 
 def _folder(vllm_config: Any) -> Path:

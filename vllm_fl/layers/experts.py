@@ -56,6 +56,10 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             )
 
     def _refuse_unsupported(self, layer: Any) -> None:
+        if self.moe.num_experts < self.moe.ep_size:
+            feature = f"{self.moe.num_experts} experts on {self.moe.ep_size} ranks"
+            advice = "Leave out --enable-expert-parallel"
+            unsupported.refuse([feature], current_platform.device_name, advice)
         keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM adapts the experts
         features = {
             f"experts with the activation {self._activation}": self._gate is None,

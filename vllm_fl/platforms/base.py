@@ -34,8 +34,8 @@ class FLPlatform(Platform):
 
         Policy.read()  # a malformed variable should stop the front end, not a worker
         require_patches(vllm_config)
-        engines.remember(vllm_config)
-        agreement.open_folder(vllm_config)
+        if engines.remember(vllm_config):
+            agreement.open_folder(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "vllm_fl.worker.FLWorker"
         super().check_and_update_config(vllm_config)

@@ -50,6 +50,9 @@ class PortablePlatform(FLPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
+        if vllm_config.parallel_config.pipeline_parallel_size > 1 and release.has_first_runner():
+            # Scheduling ahead, its earlier stages can lose the rest of a half-prefilled prompt.
+            vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
         if vllm_config.compilation_config.compile_sizes is None:
