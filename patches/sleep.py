@@ -61,6 +61,19 @@ PATCHES = [
         why="The worker would allocate the KV cache from its CUDA allocator.",
         remove_when="vLLM 0.21 is no longer supported.",
     ),
+    Patch(
+        id="sleep.kept-requests",
+        target="vllm.v1.core.sched.scheduler:Scheduler.reset_prefix_cache",
+        change=Edit(
+            "request.num_output_placeholders = 0\nrequest.discard_latest_async_tokens = True",
+            "request.discard_latest_async_tokens = request.num_output_placeholders > 0\n"
+            "request.num_output_placeholders = 0",
+        ),
+        versions=">=0.13,<0.22",
+        guard=without_vllm_kernels,
+        why="With no token under way, a request would lose its next one and go on wrongly.",
+        remove_when="vLLM 0.21 is no longer supported.",
+    ),
     _in_core("fall-asleep", "sleep", "sleep", "Refuses a sleep that the workers cannot take."),
     _in_core("wake-up", "wake_up", "disturb", "Has the next step ask the workers again."),
     _in_core(

@@ -44,7 +44,7 @@ class FLWorker(WeightTransferMixin, Worker):
     def __init__(self, vllm_config: Any, local_rank: int, rank: int, *args: Any, **kwargs: Any):
         _patching.apply("worker", role=f"worker {rank}")
         self.fl_device: Device = current_platform.fl_device
-        # With vLLM's kernels comes its allocator. This one then stays awake, and objects to nothing.
+        # Beside vLLM's kernels its own allocator sleeps, and this one objects to nothing.
         self.fl_sleeper = Sleeper(self)
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 

@@ -18,7 +18,21 @@ class Extension:
 
     def write_in_place(self):
         for parameter in self.model_runner.get_model().parameters():
-            parameter.data.copy_(torch.ones(64, 64))
+            parameter.data.copy_(torch.ones(64, 64, device=self.device))
+
+    def crowd(self, spare):
+        """Stands for a trainer on the same chip, which leaves only so many MiB; or, for None, all."""
+        self.crowding = None
+        torch.npu.empty_cache()
+        if spare is not None:
+            size = torch.npu.mem_get_info()[0] - spare * 2**20
+            self.crowding = torch.empty(size, dtype=torch.int8, device=self.device)
+
+    def fractal(self):
+        import torch_npu
+
+        weights = self.model_runner.get_model().named_parameters()
+        return [name for name, weight in weights if torch_npu.get_npu_format(weight) == 29]
 
     def held(self):
         """The bytes that it takes from others, in the eyes of the system or the allocator."""

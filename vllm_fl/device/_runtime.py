@@ -61,15 +61,15 @@ class Device(ABC):
         The result takes it again, for all their views, with any contents. It may be called anew
         after it has failed.
         """
-        shapes = [(tensor.as_strided((0,), (1,), 0), _dense_shape(tensor)) for tensor in tensors]
+        shapes = [_dense_shape(tensor) for tensor in tensors]
         for tensor in tensors:
             tensor.untyped_storage().resize_(0)
         self.module.empty_cache()
 
         def take_again() -> None:
             # Not through the storage: some devices note its shape, and choose formats by that.
-            for empty, shape in shapes:
-                empty.resize_(shape)
+            for tensor, shape in zip(tensors, shapes, strict=True):
+                tensor.as_strided((0,), (1,), 0).resize_(shape)
 
         return take_again
 

@@ -67,10 +67,10 @@ class SleepingWeights:
             kept = (_flat(tensor, torch.int8) for key, tensor in owners.items() if key not in lost)
             self._copies = [(each, each.cpu()) for each in kept]
             self._plain = plain.pop_all()
-        # Whoever touches an empty parameter gets an error, and not a segmentation fault.
+        # So that a write is an error, and no segmentation fault. One to an empty tensor may pass.
         self._values = [(parameter, parameter.data) for parameter in parameters]
         for parameter, value in self._values:
-            parameter.data = value.new_empty(0)
+            parameter.data = value.new_empty(1).expand(2)
         self._take_again = device.release([*owners.values()])
 
     def wake(self) -> None:

@@ -56,17 +56,11 @@ class Sleeper:
     def sleep(self, level: int) -> None:
         before = self._held()
         self.discard(("kv_cache",))
-        if self._weights is None:
-            worker, model = self._worker, self._model
-            preserved = compat.preserved_names(worker.model_config)
-            self._weights = memory.SleepingWeights(
-                self._device,
-                worker.device,
-                [model, *compat.draft_models(worker.model_runner)],
-                memory.discardable(model, preserved) if level == 2 else [],
-            )
-            self._lost = self._weights.discarded or self._lost
-            self._barred.enter_context(patch.object(model, "load_weights", _refuse_weights))
+        try:
+            self._weights = self._weights or self._release_weights(level)
+        except Exception:  # the host has no room, say; vLLM then takes the worker to be awake
+            self.wake_up(None)
+            raise
         after = self._held()
         get_logger("vllm_fl").info(
             f"sleep level {level} released {before - after:.2f} GiB; {after:.2f} GiB stay in use"
@@ -115,6 +109,19 @@ class Sleeper:
             f"sleep level 2 discarded the weights, and no update has filled "
             f"{', '.join(self._lost[:3])}{more}; send them, or call reload_weights"
         )
+
+    def _release_weights(self, level: int) -> memory.SleepingWeights:
+        worker, model = self._worker, self._model
+        preserved = compat.preserved_names(worker.model_config)
+        weights = memory.SleepingWeights(
+            self._device,
+            worker.device,
+            [model, *compat.draft_models(worker.model_runner)],
+            memory.discardable(model, preserved) if level == 2 else [],
+        )
+        self._lost = weights.discarded or self._lost
+        self._barred.enter_context(patch.object(model, "load_weights", _refuse_weights))
+        return weights
 
     @property
     def _model(self) -> torch.nn.Module:
