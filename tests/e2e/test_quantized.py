@@ -38,7 +38,7 @@ WRITERS = {
     "w4a16": library(weights(4, "group", group_size=32)),
     "w4a16-zeros": library(weights(4, "group", group_size=16, symmetric=False, actorder="weight")),
     "w8a16-and-w4a16": library(
-        weights(8, "channel", ["re:.*self_attn.*"]), weights(4, "channel", ["re:.*mlp.*proj"])
+        weights(8, "channel", ["re:.*attn.*proj"]), weights(4, "channel", ["re:.*mlp.*proj"])
     ),
     "fp8-channels": library(weights(8, "channel", type="float", inputs=FP8_TOKENS)),
     "awq": partial(quantized.awq, layers=SPARE_O),
@@ -75,6 +75,8 @@ def layer_bytes(model):
         case("w8a8-static", "llama", **TP),
         case("w4a16", "qwen3-next", "0.20.2"),
         case("w4a16-zeros", "qwen3-moe"),
+        case("w8a8", "qwen3.5", marks=[pytest.mark.releases(">=0.35")]),
+        case("gptq", "llama", marks=[pytest.mark.releases(">=0.35")], compilation_config=3),
         case("w8a16-and-w4a16", "llama"),
         case("fp8-channels", "qwen2"),
         case("awq", "qwen3-moe", "0.13.0", **TP),
@@ -96,13 +98,16 @@ def test_it_follows_transformers_and_stays_compressed(tmp_path, scheme, shape, o
 
 
 @pytest.mark.full()
-@pytest.mark.releases(">=0.35")
+@pytest.mark.releases("<0.21")  # later, Bloom takes every tensor for an unpacked one
 def test_a_model_may_reorder_the_heads_of_a_packed_weight(tmp_path):
     """Bloom's checkpoint holds q, k and v in one tensor, head by head."""
     model, plain = write("awq", "bloom", tmp_path)
     with engines.running_tiny(model, **OPTIONS) as llm:
         found = workout.run(llm)
-    workout.assert_follows(found, models.Reference(plain).logits)
+    with engines.running_tiny(plain, **OPTIONS) as llm:  # its GELU is not transformers'
+        expected = workout.run(llm)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.logprobs == [pytest.approx(step, abs=1e-3) for step in theirs.logprobs]
 
 
 @pytest.mark.parametrize(
@@ -183,6 +188,14 @@ def test_a_checkpoint_that_belies_its_settings_stops_the_start(tmp_path, damage,
     tensors = load_file(path) | {name: damage}
     save_file({name: x.clone() for name, x in tensors.items() if x is not None}, path)
     with pytest.raises(RuntimeError, match=reason), engines.running_tiny(model):
+        pass
+
+
+@pytest.mark.full()
+def test_shuffled_groups_are_noticed_where_the_settings_deny_them(tmp_path):
+    models.tiny("llama", tmp_path / "plain")
+    model = quantized.gptq(tmp_path / "plain", tmp_path / "ours", desc_act=True, static_groups=True)
+    with pytest.raises(RuntimeError, match="in activation order"), engines.running_tiny(model):
         pass
 
 

@@ -56,12 +56,10 @@ def test_a_scheme_that_we_lack_is_refused_before_any_weight_loads(weightless, se
         EngineArgs(str(weightless), skip_tokenizer_init=True).create_engine_config()
 
 
-def test_a_plain_checkpoint_is_not_quantized_as_it_loads(weightless):
-    models.edit_config(weightless, quantization_config=None)
-    with pytest.raises(ValueError, match="as they load. Leave out --quantization"):
-        EngineArgs(
-            str(weightless), skip_tokenizer_init=True, quantization="fp8"
-        ).create_engine_config()
+def test_a_plain_checkpoint_is_not_quantized_as_it_loads(tmp_path):
+    engines.preload(model := models.tiny("llama", tmp_path))
+    with pytest.raises(ValueError, match=r"as they load\. Leave out --quantization"):
+        EngineArgs(model, skip_tokenizer_init=True, quantization="fp8").create_engine_config()
 
 
 def encoded(kind, rows, columns):

@@ -20,6 +20,7 @@ def quantized_linear(
     bias: Tensor | None,
     round_inputs: bool,
 ) -> Tensor:
+    y: Tensor
     rows = x.flatten(0, -2).contiguous()
     if not len(rows):  # no operator here takes an empty tensor
         return x.new_empty(*x.shape[:-1], len(weight))
@@ -49,12 +50,13 @@ def quantized_grouped_linear(
     ends: Tensor,
     round_inputs: bool,
 ) -> Tensor:
-    if chips.current() is chips.P310:
-        return torch_npu.npu_quant_grouped_matmul_dequant(rows, weights, _by_column(scales), ends)
+    y: Tensor
     scales = _by_column(scales.to(rows.dtype) if rows.dtype == torch.bfloat16 else scales)
-    if round_inputs:
+    if chips.current() is chips.P310:
+        y = torch_npu.npu_quant_grouped_matmul_dequant(rows, weights, scales, ends)
+    elif round_inputs:
         codes, steps = torch_npu.npu_dynamic_quant(rows)
-        return torch_npu.npu_grouped_matmul(
+        (y,) = torch_npu.npu_grouped_matmul(
             [codes],
             [weights.mT],
             scale=[scales],
@@ -63,19 +65,23 @@ def quantized_grouped_linear(
             split_item=2,
             group_type=0,
             output_dtype=rows.dtype,
-        )[0]
-    zeros = (
-        _zeros(scales.shape, rows.dtype, rows.device) if offsets is None else _by_column(offsets)
-    )
-    return torch_npu.npu_grouped_matmul(
-        [rows],
-        [weights.mT],
-        antiquant_scale=[scales],
-        antiquant_offset=[zeros],
-        group_list=ends,
-        split_item=2,
-        group_type=0,
-    )[0]
+        )
+    else:
+        zeros = (
+            _zeros(scales.shape, rows.dtype, rows.device)
+            if offsets is None
+            else _by_column(offsets)
+        )
+        (y,) = torch_npu.npu_grouped_matmul(
+            [rows],
+            [weights.mT],
+            antiquant_scale=[scales],
+            antiquant_offset=[zeros],
+            group_list=ends,
+            split_item=2,
+            group_type=0,
+        )
+    return y
 
 
 def _by_column(factors: Tensor) -> Tensor:

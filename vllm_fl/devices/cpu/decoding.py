@@ -63,10 +63,13 @@ class _Weight:
             kind.literal_value,
             scaling.literal_value,
         )
-        self.argument = lambda index: builder.load(builder.gep(arguments, [_LONG(index)]))
+        self._arguments = arguments
         self._codes, self._scales, self._offsets, self.rows, self.columns, self._groups = map(
             self.argument, range(6)
         )
+
+    def argument(self, index: int) -> Any:
+        return self._builder.load(self._builder.gep(self._arguments, [_LONG(index)]))
 
     def place(self, address: Any, row: Any, width: Any, column: Any, kind: Any, bits: int) -> Any:
         b = self._builder

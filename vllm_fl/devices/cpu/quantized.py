@@ -71,16 +71,22 @@ def quantized_grouped_linear(
 def dequantize(
     weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    rows, columns = len(weight), weight.shape[1] * (8 if weight.dtype == torch.int32 else 1)
+    rows, columns = len(weight), _columns(weight)
     plain = weight.new_empty(rows, columns, dtype=torch.float32)
     _run(1, weight, scales, offsets, columns, plain.data_ptr())
     return plain.to(dtype)
+
+
+def _columns(weight: Tensor) -> int:
+    return weight.shape[1] * (8 if weight.dtype is torch.int32 else 1)
 
 
 def _run(
     kernel: int, weight: Tensor, scales: Tensor, offsets: Any, columns: int, *rest: int
 ) -> None:
     rows, groups = scales.shape
+    if columns != _columns(weight):  # the kernel would read past its end
+        raise ValueError(f"an input of {columns} columns meets a weight of {_columns(weight)}")
     scales = scales.float()
     if offsets is None:
         scaling, address = int(groups > 1), 0

@@ -43,6 +43,13 @@ class CheckpointConfig(QuantizationConfig):
         """vLLM asks only where ``config.json`` says nothing of quantization."""
         refuse_flag()
 
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM's would drop ``g_idx`` unseen."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
+
     @classmethod
     def get_min_capability(cls) -> int:
         return 0

@@ -14,7 +14,7 @@ from vllm.platforms import current_platform
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.layers import gates
-from vllm_fl.layers.quantized.matrix import Matrix
+from vllm_fl.layers.quantized.matrix import Convert, Matrix
 from vllm_fl.layers.quantized.schemes import Scheme
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
@@ -53,6 +53,7 @@ class QuantizedExperts(FusedMoEMethodBase):
             f"experts with the activation {activation}": self._gate is None,
             "zero-computation experts": getattr(layer, "zero_expert_num", 0),
             "quantized experts with biases": self.moe.has_bias,
+            "fewer experts than ranks": self.moe.num_experts < self.moe.ep_size,
         }
         unsupported.refuse(
             [f for f, used in features.items() if used], current_platform.device_name
@@ -95,16 +96,14 @@ class QuantizedExperts(FusedMoEMethodBase):
         return reference.sum_by_token(rows, order, weights)
 
 
-def _loader(
-    load: Callable[..., bool | None], convert: Callable[[Tensor], Tensor] | None
-) -> Callable[..., bool | None]:
+def _loader(load: Callable[..., bool | None], convert: Convert) -> Callable[..., bool | None]:
     @wraps(load)
     def weight_loader(
         param: Tensor, loaded_weight: Tensor, weight_name: str, *where: Any, **named: Any
     ) -> bool | None:
-        if convert is None:
+        if (converted := convert(loaded_weight)) is None:
             return True
         # vLLM tells from the name how to shard, and all of ours are sharded as weights are.
-        return load(param, convert(loaded_weight), "weight", *where, **named)
+        return load(param, converted, "weight", *where, **named)
 
     return weight_loader

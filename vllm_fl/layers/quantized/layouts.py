@@ -46,7 +46,7 @@ def _offsets(words: Tensor, kind: str) -> Tensor:
 
 def _in_awq_order(values: Tensor) -> Tensor:
     """A word of AWQ's holds its even rows, then its odd ones."""
-    return values.unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+    return torch.unflatten(values, -1, (-1, 2, 4)).mT.flatten(-3)
 
 
 def _awq_weight(words: Tensor, kind: str) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.parameter import ModelWeightParameter
 
-from vllm_fl.layers.quantized.matrix import Matrix
+from vllm_fl.layers.quantized.matrix import Convert, Matrix
 from vllm_fl.layers.quantized.schemes import Scheme
 from vllm_fl.ops.current import resolve
 
@@ -54,16 +54,13 @@ class QuantizedLinear(LinearMethodBase):
         return lambda: dequantize(*matrix.of(layer), matrix.dtype)
 
 
-def _loader(
-    layer: Any, load: Callable[..., None], convert: Callable[[Tensor], Tensor] | None
-) -> Callable[..., None]:
+def _loader(layer: Any, load: Callable[..., None], convert: Convert) -> Callable[..., None]:
     def weight_loader(param: Tensor, loaded_weight: Tensor, *shard: Any, **named: Any) -> None:
-        if convert is not None:
-            plain = ModelWeightParameter(
-                data=param.data, input_dim=1, output_dim=0, weight_loader=load
-            )
-            if isinstance(layer, LinearBase):  # it may be one that is not sharded
-                plain.tp_rank, plain.tp_size = layer.tp_rank, layer.tp_size
-            load(plain, convert(loaded_weight), *shard, **named)
+        if (converted := convert(loaded_weight)) is None:
+            return
+        plain = ModelWeightParameter(data=param.data, input_dim=1, output_dim=0, weight_loader=load)
+        if isinstance(layer, LinearBase):  # it may be one that is not sharded
+            plain.tp_rank, plain.tp_size = layer.tp_rank, layer.tp_size
+        load(plain, converted, *shard, **named)
 
     return weight_loader

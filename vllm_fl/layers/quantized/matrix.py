@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ from vllm_fl.layers.quantized.layouts import LAYOUTS
 from vllm_fl.layers.quantized.schemes import Scheme
 from vllm_fl.ops import quantized
 
-Loader = Callable[[Callable[[Tensor], Tensor] | None], Callable[..., Any]]
-"""Makes a ``weight_loader`` from a conversion, or from ``None`` one that stores nothing."""
+Convert = Callable[[Tensor], Tensor | None]
+"""Gives what to store of a checkpoint's tensor."""
 
 
 class Matrix:
@@ -51,17 +52,17 @@ class Matrix:
                 "Take a --tensor-parallel-size that leaves a multiple of 8",
             )
 
-    def create(self, layer: Any, loader: Loader) -> None:
+    def create(self, layer: Any, loader: Callable[[Convert], Callable[..., Any]]) -> None:
         scheme, layout = self._scheme, self._layout
         *rows, columns = self._shape
         storage = quantized.STORAGE[scheme.kind]
         dtype = quantized.scale_dtype(scheme.kind, scheme.round_inputs, self.dtype)
 
-        def add(name: str, data: Tensor, convert: Callable[[Tensor], Tensor] | None) -> None:
+        def add(name: str, data: Tensor, convert: Convert) -> None:
             parameter: Any = torch.nn.Parameter(data, requires_grad=False)
             parameter.weight_loader = loader(convert)
             parameter.weight_loader.converts = True
-            if name == self._weight or (convert and scheme.rows):
+            if name == self._weight or (data.numel() and scheme.rows):
                 # Some models reorder the checkpoint's heads along this axis, before we see them.
                 parameter.output_dim = layout.output_dim
             layer.register_parameter(name, parameter)
@@ -75,7 +76,7 @@ class Matrix:
         if self._offsets:
             add(self._offsets, unknown(), self._to_offsets)
         for name in (*layout.unused, *[layout.zeros] * (not self._offsets)):
-            add(self._prefix + name, torch.empty(0), None)
+            add(self._prefix + name, torch.empty(0), partial(self._pass_over, name))
 
     def of(self, layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         """The weight, its scales and its offsets."""
@@ -108,6 +109,12 @@ class Matrix:
     def _to_offsets(self, tensor: Tensor) -> Tensor:
         offsets = self._layout.to_offsets(_on_host(tensor), self._scheme.kind)
         return self._spread(offsets, self._layout.zeros)
+
+    def _pass_over(self, name: str, tensor: Tensor) -> None:
+        # Read even so: a weight update refuses a tensor that no loader reads.
+        values = _on_host(tensor).clone()
+        if name == "g_idx" and not values.is_meta and (values.diff() < 0).any():
+            raise self._misfit(name, "has its groups in activation order")
 
     def _spread(self, values: Tensor, name: str) -> Tensor:
         """To each row and each of our groups. vLLM takes the rows that a fused layer needs."""
