@@ -163,7 +163,7 @@ PATCHES = [
         id="runner.next-power-of-2",
         target="vllm.triton_utils.importing:TritonPlaceholder.next_power_of_2",
         change=Add(Ref("vllm_fl.shims.runner:placeholder_next_power_of_2")),
-        versions=">=0.34",
+        versions=">=0.13",
         phase="worker",
         guard=off_cuda,
         why="The runner sizes its launches with it, and vLLM's stand-in for Triton lacks it.",

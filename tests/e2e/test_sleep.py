@@ -1,7 +1,6 @@
 """Sleep mode on the CPU: memory goes, and what is served afterwards follows transformers."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
+import inspect
 from types import SimpleNamespace
 
 import httpx
@@ -9,7 +8,7 @@ import pytest
 from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 
-from support import adapters, engines, load, models, naps, trainers, workout
+from support import adapters, drafts, engines, models, naps, quantized, trainers, workout
 from support.naps import answers, held, refusal
 
 pytestmark = pytest.mark.engine
@@ -22,6 +21,10 @@ ASLEEP = "the weights are asleep; call wake_up"
 
 def follows(llm, model):
     workout.assert_follows(answers(llm), models.Reference(model).logits)
+
+
+def has_modes(llm):
+    return "mode" in inspect.signature(llm.sleep).parameters
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +107,21 @@ def test_a_sleep_that_is_asked_of_the_workers_drops_the_prefix_cache(live, llm):
     follows(llm, live.old)
 
 
+def test_a_running_request_goes_on_after_a_sleep(live, llm):
+    engine, before = llm.llm_engine, engines.metric(llm, "vllm:num_preemptions")
+    engine.add_request("kept", dict(prompt_token_ids=naps.PROMPTS[1]), workout.params(100))
+    engine.step()
+    # Earlier releases have no other mode.
+    llm.sleep(level=1, **dict(mode="keep") if has_modes(llm) else {})
+    llm.wake_up(tags=["weights"])
+    llm.wake_up(tags=["kv_cache"])
+    while engine.has_unfinished_requests():
+        requests = engine.step()
+    assert engines.metric(llm, "vllm:num_preemptions") > before
+    workout.assert_follows(workout.answers(requests), models.Reference(live.old).logits)
+
+
+@pytest.mark.full("0.35.0")
 def test_ten_rounds_of_training(live, llm, tmp_path):
     """benchmarks/sleep.py runs them on a real model."""
     trainer, asleep = naps.Trainer(live.old), []
@@ -182,7 +200,43 @@ def test_adapters_outlast_a_sleep(tmp_path):
             check(first, merged[0])
 
 
-@pytest.mark.full("0.13.0")
+@pytest.mark.full
+@pytest.mark.releases(">=0.20")
+@pytest.mark.parametrize("scheme", ["w8a8", "awq"])
+def test_quantized_weights(tmp_path, scheme):
+    write = dict(w8a8=lambda *to: quantized.compressed(*to, quantized.W8A8), awq=quantized.awq)
+    plain = models.tiny("qwen3-moe", tmp_path / "plain")
+    model = write[scheme](tmp_path / "plain", tmp_path / "quantized")
+    with engines.running_tiny(model, **naps.EXTENSION, **workout.OPTIONS) as llm:
+        before = answers(llm)
+        if scheme == "awq":  # the other rounds its inputs too
+            workout.assert_follows(before, models.Reference(plain).logits)
+        llm.sleep(level=1)
+        llm.wake_up()
+        assert answers(llm) == before
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert "discarded the weights" in refusal(llm)
+        llm.collective_rpc("reload_weights")
+        assert answers(llm) == before
+
+
+@pytest.mark.full
+@pytest.mark.releases(">=0.35")
+def test_a_draft_head_keeps_its_own_weights(tmp_path):
+    model = drafts.target("llama", tmp_path / "target")
+    options = drafts.OPTIONS | dict(speculative_config=drafts.eagle(model, tmp_path / "head"))
+    with engines.running(model, **naps.EXTENSION, **options) as llm:
+        drafts.answers(llm)
+        drafted, kept = drafts.counted(llm)
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights")
+        workout.assert_follows(drafts.answers(llm), models.Reference(model).logits)
+        assert drafts.counted(llm)[1] - kept >= 0.9 * kept > 0.1 * drafted
+
+
+@pytest.mark.full
 def test_an_engine_without_the_flag_says_so_and_goes_on(tmp_path):
     model = models.tiny("llama", tmp_path)
     with engines.running_tiny(model, **workout.OPTIONS) as llm:
@@ -217,7 +271,6 @@ def test_a_server_sleeps_around_a_weight_transfer(tmp_path):
     with (
         trainers.live(model, "http", "nccl", 1, "--enable-sleep-mode") as server,
         httpx.Client(base_url=server.target, timeout=120, trust_env=False) as http,
-        ThreadPoolExecutor() as pool,
     ):
         http.post("/sleep?level=2").raise_for_status()
         assert http.get("/is_sleeping").json() == {"is_sleeping": True}
@@ -227,13 +280,3 @@ def test_a_server_sleeps_around_a_weight_transfer(tmp_path):
         assert trainers.run(send, server.target).error is None
         http.post("/wake_up?tags=kv_cache").raise_for_status()
         assert_right(ask(8))
-
-        kept = pool.submit(ask, 200)
-        while not (load.metric(http, "num_requests_running") or kept.done()):
-            time.sleep(0.01)
-        http.post("/sleep?level=1&mode=keep").raise_for_status()
-        http.post("/wake_up?tags=weights").raise_for_status()
-        time.sleep(0.3)
-        assert not kept.done()
-        http.post("/wake_up?tags=kv_cache").raise_for_status()
-        assert_right(kept.result())

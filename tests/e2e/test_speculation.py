@@ -27,11 +27,13 @@ def assert_some_are_kept(counts):
 
 
 def assert_follows(llm, reference):
-    before = drafts.counted(llm)
     found = drafts.answers(llm)
-    assert_some_are_kept(drafts.counted(llm) - before)
     workout.assert_follows(found, reference.logits)
-    assert [answer.tokens for answer in found] == reference.greedy([a.prompt for a in found], 20)
+    prompts, before = [answer.prompt for answer in found], drafts.counted(llm)
+    # vLLM 0.13 drafts no n-grams for a request that wants log probabilities.
+    assert engines.greedy(llm, prompts, 20) == [answer.tokens for answer in found]
+    assert_some_are_kept(drafts.counted(llm) - before)
+    assert [answer.tokens for answer in found] == reference.greedy(prompts, 20)
 
 
 @pytest.fixture(
@@ -112,6 +114,13 @@ def test_mtp_on_deepseek(tmp_path):
         assert_follows(llm, models.Reference(model))
         drafted, kept = drafts.counted(llm).tolist()
         assert kept > drafted / 4
+
+
+@pytest.mark.full()
+def test_eagle3(tmp_path):
+    model, config = drafts.llama_with_eagle3(tmp_path)
+    with engines.running_tiny(model, speculative_config=config, **drafts.OPTIONS) as llm:
+        assert_follows(llm, models.Reference(model))
 
 
 @pytest.mark.full()

@@ -69,6 +69,22 @@ def eagle(model, folder):
     return dict(method="eagle", model=str(folder), num_speculative_tokens=DRAFTS)
 
 
+def llama_with_eagle3(folder):
+    """This head is random, and is right only by chance."""
+    model = models.tiny("llama", folder, vocab_size=len(PIECES), num_hidden_layers=6)
+    models.tiny("llama", folder / "head", seed=1, vocab_size=len(PIECES), num_hidden_layers=1)
+    path, size = folder / "head/model.safetensors", models.BASE["hidden_size"]
+    head = {
+        name.removeprefix("model.").replace("layers.0", "midlayer"): tensor
+        for name, tensor in load_file(path).items()
+    }
+    for name in (f"midlayer.self_attn.{letter}_proj.weight" for letter in "qkv"):
+        head[name] = head[name].tile(2)
+    head |= {"midlayer.hidden_norm.weight": torch.ones(size), "fc.weight": torch.eye(size).tile(3)}
+    save_file(head, path)
+    return model, dict(method="eagle3", model=str(path.parent), num_speculative_tokens=DRAFTS)
+
+
 def deepseek_with_mtp(folder, **settings):
     """Returns the model, which holds its head, and the ``speculative_config``."""
     model = target("deepseek", folder, first_k_dense_replace=0, **settings)

@@ -1,4 +1,4 @@
-"""Streaming clients that check every token, and hang up on some of their requests."""
+"""Streaming clients that check every token and its log probability, and sometimes hang up."""
 
 import asyncio
 import json
@@ -6,8 +6,11 @@ import random
 import re
 import time
 from collections import Counter
+from typing import NamedTuple
 
 import httpx
+
+from support import adapters, models, trainers
 
 CLIENTS = 64
 LONGEST = 48
@@ -18,16 +21,45 @@ CRAMPED = ("--dtype=float32", "--block-size=16", "--num-gpu-blocks-override=80")
 CRAMPED += ("--max-model-len=256",)
 
 
-def questions(reference, count):
-    """Prompts with transformers' answers, cut short where rounding could change the choice."""
+class Question(NamedTuple):
+    prompt: list
+    answer: list
+    logprobs: list
+    adapter: str | None
+
+
+def questions(reference, count, adapter=None, longest=LONGEST):
+    """Prompts with transformers' answers, cut short where rounding could change the choice.
+
+    Every adapter gets the same prompts, so that a prefix cache which mixed them up would show.
+    """
     draw, found = random.Random(0), []
     for _ in range(count):
-        prompt = draw.choices(range(100, 500), k=draw.randint(1, LONGEST))
+        prompt = draw.choices(range(100, 500), k=draw.randint(1, longest))
         (answer,) = reference.greedy([prompt], LONGEST)
-        best = reference.logits(prompt + answer)[len(prompt) - 1 : -1].topk(2).values
+        rows = reference.logits(prompt + answer)[len(prompt) - 1 : -1].log_softmax(dim=1)
+        best = rows.topk(2).values
         ties = [step for step, (first, second) in enumerate(best) if first - second < 1e-3]
-        found.append((prompt, answer[: min(ties, default=LONGEST)]))
-    return [(prompt, answer) for prompt, answer in found if answer]
+        if answer := answer[: min(ties, default=LONGEST)]:
+            found.append(Question(prompt, answer, best[:, 0].tolist(), adapter))
+    return found
+
+
+def hybrid_with_adapters(folder, count):
+    """A tiny Qwen3-Next and three adapters for two slots: the model, its flags, and questions."""
+    model = models.tiny("qwen3-next", folder / "base")
+    trainers.add_tokenizer(model)
+    attention = ("q_proj", "v_proj", "o_proj")
+    kinds = dict(a=((*attention, "out_proj"), 8), b=(attention, 4), c=(("out_proj",), 16))
+    references = {None: models.Reference(model)}
+    for seed, (name, kind) in enumerate(kinds.items(), 1):
+        references[name] = adapters.adapter(model, folder / name, seed, *kind)
+    flags = ("--dtype=float32", "--num-gpu-blocks-override=80", "--max-model-len=256")
+    flags += ("--max-num-seqs=32", "--enable-lora", "--max-loras=2", "--max-cpu-loras=3")
+    flags += ("--lora-modules", *(f"{name}={folder / name}" for name in kinds))
+    # Prompts of several blocks, so that states are cached too.
+    each = (questions(known, count, name, 4 * LONGEST) for name, known in references.items())
+    return model, flags, [question for some in each for question in some]
 
 
 def run(url, questions, seconds):
@@ -39,10 +71,10 @@ def run(url, questions, seconds):
         options = dict(base_url=url, timeout=300, trust_env=False, verify=False)
         async with httpx.AsyncClient(**options) as http:
             while True:
-                prompt, answer = draw.choice(questions)
-                expected = answer[: draw.randint(1, LONGEST)]
+                question = draw.choice(questions)
+                expected = question.answer[: draw.randint(1, LONGEST)]
                 patience = draw.randrange(len(expected)) if draw.random() < 0.25 else None
-                outcomes[await _ask(http, prompt, expected, patience)] += 1
+                outcomes[await _ask(http, question, expected, patience)] += 1
                 if time.monotonic() > end:
                     return
 
@@ -53,10 +85,10 @@ def run(url, questions, seconds):
     return outcomes
 
 
-async def _ask(http, prompt, expected, patience):
-    body = dict(prompt=prompt, max_tokens=len(expected), temperature=0, ignore_eos=True)
-    body |= dict(stream=True, return_token_ids=True)
-    tokens = []
+async def _ask(http, question, expected, patience):
+    body = dict(prompt=question.prompt, max_tokens=len(expected), temperature=0, ignore_eos=True)
+    body |= dict(stream=True, return_token_ids=True, logprobs=0, model=question.adapter)
+    tokens, logprobs = [], []
     try:
         async with http.stream("POST", "/v1/completions", json=body) as response:
             response.raise_for_status()
@@ -68,8 +100,12 @@ async def _ask(http, prompt, expected, patience):
                 if line.startswith("data: "):
                     if "error" in (event := json.loads(line.removeprefix("data: "))):
                         return f"lost: {event['error']}"
-                    tokens += event["choices"][0]["token_ids"]
-                    if tokens != expected[: len(tokens)]:
+                    (choice,) = event["choices"]
+                    tokens += choice["token_ids"]
+                    logprobs += choice["logprobs"]["token_logprobs"]
+                    known = zip(logprobs, question.logprobs[: len(tokens)], strict=True)
+                    is_close = (abs(ours - theirs) <= 1e-3 for ours, theirs in known)
+                    if tokens != expected[: len(tokens)] or not all(is_close):
                         return "wrong"
                     if patience is not None and len(tokens) >= patience:
                         return "cancelled"

@@ -27,7 +27,8 @@ def cluster(workers=2):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:  # it holds sockets
         address = Path(short, "address")
         command = [sys.executable, "-m", __name__, address, str(workers)]
-        with patch.dict(os.environ, RAY_TMPDIR=short):
+        # At their usual niceness, Ray's workers starve beside other tests.
+        with patch.dict(os.environ, RAY_TMPDIR=short, RAY_worker_niceness="0"):
             head = subprocess.Popen(command, start_new_session=True)
             try:
                 while not (address.exists() and address.read_text()):

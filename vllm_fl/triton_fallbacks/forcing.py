@@ -62,7 +62,7 @@ def end_reasoning(
         """The cache knows nothing of the drafts."""
         ends = total_len[requests][:, None] + draft_steps(expanded_local_pos)
         found = torch.where(end_with(ends, tokens) & (ends <= length[:, None]), ends, 0)
-        return torch.cat([cached[requests][:, None].long(), found - len(tokens)], dim=1).amax(dim=1)
+        return torch.cat([cached[requests][:, None], found.int() - len(tokens)], dim=1).amax(dim=1)
 
     began = latest(cached_last_start, reasoning_start_token_ids)
     reasoning = (began >= 0) & (began > latest(cached_last_end, natural_reasoning_end_token_ids))

@@ -97,7 +97,7 @@ def next_inputs(
     assign_where(next_input_hidden_states[ours], goes_on, hidden_states[ours])
     if advance_draft_positions:
         for counts, limit in (
-            (positions[ours], max_model_len - 1),
+            (positions[ours], max_model_len.long() - 1),
             (seq_lens[ours], max_model_len),
         ):
             assign_where(counts, goes_on, torch.minimum(counts + 1, limit))

@@ -24,9 +24,9 @@ def scan(
     length = total_len[idx_mapping][:, None]
     width = min(l, known_max(length, l))
     tokens = token_ids[:, :width].index_select(0, idx_mapping)
-    places = torch.arange(width, device=tokens.device)
+    places = torch.arange(width, dtype=tokens.dtype, device=tokens.device)
     matches = (places < length) & (num_sampled[: len(tokens), None] > 0)
-    best = torch.zeros_like(tokens, dtype=torch.int64)
+    best = torch.zeros_like(tokens)  # a 310P has no maximum of int64
     for n in range(1, max_n + 1):
         wanted = gather(token_ids, idx_mapping[:, None], length - n)
         matches = (tokens == wanted) & F.pad(matches[:, 1:], (0, 1))
@@ -47,7 +47,7 @@ def finalize(
     l: int,  # noqa: E741
 ) -> None:
     count, requests = len(idx_mapping), idx_mapping[:, None]
-    score = scratch[:count].amax(dim=1, keepdim=True) - 1
+    score = scratch[:count].int().amax(dim=1, keepdim=True) - 1
     n = score // (l + 1)
     places = score - n * l + torch.arange(drafts.shape[1], device=drafts.device)
     found = (score >= 0) & (num_sampled[:count, None] > 0) & (places < total_len[requests])

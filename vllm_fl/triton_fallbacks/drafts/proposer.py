@@ -25,7 +25,7 @@ def next_tokens(
     sampled = sampled_token_ids[:num_reqs]
     valid = (sampled != -1) & (sampled < vocab_size) & ~discard_request_mask[:num_reqs, None]
     columns = torch.arange(sampled.shape[1], device=sampled.device)
-    last = torch.where(valid, columns, 0).amax(dim=1, keepdim=True)
+    last = torch.where(valid, columns, 0).int().amax(dim=1, keepdim=True).long()
     counts = valid.sum(dim=1)
     found = sampled.gather(1, last)[:, 0]
     next_token_ids[:num_reqs] = torch.where(counts > 0, found, backup_next_token_ids[:num_reqs])

@@ -40,9 +40,9 @@ def verify(
     arguments = (target_logits, expanded_idx_mapping, temperature, seed, pos, False, False)
     drawn = sampler.gumbel_sample(*arguments)
     steps = torch.arange(num_speculative_steps + 1, device=drawn.device)
-    rows, last = cu_num_logits[:-1, None] + steps, cu_num_logits[1:, None] - 1
+    rows, last = cu_num_logits[:-1, None] + steps, cu_num_logits[1:, None].long() - 1
     sampled = drawn[torch.minimum(rows, last)]
-    agrees = (rows < last) & (sampled == draft_sampled[torch.minimum(rows + 1, last)])
+    agrees = (rows < last) & (sampled == draft_sampled[torch.minimum(rows + 1, last)].long())
     return sampled, _leading(agrees) + 1
 
 
