@@ -1,21 +1,36 @@
 """Tokens per second on the CPU, beside transformers.generate. Run it with a Python that has vLLM.
 
-    python benchmarks/cpu_speed.py [--rounds N] [--loads 1 16 mixed]
+    python benchmarks/cpu_speed.py [--rounds N] [--loads 1 16 mixed w8a8 ngram]
 
 Both run SmolLM2 in float32 on the same number of threads, and take turns. Each round has new
 prompts, so the prefix cache never helps, and each side's best round counts. transformers must pad
 the mixed load, so it gets the better of one batch and batches of 16. Only wanted tokens count.
+
+Two loads put a second engine of ours beside the first: `w8a8` serves one request from a W8A8
+checkpoint, and `ngram` drafts from the prompt while it copies a text. The time of the prompt counts.
 """
 
 import argparse
 import os
 import random
 import sys
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 from _loopback import LOOPBACK
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=2, prompt_lookup_max=4)
+SENTENCES = [
+    "The harbour freezes in January, and the ferries wait on the slipway until the ice breaks up.",
+    "A baker on the corner opens at five, long before the first tram rattles down the hill.",
+    "Most of the houses were built of timber after the great fire, and are painted red or yellow.",
+    "In summer the market sells berries, smoked fish and new potatoes from the islands.",
+    "The library keeps its oldest maps in a cool room under the stairs.",
+    "Visitors who climb the church tower can count eleven lighthouses on a clear evening.",
+]
 
 
 def load(name):
@@ -49,48 +64,87 @@ def with_transformers(model, requests, batch):
     return found
 
 
-def timed(generate, *args):
+def random_requests(name, draw):
+    return [(draw.sample(range(100, 40_000), p), n) for p, n in load(name)]
+
+
+def copying_requests(tokenizer, draw):
+    """The answer is begun for it, since so small a model does not always do as it is told."""
+    text = " ".join(draw.sample(SENTENCES, len(SENTENCES)))
+    asked = [{"role": "user", "content": f"Repeat this text word for word.\n\n{text}"}]
+    chat = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+    return [(tokenizer.encode(chat + " ".join(text.split()[:3])), 96)]
+
+
+def timed(generate, requests):
     start = time.perf_counter()
-    outputs = generate(*args)
+    outputs = generate(requests)
     return sum(map(len, outputs)) / (time.perf_counter() - start), outputs
+
+
+def compare(name, ours, others, beside, rounds):
+    rates, other_rates, same = [], [], []
+    for requests in rounds:
+        rate, found = timed(ours, requests)
+        rates.append(rate)
+        for other in others:
+            rate, expected = timed(other, requests)
+            other_rates.append(rate)
+        same += map(list.__eq__, found, expected)
+        print(f"{name}, so far: {max(rates):.1f} and {max(other_rates):.1f}", file=sys.stderr)
+    best, other = max(rates), max(other_rates)
+    cells = f"{best:.1f} | {beside}, {other:.1f} | {best / other:.2f}"
+    print(f"| {name} | {cells} | {sum(same)} of {len(same)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--loads", nargs="+", default=["1", "16", "mixed"])
+    parser.add_argument("--loads", nargs="+", default=["1", "16", "mixed", "w8a8", "ngram"])
     args = parser.parse_args()
     os.environ.update(LOOPBACK, VLLM_LOGGING_LEVEL="WARNING")
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import torch
     import transformers
     import vllm
 
     from vllm_fl.devices.cpu import host
 
+    def engine(model, **options):
+        generate = partial(with_vllm, vllm.LLM(model, dtype="float32", **options))
+        generate([([5] * 8, 4)] * 2)
+        return generate
+
+    plain, variants = engine(MODEL), {}
+    if "ngram" in args.loads:
+        variants["ngram"] = engine(MODEL, speculative_config=NGRAM)
+    if "w8a8" in args.loads:
+        from support.quantized import smollm_w8a8
+
+        with tempfile.TemporaryDirectory() as folder:
+            variants["w8a8"] = engine(smollm_w8a8(Path(folder)))
     threads = int(os.environ.get("OMP_NUM_THREADS") or host.cores())
-    llm = vllm.LLM(MODEL, dtype="float32")
     torch.set_num_threads(threads)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     model.generation_config.eos_token_id = None
-    with_vllm(llm, [([5] * 8, 4)] * 2)
     with_transformers(model, [([5] * 8, 4)] * 2, 2)
 
-    print(f"vllm {vllm.__version__}, transformers {transformers.__version__}, {threads} threads\n")
-    print("| Load | Ours | transformers | Ratio | Same tokens |\n|---|---|---|---|---|")
+    versions = f"vllm {vllm.__version__}, transformers {transformers.__version__}"
+    print(f"{versions}, {threads} threads of {host.processor()}\n")
+    print("| Load | Tokens/s | Beside | Ratio | Same tokens |\n|---|---|---|---|---|")
     draw = random.Random(0)
     for name in args.loads:
-        ours, theirs, same = [], [], []
-        for _ in range(args.rounds):
-            requests = [(draw.sample(range(100, 40_000), p), n) for p, n in load(name)]
-            rate, found = timed(with_vllm, llm, requests)
-            ours.append(rate)
-            for batch in {len(requests), min(16, len(requests))}:
-                rate, expected = timed(with_transformers, model, requests, batch)
-                theirs.append(rate)
-            same += map(list.__eq__, found, expected)
-            print(f"{name}, so far: {max(ours):.1f} and {max(theirs):.1f}", file=sys.stderr)
-        cells = f"{max(ours):.1f} | {max(theirs):.1f} | {max(ours) / max(theirs):.2f}"
-        print(f"| {name} | {cells} | {sum(same)} of {len(same)} |", flush=True)
+        requests = partial(random_requests, "1" if name == "w8a8" else name, draw)
+        if name == "ngram":
+            tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+            requests = partial(copying_requests, tokenizer, draw)
+        rounds = [requests() for _ in range(args.rounds)]
+        if name in variants:
+            compare(name, variants[name], [plain], "our plain float32", rounds)
+        else:
+            batches = {len(rounds[0]), min(16, len(rounds[0]))}
+            others = [partial(with_transformers, model, batch=batch) for batch in batches]
+            compare(name, plain, others, "transformers", rounds)
 
 
 if __name__ == "__main__":

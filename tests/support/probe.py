@@ -35,7 +35,7 @@ class Probe:
         decoded = {
             "scoring" in vars(layer.impl._heads) for layer in layers if hasattr(layer, "impl")
         }
-        return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8))]
+        return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8, 6))]
 
     def probe_operators(self):
         return self.fl_operators.manager.as_json()["operators"]

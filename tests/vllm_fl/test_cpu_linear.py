@@ -1,5 +1,7 @@
 """Whichever product the CPU takes, it is torch's."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,20 @@ from hypothesis import strategies as st
 from support.processes import python
 from vllm_fl.devices.cpu import linear
 from vllm_fl.devices.cpu.device import CPU
+from vllm_fl.ops import Spec, tuning
+from vllm_fl.ops.manager import OpManager
 from vllm_fl.ops.operation import Operation
 
 pytestmark = pytest.mark.vllm
+
+
+def spec_of(rows, columns):
+    return Spec.of("linear", torch.float32, rows=rows, columns=columns, bias=False)
+
+
+@pytest.fixture(autouse=True)
+def no_plans(monkeypatch):
+    monkeypatch.setattr(linear, "_plans", {})
 
 
 def assert_multiplies(x, weight, bias=None, multiply=linear.linear):
@@ -25,7 +38,7 @@ def operators_in(*args):
     return {event.name for event in profile.events()} & {"aten::mm", "mkldnn::_linear_pointwise"}
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     tokens=st.sampled_from(
         [(), *[(n,) for n in (0, 1, 2, 3, 7, 8, 9, 16, 32, 33, 41)], (1, 5), (2, 40), (2, 140)]
@@ -42,15 +55,60 @@ def test_every_product_equals_torchs(tokens, shape, strided, biased, threads):
     torch.set_num_threads(threads)
     try:
         bias = torch.randn(shape[0]) if biased else None
-        assert_multiplies(x if strided == "x" else x.contiguous(), weight, bias)
+        for name in linear.WAYS.offer(spec_of(*shape)):
+            linear.WAYS.follow(spec_of(*shape), (name,) * len(tuning.TOKENS))
+            assert_multiplies(x if strided == "x" else x.contiguous(), weight, bias)
     finally:
         torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 64, 100])
-def test_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(tokens):
+def test_unmeasured_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(tokens):
     is_ours = not operators_in(torch.randn(tokens, 256), torch.randn(256, 256))
     assert is_ours == (tokens <= 64 or torch.backends.cpu.get_cpu_capability() == "AVX2")
+
+
+def choose(monkeypatch, tmp_path, **ways):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(linear.compiled, "load", lambda module, *shape: ways.get(module))
+    monkeypatch.setattr(linear, "_HAS_AVX2_ONLY", True)
+    manager = OpManager(CPU(), torch.device("cpu"))
+    return manager.resolve(spec_of(256, 256)), manager.choices[0]
+
+
+def test_the_dispatcher_takes_the_way_that_it_measured_and_remembers(monkeypatch, tmp_path):
+    """On a clock that only the ways move, so the machine's load does not count."""
+    clock, taken, product = [0.0], [], F.linear
+
+    def way(name, cost):
+        def multiply(x, *rest):
+            clock[0] += cost(len(x))
+            taken.append(name)
+            return product(x, *rest)
+
+        return multiply
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(linear, "_HAS_ONEDNN", False)
+    monkeypatch.setattr(F, "linear", way("torch", lambda tokens: 40))
+    ways = dict(narrow=way("narrow", lambda n: 3 * n), wide=way("wide", lambda n: 5 + n))
+    for _ in range(2):
+        taken.clear()
+        linear._plans.clear()
+        multiply, choice = choose(monkeypatch, tmp_path, **ways)
+        measured, taken[:] = bool(taken), []
+        for tokens in (2, 3, 32, 33, 999):
+            multiply(torch.ones(tokens, 256), torch.ones(256, 256), None)
+        assert taken == ["narrow", "wide", "wide", "torch", "torch"]
+        note = "as measured, narrow up to 2 tokens, wide up to 32 tokens, then torch"
+        assert choice.notes["vendor"] == note
+    assert not measured
+
+
+def test_a_way_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch, tmp_path):
+    _, choice = choose(monkeypatch, tmp_path, wide=lambda x, *w: F.linear(x, *w) * (len(x) < 99))
+    assert choice.backend == "reference"
+    assert "its way wide disagrees with the reference" in choice.notes["vendor"]
 
 
 @pytest.mark.parametrize("tokens", [2, 17])
@@ -81,14 +139,14 @@ def test_a_changed_weight_is_followed(compiled):
 INTERRUPTED = """
 import signal, torch
 from vllm_fl.devices.cpu import linear
+from vllm_fl.ops import Spec
 
-linear._WIDE_TOKENS = 64  # as without AVX2, so that every product has its turn
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
-for tokens in (1, 16, 33, 100, 256) * 10:
+for tokens in (1, 16, 33, 100, 256) * 4:
     for rows, size in ((960, 576), (3072, 576), (576, 1536)):
-        y = linear.linear(torch.ones(tokens, size), torch.ones(rows, size))
-        assert (y == size).all()
+        for way in linear.WAYS.offer(Spec.of("linear", torch.float32, rows=rows)).values():
+            assert (way(torch.ones(tokens, size), torch.ones(rows, size), None) == size).all()
 signal.setitimer(signal.ITIMER_REAL, 0)
 """
 

@@ -50,6 +50,18 @@ class Mode:
         return "+".join(name for name in ("compiled", "graphs") if getattr(self, name)) or "eager"
 
 
+Way = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Ways:
+    """A kernel of ``linear`` may have several, of which its trial measures the fastest."""
+
+    offer: Callable[[Spec], dict[str, Way]]
+    follow: Callable[[Spec, tuple[str, ...]], None]
+    """Is told which to take for each of ``tuning.TOKENS``."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One back end's implementation of an operator, with the reference's signature."""
@@ -71,6 +83,11 @@ class Kernel:
 
     untimed: bool = False
     """A vendor's kernel that is taken if it passes its trial, where timing would take too long."""
+
+    eager_only: bool = False
+    """It only saves calls, which the compiler does better."""
+
+    ways: Ways | None = None
 
     def refusal(self, spec: Spec) -> str | None:
         if spec.dtype not in self.dtypes:

@@ -11,7 +11,7 @@ import torch
 
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once, warning_once
-from vllm_fl.ops import aten_trial, backends
+from vllm_fl.ops import aten_trial, backends, tuning
 from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
 from vllm_fl.ops.operation import Operation
 from vllm_fl.ops.operators import OPERATORS
@@ -66,6 +66,7 @@ class OpManager:
         self._place = place
         self._gather = gather
         setting = f"{device.name(place.index or 0)} {self.policy.overrides_torch}"
+        setting += f" {torch.get_num_threads()}" if place.type == "cpu" else ""
         self._store = VerdictStore(setting, refresh=remeasure)
         self._choices: dict[Spec, Choice] = {}
 
@@ -155,8 +156,11 @@ class OpManager:
                 reason = "the first that takes it; VLLM_FL_TRIAL is off"
             elif untimed and not pinned and backend != "reference":
                 reason = "the first that passes its trial"
-        operation = Operation(spec.op, backends.module_of(backend, self._device))
-        return Choice(spec, backend, reason, notes, operation, passed)
+        module = backends.module_of(backend, self._device)
+        ways = backends.kernels(module)[spec.op].ways
+        if ways and (plan := passed[backend].plan):
+            ways.follow(spec, plan)
+        return Choice(spec, backend, reason, notes, Operation(spec.op, module), passed)
 
     def _vendor_is_untimed(self, spec: Spec) -> bool:
         if self._refusal(spec, "vendor"):
@@ -200,6 +204,8 @@ class OpManager:
             if backend == "flagos":
                 info_once(f"{error}; running on without it")
             return str(error)
+        if kernel and kernel.eager_only and self.mode.compiled:
+            return "gains nothing under torch.compile"
         return "has no such kernel" if kernel is None else kernel.refusal(spec)
 
     def _try(self, trial: Trial) -> Verdict:
@@ -221,6 +227,8 @@ def _cost(verdict: Verdict) -> tuple[bool, float]:
 
 
 def _describe(verdict: Verdict) -> str:
+    if verdict.plan:
+        return f"as measured, {tuning.describe(verdict.plan)}"
     if verdict.microseconds is None:
         return "usable"
     stall = (

@@ -81,8 +81,10 @@ class VerdictStore:
                 "stall": float() | None as stall,
                 "strikes": int(strikes),
                 "time": float(written),
+                "plan": list(plan),
             } if 0 <= strikes < len(_BELIEVED):
-                return Verdict(problem, microseconds, strikes=strikes, stall=stall), written
+                verdict = Verdict(problem, microseconds, strikes=strikes, stall=stall)
+                return replace(verdict, plan=tuple(plan)), written
         return None, 0.0
 
     def _name(self, trial: Trial) -> str:

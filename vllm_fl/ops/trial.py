@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.ops import aten_trial, backends
+from vllm_fl.ops import aten_trial, backends, tuning
 from vllm_fl.ops.attention import trial as attention_trial
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
@@ -62,6 +62,9 @@ class Verdict:
     stall: float | None = None
     """Microseconds lost at each new token count, by a kernel that compiles for each."""
 
+    plan: tuple[str, ...] = ()
+    """For a kernel with several ways: the fastest for each of ``tuning.TOKENS``."""
+
 
 def run(trial: Trial) -> Verdict:
     try:
@@ -73,6 +76,8 @@ def run(trial: Trial) -> Verdict:
                 return Verdict(check(trial.spec, torch.device(trial.device)))
             if trial.module != _REFERENCE and (problem := _disagreement(trial)):
                 return Verdict(problem)
+            if ways := backends.kernels(trial.module)[trial.spec.op].ways:
+                return Verdict(plan=tuning.plan(ways.offer(trial.spec), trial.spec))
             if trial.mode is None:
                 return Verdict()
             microseconds = statistics.geometric_mean(timings(trial))

@@ -9,6 +9,9 @@ from vllm_fl.devices.cpu import compiled
 from vllm_fl.ops.attention.pages import Heads, LayoutError, TorchPages
 from vllm_fl.ops.attention.plan import Step
 
+_FEW = 8
+"""Up to so many queries of a request, as with drafts, each decodes by itself."""
+
 
 class InPlacePages(TorchPages):
     def __init__(self, cache: Tensor, device: torch.device) -> None:
@@ -20,10 +23,11 @@ class InPlacePages(TorchPages):
     def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
         if not self._kernel_takes(query, heads, output):
             return super().attend(step, query, heads, output)
-        if decodes := step.decodes(heads.window):
+        few = 1 if step.mm_prefix_range else _FEW
+        if decodes := step.decodes(heads.window, few):
             places = self.cache.places(decodes)
             self._decode(query, self.cache.tensor, output, decodes.requests, places, heads.scoring)
-        for call in step.prefills(heads.window):
+        for call in step.prefills(heads.window, few):
             output[call.tokens] = self._attend(query[call.tokens], heads, call)
 
     def _kernel_takes(self, query: Tensor, heads: Heads, output: Tensor) -> bool:

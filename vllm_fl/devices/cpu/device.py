@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class CPU(Device):
     reference_kernels = f"{__package__}.reference"
     one_per_worker = False
     memory_is_profiled = False
+    _threads = 0
 
     @property
     def module(self) -> Any:
@@ -40,8 +42,14 @@ class CPU(Device):
 
     def activate(self, index: int, vllm_config: Any) -> torch.device:
         threads = vllm_config.additional_config.get(THREADS_KEY)
-        torch.set_num_threads(threads or max(1, host.cores() // _local_workers(vllm_config)))
+        self._threads = threads or max(1, host.cores() // _local_workers(vllm_config))
+        torch.set_num_threads(self._threads)
         return torch.device("cpu")
+
+    def run_trial(self, trial: Callable[[], Any]) -> Any:
+        """On as many threads as the model will have, also while vLLM has cut them down."""
+        torch.set_num_threads(self._threads or torch.get_num_threads())
+        return trial()
 
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
         self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread

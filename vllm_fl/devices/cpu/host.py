@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import os
 import platform
+import re
 from pathlib import Path
 
 import psutil
+import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
 # The limit, the usage, and the statistic for page cache that the kernel can take back.
@@ -49,7 +51,9 @@ def has_fast_bfloat16() -> bool:
 
 
 def processor() -> str:
-    return f"{platform.machine()} CPU"
+    named = re.search(r"model name : (.+?) stepping", " ".join(_words(Path("/proc/cpuinfo"))))
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{named[1] if named else f'{platform.machine()} CPU'} ({vectors})"
 
 
 def _words(path: Path) -> list[str]:

@@ -10,8 +10,10 @@ from vllm_fl.ops import Kernel
 
 def load() -> list[Kernel]:
     single = (torch.float32,)
+    small = compiled.load("small") or {}
     return [
-        Kernel("linear", linear.linear, single, linear.limits),
+        *(Kernel(op, function, single, eager_only=True) for op, function in small.items()),
+        Kernel("linear", linear.linear, single, linear.limits, ways=linear.WAYS),
         Kernel("fused_experts", experts.fused_experts, single, experts.limits, untimed=True),
         Kernel("grouped_linear", experts.grouped_linear, single, linear.limits, untimed=True),
         Kernel("quantized_linear", quantized.quantized_linear, limits=quantized.limits),

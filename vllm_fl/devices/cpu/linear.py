@@ -1,4 +1,4 @@
-"""Chooses the fastest float32 product for each call.
+"""The float32 products: ours, oneDNN's and torch's. The dispatcher measures which to take when.
 
 All of them read the parameter itself. So no memory goes to a packed copy, and a weight update
 cannot leave one stale.
@@ -6,9 +6,8 @@ cannot leave one stale.
 
 from __future__ import annotations
 
-import math
 import platform
-from collections.abc import Callable
+from bisect import bisect_left
 
 import torch
 import torch.nn.functional as F
@@ -16,58 +15,78 @@ from torch import Tensor
 
 from vllm_fl.devices.cpu import compiled
 from vllm_fl.ops import Spec
+from vllm_fl.ops.kernel import Way, Ways
+from vllm_fl.ops.tuning import TOKENS
 
 _SMALL_WEIGHT = 2**16
-# Up to here a product waits for memory; beyond, for arithmetic.
-_NARROW_TOKENS = 7
-# The wide kernel is shaped for AVX2. Elsewhere it runs only while the reading of weights counts.
-_WIDE_TOKENS = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX2" else 64
-# On AMD's processors torch's default, MKL, barely gains from threads. Other processors are
-# unmeasured, and the oneDNN of torch 2.11 corrupts the heap when a signal interrupts this product.
-_USE_ONEDNN = (
+# The oneDNN of torch 2.11 corrupts the heap when a signal interrupts this product.
+_HAS_ONEDNN = (
     platform.machine() == "x86_64"
     and torch.backends.mkldnn.is_available()
     and torch.__version__ >= (2, 14)  # type: ignore[operator]
 )
+_HAS_AVX2_ONLY = torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+_plans: dict[tuple[int, ...], list[Way]] = {}
+"""By a weight's shape: the way for each of ``TOKENS``."""
 
 
 def limits(spec: Spec) -> str | None:
     if spec["rows"] * spec["columns"] < _SMALL_WEIGHT:
         return "gains nothing on so small a weight"
     lack = compiled.lack()
-    return None if _USE_ONEDNN else lack
+    return None if _HAS_ONEDNN else lack
+
+
+def _ways(spec: Spec) -> dict[str, Way]:
+    found = {
+        "narrow": compiled.load("narrow", spec["rows"]),
+        "wide": compiled.load("wide", spec["rows"], 6),
+        # Its sums need more registers than AVX2 has.
+        "tall": None if _HAS_AVX2_ONLY else compiled.load("wide", spec["rows"], 12),
+        "oneDNN": _onednn if _HAS_ONEDNN else None,
+        "torch": F.linear,
+    }
+    return {name: way for name, way in found.items() if way}
+
+
+def _follow(spec: Spec, plan: tuple[str, ...]) -> None:
+    known = _ways(spec)
+    _plans[spec["rows"], spec["columns"]] = [known[name] for name in plan]
+
+
+WAYS = Ways(_ways, _follow)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # vLLM's parameters would run Python for each attribute that is read.
     with torch._C.DisableTorchFunctionSubclass():
-        if not _is_plain(x, weight):
+        shape, count = weight.shape, x.numel()
+        if not (
+            count
+            and x.dtype is weight.dtype is torch.float32
+            and x.is_cpu
+            and weight.is_cpu
+            and len(shape) == 2
+            and shape[1] == x.shape[-1]
+            and weight.is_contiguous()
+        ):
             return F.linear(x, weight, bias)
-        rows, size = weight.shape
-        if kernel := _kernel(x.numel() // size, rows):
-            y = kernel(x.contiguous(), weight, rows, size)
-            return y if bias is None else y.add_(bias)
-        if _USE_ONEDNN:
-            return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-        return F.linear(x, weight, bias)
+        plan = _plans.get(shape) or _guess(*shape)
+        way = plan[bisect_left(TOKENS, count // shape[1], hi=len(TOKENS) - 1)]
+        return way(x.contiguous(), weight, bias)
 
 
-def _kernel(tokens: int, rows: int) -> Callable[..., Tensor] | None:
-    kernel: Callable[..., Tensor] | None = None
-    if tokens <= _NARROW_TOKENS:
-        kernel = compiled.load("narrow", rows)
-    if kernel is None and tokens <= _WIDE_TOKENS:
-        kernel = compiled.load("wide", rows)
-    return kernel
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def _is_plain(x: Tensor, weight: Tensor) -> bool:
-    return bool(
-        weight.numel() >= _SMALL_WEIGHT
-        and x.dtype is weight.dtype is torch.float32
-        and x.is_cpu
-        and weight.is_cpu
-        and weight.is_contiguous()
-        and weight.shape[1:] == x.shape[-1:]
-        and x.numel()
-    )
+def _guess(rows: int, columns: int) -> list[Way]:
+    """For a shape that was not measured: an expert's, or any with ``VLLM_FL_TRIAL`` off."""
+    spec = Spec.of("linear", torch.float32, rows=rows, columns=columns)
+    known = {"torch": F.linear} if rows * columns < _SMALL_WEIGHT else _ways(spec)
+    few = ["narrow", "wide", "oneDNN", "torch"]
+    orders = [few[0 if n <= 4 else 1 if n <= 64 or _HAS_AVX2_ONLY else 2 :] for n in TOKENS]
+    plan: list[Way] = [next(known[name] for name in order if name in known) for order in orders]
+    _plans[rows, columns] = plan
+    return plan

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import torch
+from torch import Tensor
 
 from vllm_fl.devices.cpu import team
 from vllm_fl.devices.cpu.team import floats
@@ -18,15 +18,16 @@ from vllm_fl.devices.cpu.team import floats
 _ROWS = 4
 
 
-def build(rows: int) -> Callable[..., torch.Tensor] | None:
+def build(rows: int) -> Callable[..., Tensor] | None:
     return _product if rows % _ROWS == 0 else None
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
-    """``x @ weight.T``. Both must be contiguous."""
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``x @ weight.T + bias``. The first two must be contiguous."""
+    rows, size = weight.shape
     y = x.new_empty(*x.shape[:-1], rows)
     _multiply(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, rows, size)
-    return y
+    return y if bias is None else y.add_(bias)
 
 
 @team.inlined

@@ -15,9 +15,6 @@ from vllm_fl.devices.cpu.team import floats, integers
 
 # Keys that every head visits before the next ones are read.
 _CHUNK = 32
-# The series of 2 ** x, highest power first. It is exact in float32 from -0.5 to 0.5.
-_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
-_LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
 
 
 def build(size: int) -> Callable[..., None]:
@@ -53,18 +50,6 @@ def _attend(
 
 
 @team.inlined
-def _exp(x: Any) -> Any:
-    """For ``x <= 0``. The C library's would not be vectorized."""
-    power = x * _LOG2_E
-    power = _LEAST_POWER if power < _LEAST_POWER else power
-    whole = np.rint(power)
-    result = np.float32(0)
-    for factor in _SERIES:
-        result = result * (power - whole) + factor
-    return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-
-
-@team.inlined
 def _four_rows(chunk: Any, first: int, skipped: int) -> Any:
     """Padding repeats the last key: a stale slot might hold a NaN, which no weight hides."""
     head, places, count = chunk
@@ -90,7 +75,7 @@ def _weigh(scores: Any, count: int, distance: int, scoring: Any, top: Any) -> An
         top = scores[key] if scores[key] > top else top
     total = np.float32(0)
     for key in range(padded):
-        scores[key] = _exp(scores[key] - top) if key < count else np.float32(0)
+        scores[key] = team.exp(scores[key] - top) if key < count else np.float32(0)
         total += scores[key]
     return top, total
 
@@ -105,7 +90,7 @@ def _add_chunk(
         dots = team.four_dots(_four_rows(chunk, k, 0), query, size)
         weights[k], weights[k + 1], weights[k + 2], weights[k + 3] = dots
     top, total = _weigh(weights, count, distance, scoring, state[size + 1])
-    shrink = _exp(state[size + 1] - top)
+    shrink = team.exp(state[size + 1] - top)
     for i in range(size):
         state[i] *= shrink
     state[size], state[size + 1] = state[size] * shrink + total, top

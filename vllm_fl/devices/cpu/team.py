@@ -6,12 +6,15 @@ numba's own threads would be a second pool, and the two would spin against each 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
+import struct
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import binding
 from numba.extending import intrinsic
@@ -19,19 +22,24 @@ from numba.extending import intrinsic
 # Sums may be reordered, and so vectorized.
 _OPTIONS = dict(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 _SIGNATURE = "void(CPointer(int64))"
+_WORTH_THREADS = 2**15
+# The series of 2 ** x, highest power first. It is exact in float32 from -0.5 to 0.5.
+_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
+_LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
 
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 _parallel = _OPENMP.GOMP_parallel
-_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
 _parallel.restype = None
 
 
 def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., None]:
     """``function`` gets the caller's integers, addresses among them, as one array.
 
-    ``constants`` are the values that it closes over.
+    ``constants`` are the values that it closes over. A caller that passes ``work``, the number of
+    values, lets a small call run on its own thread alone.
     """
     # numba names its files after the function, and processes that build variants of one at the
     # same time could swap them. Nor does it notice a change to the helpers here.
@@ -42,9 +50,14 @@ def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., No
     except Exception:  # no folder to keep it in, or a damaged file there
         compiled = numba.cfunc(_SIGNATURE, **_OPTIONS)(function)
 
-    def run(*arguments: int) -> None:
-        array = (ctypes.c_int64 * len(arguments))(*arguments)
-        _parallel(compiled.address, array, torch.get_num_threads(), 0)
+    address, alone = compiled.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+
+    def run(*arguments: int, work: int = _WORTH_THREADS) -> None:
+        array = struct.pack("q" * len(arguments), *arguments)
+        if work < _WORTH_THREADS:
+            alone(array)
+        else:
+            _parallel(address, array, torch.get_num_threads(), 0)
 
     return run
 
@@ -88,3 +101,15 @@ def four_dots(rows: Any, x: Any, size: int) -> Any:
     for i in range(size):
         a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
     return a, b, c, d
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """For ``x <= 0``. The C library's would not be vectorized."""
+    power = x * _LOG2_E
+    power = _LEAST_POWER if power < _LEAST_POWER else power
+    whole = np.rint(power)
+    result = np.float32(0)
+    for factor in _SERIES:
+        result = result * (power - whole) + factor
+    return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)

@@ -8,19 +8,20 @@ read where it lies, and its next rows are fetched while these are multiplied.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numba
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
 
 from vllm_fl.devices.cpu import team
 from vllm_fl.devices.cpu.team import floats
 
-# The sums of one tile fill 12 of AVX2's 16 registers.
-_ROWS, _PANEL = 6, 16
+# The sums of a short tile fill 12 of AVX2's 16 registers, and those of a tall one 12 of AVX-512's.
+_SHORT, _TALL, _PANEL = 6, 12, 16
 _HALF_PANEL = _PANEL // 2
 # The panels that meet each row in turn fill half of a small second-level cache.
 _BLOCK_VALUES = 2**16
@@ -28,22 +29,25 @@ _BLOCK_VALUES = 2**16
 _FLOAT, _INT, _BYTES = ir.FloatType(), ir.IntType(32), ir.IntType(8).as_pointer()
 
 
-def build(rows: int) -> Callable[..., torch.Tensor] | None:
-    return _product if rows >= _ROWS else None
+def build(rows: int, tile: int) -> Callable[..., Tensor] | None:
+    """``tile`` rows of the weight are multiplied at once: ``_SHORT`` or ``_TALL``."""
+    return partial(_product, _multiplier(tile)) if rows >= tile else None
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, size: int) -> torch.Tensor:
-    """``x @ weight.T``. Both must be contiguous."""
+def _product(multiply: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``x @ weight.T + bias``. The first two must be contiguous."""
+    rows, size = weight.shape
     tokens = x.numel() // size
     padded = tokens + -tokens % _PANEL
     panels, y = x.new_empty(padded, size), x.new_empty(padded, rows)
-    _pack(x.data_ptr(), panels.data_ptr(), tokens, size)
-    _multiply(panels.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, size)
-    return y.resize_(*x.shape[:-1], rows)
+    _pack(x.data_ptr(), panels.data_ptr(), tokens, size, work=tokens * size)
+    multiply(panels.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, size)
+    y.resize_(*x.shape[:-1], rows)
+    return y if bias is None else y.add_(bias)
 
 
-def _tile(lanes: int) -> Any:
-    """``_ROWS`` rows times a panel's first ``lanes`` tokens. Loops would not get these vectors."""
+def _tile(count: int, lanes: int) -> Any:
+    """``count`` rows times a panel's first ``lanes`` tokens. Loops would not get these vectors."""
     vector = ir.VectorType(_FLOAT, lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -53,7 +57,7 @@ def _tile(lanes: int) -> Any:
             index = size.type(index) if isinstance(index, int) else index
             return builder.gep(start, [builder.mul(index, stride)])
 
-        rows = [at(weight, row, size) for row in range(_ROWS)]
+        rows = [at(weight, row, size) for row in range(count)]
         sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in rows]
         with cgutils.for_range(builder, size) as loop:
             feature = at(panel, loop.index, size.type(_PANEL))
@@ -92,7 +96,8 @@ def _prefetch(builder: Any, address: Any) -> None:
     builder.call(prefetch, [address, _INT(0), _INT(2), _INT(1)])
 
 
-_whole_tile, _half_tile = _tile(_PANEL), _tile(_HALF_PANEL)
+_short_tile, _half_tile = _tile(_SHORT, _PANEL), _tile(_SHORT, _HALF_PANEL)
+_tall_tile = _tile(_TALL, _PANEL)
 
 
 @team.kernel
@@ -106,22 +111,27 @@ def _pack(arguments: Any) -> None:
                 packed[feature * _PANEL + lane] = floats(x, token * size)[feature]
 
 
-@team.kernel
-def _multiply(arguments: Any) -> None:
-    panels, weight, y = arguments[0], arguments[1], arguments[2]
-    tokens, height, size = arguments[3], arguments[4], arguments[5]
-    block = max(_BLOCK_VALUES // (size * _PANEL), 4) * _PANEL
-    for first in range(0, tokens, block):
-        count = -(-min(block, tokens - first) // _PANEL)
-        pace = -(-4 * _ROWS // count)  # bytes of the next rows, for each feature
-        for tile in team.share(-(-height // _ROWS)):
-            row = min(tile * _ROWS, height - _ROWS)  # the last tile may repeat some rows
-            rows = floats(weight, row * size)
-            for panel in range(count):
-                token = first + panel * _PANEL
-                x, place = floats(panels, token * size), floats(y, token * height + row)
-                ahead = floats(weight, (row + _ROWS) * size + panel * pace * size // 4)
-                if tokens - token > _HALF_PANEL:
-                    _whole_tile(x, rows, size, place, height, ahead, pace)
-                else:
-                    _half_tile(x, rows, size, place, height, ahead, pace)
+@cache
+def _multiplier(step: int) -> Callable[..., None]:
+    def multiply(arguments: Any) -> None:
+        panels, weight, y = arguments[0], arguments[1], arguments[2]
+        tokens, height, size = arguments[3], arguments[4], arguments[5]
+        block = max(_BLOCK_VALUES // (size * _PANEL), 4) * _PANEL
+        for first in range(0, tokens, block):
+            count = -(-min(block, tokens - first) // _PANEL)
+            pace = -(-4 * step // count)  # bytes of the next rows, for each feature
+            for tile in team.share(-(-height // step)):
+                row = min(tile * step, height - step)  # the last tile may repeat some rows
+                rows = floats(weight, row * size)
+                for panel in range(count):
+                    token = first + panel * _PANEL
+                    x, place = floats(panels, token * size), floats(y, token * height + row)
+                    ahead = floats(weight, (row + step) * size + panel * pace * size // 4)
+                    if step == _TALL:
+                        _tall_tile(x, rows, size, place, height, ahead, pace)
+                    elif tokens - token > _HALF_PANEL:
+                        _short_tile(x, rows, size, place, height, ahead, pace)
+                    else:
+                        _half_tile(x, rows, size, place, height, ahead, pace)
+
+    return team.kernel(multiply, step)

@@ -17,7 +17,7 @@ class SlotCache:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
         self._pages = tensor.transpose(1, 2)
-        self._block_size = tensor.shape[2]
+        self._block_size, self._geometry = tensor.shape[2], (tensor.shape, tensor.stride())
         is_flat = self._pages.stride(0) == self._block_size * self._pages.stride(1)
         self._rows = self._pages.flatten(0, 1) if is_flat else None
 
@@ -38,15 +38,15 @@ class SlotCache:
 
     def places(self, decodes: Decodes) -> torch.Tensor:
         """How many values into the tensor each key lies. A kernel may read there unchecked."""
-        geometry = (self.tensor.shape, self.tensor.stride())
+        geometry = self._geometry
         if geometry not in decodes.places:
-            blocks, offsets = decodes.slots // self._block_size, decodes.slots % self._block_size
-            lowest, highest = map(int, blocks.aminmax())
+            blocks, offsets = decodes.blocks, decodes.offsets
+            lowest, highest = blocks.min(), blocks.max()
             if lowest < 0 or highest >= len(self.tensor):
                 raise IndexError(
                     f"the block table names blocks {lowest} to {highest}, "
                     f"but the KV cache has {len(self.tensor)}"
                 )
             block_stride, _, slot_stride, _ = self.tensor.stride()
-            decodes.places[geometry] = blocks * block_stride + offsets * slot_stride
+            decodes.places[geometry] = torch.from_numpy(blocks * block_stride + offsets * slot_stride)
         return decodes.places[geometry]

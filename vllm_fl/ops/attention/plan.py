@@ -8,7 +8,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from vllm_fl.device.copies import upload
 
@@ -61,13 +63,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Decodes:
-    """Every request that has one query, without padding."""
+    """Queries that each attend alone, without padding."""
 
     requests: torch.Tensor
-    """``[requests, 2]``: the row of the batch that holds its query, and its number of keys."""
+    """``[queries, 2]``: the row of the batch that holds it, and its number of keys."""
 
-    slots: torch.Tensor
-    """The keys of one request after the other."""
+    blocks: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    """The keys of one query after the other."""
 
     places: dict[Any, torch.Tensor] = field(default_factory=dict)
     """By a cache's geometry: what the first layer worked out, for the others."""
@@ -99,9 +102,9 @@ class Step:
 
     # Layers with and without a window share a step when the hybrid cache manager is off.
     _calls: dict[tuple[int | None, bool], list[Call]] = field(default_factory=dict)
-    _prefills: dict[tuple[int | None, bool], list[Call]] = field(default_factory=dict)
+    _prefills: dict[tuple[int | None, bool, int], list[Call]] = field(default_factory=dict)
     _encodings: dict[int | None, list[tuple[Call, Rows]]] = field(default_factory=dict)
-    _decodes: dict[int | None, Decodes | None] = field(default_factory=dict)
+    _decodes: dict[tuple[int | None, int], Decodes | None] = field(default_factory=dict)
 
     @cached_property
     def places(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -115,9 +118,10 @@ class Step:
             self._calls[kind] = self.prefills(window) + [self._call(b, window) for b in batches]
         return self._calls[kind]
 
-    def prefills(self, window: int | None) -> list[Call]:
-        if (kind := (window, bool(self.mm_prefix_range))) not in self._prefills:
-            pieces = [piece for piece in self._pieces(window) if piece.queries > 1]
+    def prefills(self, window: int | None, few: int = 1) -> list[Call]:
+        """The pieces that have more than ``few`` queries."""
+        if (kind := (window, bool(self.mm_prefix_range), few)) not in self._prefills:
+            pieces = [piece for piece in self._pieces(window) if piece.queries > few]
             self._prefills[kind] = [self._call([piece], window) for piece in pieces]
         return self._prefills[kind]
 
@@ -151,19 +155,25 @@ class Step:
                 call = Call(rows[:, at:end].flatten(), rows, distance, visible, end - at)
                 yield call, rows.flatten()
 
-    def decodes(self, window: int | None) -> Decodes | None:
-        """For a block table on the host."""
-        if window not in self._decodes:
-            pieces = [piece for piece in self._pieces(window) if piece.queries == 1]
-            self._decodes[window] = self._unpadded(pieces) if pieces else None
-        return self._decodes[window]
+    def decodes(self, window: int | None, few: int = 1) -> Decodes | None:
+        """Each query of the pieces that have at most ``few``. For a block table on the host."""
+        if (window, few) not in self._decodes:
+            queries = [
+                (piece.first_token + piece.queries - 1 - back, piece.end - back, piece.request)
+                for piece in self._pieces(window)
+                if piece.queries <= few
+                for back in range(piece.queries)
+            ]
+            self._decodes[window, few] = self._unpadded(queries, window) if queries else None
+        return self._decodes[window, few]
 
-    def _unpadded(self, pieces: list[_Piece]) -> Decodes:
-        columns = torch.tensor([(p.first_token, p.keys, p.request, p.end) for p in pieces])
-        _, keys, request, end = columns.unbind(1)
-        owner = torch.repeat_interleave(keys)
-        positions = torch.arange(len(owner)) + (end - keys.cumsum(0))[owner]
-        return Decodes(columns[:, :2].contiguous(), self._slots(request[owner], positions))
+    def _unpadded(self, queries: list[tuple[int, int, int]], window: int | None) -> Decodes:
+        token, end, request = np.array(queries).T
+        keys = end if window is None else np.minimum(end, window)
+        positions = np.arange(keys.sum()) + (end - keys.cumsum()).repeat(keys)
+        columns, offsets = np.divmod(positions, self.block_size)
+        blocks = self.block_table.numpy()[request.repeat(keys), columns].astype(np.int64)
+        return Decodes(torch.from_numpy(np.stack([token, keys], axis=1)), blocks, offsets)
 
     def _slots(self, request: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         blocks = self.block_table[torch.broadcast_tensors(request, positions // self.block_size)]
