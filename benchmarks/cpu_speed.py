@@ -7,7 +7,7 @@ prompts, so the prefix cache never helps, and each side's best round counts. tra
 the mixed load, so it gets the better of one batch and batches of 16. Only wanted tokens count.
 
 Two loads put a second engine of ours beside the first: `w8a8` serves one request from a W8A8
-checkpoint, and `ngram` drafts from the prompt while it copies a text. The time of the prompt counts.
+checkpoint, and `ngram` drafts from the prompt while it copies a text. The prompt is timed too.
 """
 
 import argparse

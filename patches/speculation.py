@@ -1,7 +1,7 @@
 """Speculative decoding, for devices without Triton."""
 
 from patchkit import Patch, Ref, Replace, Wrap, WrapCall
-from vllm_fl.guards import off_cuda, on_ascend
+from vllm_fl.guards import off_cuda
 
 _OURS = "vllm_fl.triton_fallbacks.drafts"
 _DRAFTS = "vllm.v1.worker.gpu.spec_decode"
@@ -121,16 +121,6 @@ _SECOND_RUNNER = [
         WrapCall("torch.accelerator.current_stream", Ref("vllm_fl.shims.runner:current_stream")),
         ">=0.34",
         "To show a grammar the drafts, vLLM asks for the stream of torch's own accelerator.",
-    ),
-    Patch(
-        id="drafts.npu-rows",
-        target=f"{_DRAFTS}.rejection_sampler:RejectionSampler._verify",
-        change=Wrap(Ref("vllm_fl.devices.ascend.sampling:note_draft_rows")),
-        versions=">=0.34",
-        phase="worker",
-        guard=on_ascend,
-        why="Notes each row's seed and position for npu.sampler-draw.",
-        remove_when="The chips draw as fast with vLLM's own noise.",
     ),
 ]
 

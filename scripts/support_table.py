@@ -13,9 +13,10 @@ from xml.etree import ElementTree
 from packaging.version import Version
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "support.md"
-RULE = "|---|---|---|---|---|---|---|---|---|---|---|---|"
 PACKAGES = ("vllm", "torch", "transformers")
-TESTS = ("listing", "dense", "sampling", "moe", "nccl", "ipc", "hybrid", "images", "refusal")
+TESTS: tuple[str, ...] = ("listing", "dense", "sampling", "moe", "nccl", "ipc", "hybrid", "images")
+TESTS += ("drafts", "sleep", "large", "refusal")
+RULE = "|---" * (len(PACKAGES) + len(TESTS)) + "|"
 
 
 def row(results: Path) -> str:

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environmen
 
 from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
-from vllm_fl.compat import trial_run
+from vllm_fl.compat import speculation, trial_run
 from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
 from vllm_fl.layers import rehearsal
@@ -83,7 +83,8 @@ class FLWorker(WeightTransferMixin, Worker):
             rehearsal.check_patches(self.vllm_config)
             rehearsal.check_backends(self.vllm_config)
         model = self.model_runner.get_model()
-        self.fl_operators.choose_products(model)
+        for each in (model, *speculation.draft_models(self.model_runner)):
+            self.fl_operators.choose_products(each)
         self.fl_device.after_loading(model, self.vllm_config)
         self.fl_operators.after_loading()
 

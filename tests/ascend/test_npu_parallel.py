@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from vllm import AsyncEngineArgs, EngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -76,22 +75,13 @@ def test_log_probabilities_follow_transformers(tmp_path, chip, serve, dtype, ran
     old, new = (npu_models.tiny("qwen3-moe", tmp_path / str(n), seed=n, **experts) for n in (0, 1))
     (reports := tmp_path / "reports").mkdir()
     outcome = npu.run(serve, chip, old, new, str(reports), dtype, VLLM_FL_TRIAL="0")
-    exact, tolerance = models.Reference(new).logits, 1e-3
-    answers = outcome.value
-    if dtype != "float32":
-        half = models.Reference(new, getattr(torch, dtype)).logits
-        tolerance = 2 * max(own_error(answer, half, exact) for answer in answers)
-    workout.assert_follows(answers, exact, tolerance)
+    if dtype == "float32":
+        workout.assert_follows(outcome.value, models.Reference(new).logits)
+    else:
+        workout.assert_follows_roughly(outcome.value, new, dtype)
     assert devices(reports) == [f"npu:{n}" for n in range(ranks)]
     assert {use.kernel for use in outcome.uses} >= kernels
     assert "npu::npu_grouped_matmul" in {use.operator for use in outcome.uses}
-
-
-def own_error(answer, *oracles):
-    tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
-    half, exact = (logits(tokens)[start:].float().log_softmax(dim=1) for logits in oracles)
-    gaps = zip((half - exact).abs(), answer.logprobs, strict=True)
-    return max(row[list(step)].max() for row, step in gaps)
 
 
 def configure_stages(model):

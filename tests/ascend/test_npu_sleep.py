@@ -3,9 +3,8 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from support import engines, models, naps, npu, npu_models, workout
+from support import engines, naps, npu, npu_models, workout
 from support.naps import answers, held, refusal
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.35")]
@@ -82,16 +81,4 @@ def test_memory_goes_and_the_answers_come_back(tmp_path, chip, shape, options):
     assert seen.fractal == seen.fractal[:1] * 3
     assert bool(seen.fractal[0]) == (chip == "310P")
     for found, model in [(seen.old, old), (seen.new, new), (seen.reloaded, old)]:
-        exact, half = (models.Reference(model, t).logits for t in (torch.float32, torch.float16))
-        workout.assert_follows(found, exact, tolerance=2 * own_error(found, exact, half))
-
-
-def own_error(found, exact, half):
-    """Of transformers in half precision, on the same tokens."""
-    gaps = []
-    for answer in found:
-        tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
-        rows = [each(tokens)[start:].float().log_softmax(dim=1) for each in (exact, half)]
-        pairs = zip(rows[0] - rows[1], answer.logprobs, strict=True)
-        gaps += [row[list(step)].abs().max() for row, step in pairs]
-    return max(gaps)
+        workout.assert_follows_roughly(found, model, "float16")

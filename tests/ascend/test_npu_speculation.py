@@ -1,7 +1,6 @@
 """Speculative decoding on the published torch-npu wheel."""
 
 import pytest
-import torch
 
 from support import drafts, engines, models, npu, workout
 
@@ -20,7 +19,9 @@ def serve(model, config, dtype, samples):
 def checkpoints(method, folder):
     if method == "mtp":  # every token takes every expert, so that no rounding changes its way
         sizes = dict(qk_rope_head_dim=16, qk_nope_head_dim=16)
-        return drafts.deepseek_with_mtp(folder, n_routed_experts=4, n_group=1, topk_group=1, **sizes)
+        return drafts.deepseek_with_mtp(
+            folder, n_routed_experts=4, n_group=1, topk_group=1, **sizes
+        )
     model = drafts.target("llama", folder)
     return model, drafts.eagle(model, folder / "head") if method == "eagle" else drafts.NGRAM
 
@@ -39,15 +40,10 @@ def test_half_precision_follows_transformers(chip, method, dtype, tmp_path):
     outcome = npu.run(serve, chip, model, config, dtype, 2, **UNTRIED)
     answers, _, _, (drafted, kept) = outcome.value
     assert 0 < kept < drafted
-    exact, half = (models.Reference(model, getattr(torch, each)) for each in ("float32", dtype))
-    own = []
     for answer in answers:
-        tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
-        one, other = (each.logits(tokens)[start:].float().log_softmax(1) for each in (exact, half))
-        own += [(one - other)[row, [*step]].abs() for row, step in enumerate(answer.logprobs)]
         chosen = zip(answer.tokens, answer.logprobs, strict=True)
         assert all(step[token] == max(step.values()) for token, step in chosen)
-    workout.assert_follows(answers, exact.logits, tolerance=2 * torch.cat(own).max())
+    workout.assert_follows_roughly(answers, model, dtype)
 
 
 @pytest.mark.full()

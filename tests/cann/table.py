@@ -8,7 +8,7 @@ CORE, CPU, ABSENT, UNLISTED = "core", "cpu", "absent", "unlisted"
 CHIPS = {"Ascend310P3": "310P", "Ascend910B3": "A2", "Ascend910_9391": "A2"}
 """CANN builds the same kernels for the A3 as for the A2. No other chip has a column."""
 
-ROWS = tomllib.loads("".join(map(Path.read_text, Path(__file__).parent.glob("operators*.toml"))))
+ROWS = tomllib.loads(Path(__file__).with_name("operators.toml").read_text())
 
 
 def unit(chip, inside, kernel, form):

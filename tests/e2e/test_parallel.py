@@ -81,18 +81,7 @@ class Served:
         self.http = httpx.Client(base_url=live.target, timeout=120, trust_env=False)
 
     def ask(self, prompt, engine, steps=6):
-        body = dict(prompt=prompt, max_tokens=steps, temperature=0, ignore_eos=True, logprobs=5)
-        body |= dict(return_tokens_as_token_ids=True, return_token_ids=True)
-        headers = {"X-data-parallel-rank": str(engine)}
-        response = self.http.post("/v1/completions", json=body, headers=headers)
-        if response.is_error:
-            raise trainers.Refused(response.text)
-        (choice,) = response.json()["choices"]
-        logprobs = [
-            {int(token.removeprefix("token_id:")): value for token, value in step.items()}
-            for step in choice["logprobs"]["top_logprobs"]
-        ]
-        return workout.Answer(prompt, choice["token_ids"], logprobs, 0)
+        return ranks.ask(self.http, prompt, engine, steps)
 
     def assert_follows(self, *lengths):
         """Each prompt on each engine, at once. The engines get them in different orders."""

@@ -118,13 +118,7 @@ def test_half_precision_errs_as_transformers_does(tmp_path, scheme, shape, optio
     model, plain = write(scheme, shape, tmp_path)
     with engines.running_tiny(model, **OPTIONS, **options) as llm:
         found = workout.run(llm)
-    exact, half = models.Reference(plain), models.Reference(plain, getattr(torch, options["dtype"]))
-    own = 0
-    for answer in found:
-        tokens, first = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
-        a, b = (each.logits(tokens)[first:].float().log_softmax(dim=1) for each in (exact, half))
-        own = max(own, (a - b).gather(1, a.topk(workout.TOP).indices).abs().max())
-    workout.assert_follows(found, exact.logits, 2 * own)
+    workout.assert_follows_roughly(found, plain, options["dtype"])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import engines, models, server
+from support import drafts, engines, models, server
 
 pytestmark = pytest.mark.engine
 
@@ -72,12 +72,33 @@ def test_a_missing_kernel_stops_the_start_by_name(tmp_path, monkeypatch, forward
         pass
 
 
+NGRAM = dict(speculative_config=dict(drafts.NGRAM))
+
+
 @pytest.mark.releases(">=0.35")
-def test_a_model_does_not_start_without_a_patch_that_its_states_need(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATCHKIT_DISABLE", "recurrent.mamba2-checkpoints")
-    reason = "cannot run recurrent layers: .* needs the patch recurrent.mamba2-checkpoints"
+@pytest.mark.parametrize(
+    ("shape", "options", "feature", "patch"),
+    [
+        ("mamba2", {}, "recurrent layers", "recurrent.mamba2-checkpoints"),
+        pytest.param(
+            "llama", NGRAM, "speculative decoding", "drafts.verify", marks=pytest.mark.full
+        ),
+        pytest.param(
+            "llama",
+            dict(enable_sleep_mode=True),
+            "sleep mode",
+            "sleep.step",
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_a_feature_does_not_start_without_a_patch_that_it_needs(
+    tmp_path, monkeypatch, shape, options, feature, patch
+):
+    monkeypatch.setenv("PATCHKIT_DISABLE", patch)
+    reason = f"cannot run {feature}: .* needs the patch {patch.partition('.')[0]}"
     with (
         pytest.raises(RuntimeError, match=reason),
-        engines.running_tiny(models.tiny("mamba2", tmp_path)),
+        engines.running_tiny(models.tiny(shape, tmp_path), **options),
     ):
         pass

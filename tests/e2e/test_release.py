@@ -2,12 +2,25 @@
 
 import json
 
+import httpx
 import pytest
 from safetensors.torch import load_file
 from vllm import LLM, SamplingParams, __version__
 from vllm.lora.request import LoRARequest
 
-from support import adapters, engines, models, processes, trainers, vision, workout
+from support import (
+    adapters,
+    drafts,
+    engines,
+    models,
+    naps,
+    processes,
+    quantized,
+    ranks,
+    trainers,
+    vision,
+    workout,
+)
 from support.trainers import PROMPTS, STEPS
 from vllm_fl import _machine
 
@@ -28,6 +41,7 @@ def running(shape, backend, folder):
     """One engine serves both a test of tokens and, where vLLM can, one of weight transfer."""
     model = tiny(shape, folder)
     options = dict(max_num_batched_tokens=64, max_num_seqs=8, max_model_len=256)
+    options["enable_sleep_mode"] = True
     if has(f"{backend}_engine.py"):
         options["weight_transfer_config"] = {"backend": backend}
     with engines.running_tiny(model, **options) as llm:
@@ -79,6 +93,18 @@ class TestDense:
                 pytest.approx(expected[range(STEPS), tokens].tolist(), abs=1e-3)
             )
 
+    def test_sleep(self, dense):
+        llm, reference = dense.target, models.Reference(dense.model)
+        llm.sleep(level=1)
+        llm.wake_up()
+        workout.assert_follows(naps.answers(llm), reference.logits)
+        llm.sleep(level=2)
+        llm.wake_up()
+        with pytest.raises(trainers.Refused, match="discarded the weights"):
+            dense.tokens()
+        llm.collective_rpc("reload_weights")
+        workout.assert_follows(naps.answers(llm), reference.logits)
+
     @pytest.mark.releases(">=0.16")
     def test_nccl(self, dense, tmp_path):
         assert_update_lands(dense, "qwen2", tmp_path)
@@ -117,6 +143,32 @@ def test_images(tmp_path):
         found = workout.answers(llm.generate(vision.requests(cases), vision.params(4)))
     for answer, case in zip(found, cases, strict=True):
         assert workout.errors([answer], reference.logits_for(*case)).max() <= 1e-3
+
+
+@SUPPORTED
+def test_drafts(tmp_path):
+    model = drafts.target("llama", tmp_path)
+    config = drafts.eagle(model, tmp_path / "head")
+    with engines.running(model, speculative_config=config, **drafts.OPTIONS) as llm:
+        workout.assert_follows(drafts.answers(llm), models.Reference(model).logits)
+        drafted, kept = drafts.counted(llm).tolist()
+    assert drafted / 4 < kept < drafted
+
+
+@SUPPORTED
+def test_large(tmp_path):
+    plain = models.tiny("qwen3-moe", tmp_path / "plain")
+    trainers.add_tokenizer(plain)
+    model = quantized.awq(plain, tmp_path / "quantized")
+    flags = ["--data-parallel-size=2", "--pipeline-parallel-size=2", "--enable-expert-parallel"]
+    flags += ["--api-server-count=1", "--max-num-seqs=8", "--max-num-batched-tokens=48"]
+    with (
+        ranks.forking(),
+        trainers.live(model, "http", "nccl", 1, *flags) as server,
+        httpx.Client(base_url=server.target, timeout=120, trust_env=False) as http,
+    ):
+        found = [ranks.ask(http, prompt, engine) for prompt in PROMPTS for engine in (0, 1)]
+    workout.assert_follows(found, models.Reference(plain).logits)
 
 
 def test_listing():

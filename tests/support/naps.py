@@ -21,7 +21,7 @@ class Extension:
             parameter.data.copy_(torch.ones(64, 64, device=self.device))
 
     def crowd(self, spare):
-        """Stands for a trainer on the same chip, which leaves only so many MiB; or, for None, all."""
+        """Stands for a trainer on the same chip, which leaves so many MiB; or, for None, all."""
         self.crowding = None
         torch.npu.empty_cache()
         if spare is not None:

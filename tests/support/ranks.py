@@ -7,10 +7,28 @@ from unittest.mock import patch
 
 import torch
 
+from support import trainers, workout
+
 
 def forking():
     """Importing vLLM 0.35 asks for CUDA, after which it would spawn workers, at 15 s each."""
     return patch("torch.cuda._is_in_bad_fork", lambda: False)
+
+
+def ask(http, prompt, engine, steps=6):
+    """One of a server's data-parallel engines."""
+    body = dict(prompt=prompt, max_tokens=steps, temperature=0, ignore_eos=True, logprobs=5)
+    body |= dict(return_tokens_as_token_ids=True, return_token_ids=True)
+    headers = {"X-data-parallel-rank": str(engine)}
+    response = http.post("/v1/completions", json=body, headers=headers)
+    if response.is_error:
+        raise trainers.Refused(response.text)
+    (choice,) = response.json()["choices"]
+    logprobs = [
+        {int(token.removeprefix("token_id:")): value for token, value in step.items()}
+        for step in choice["logprobs"]["top_logprobs"]
+    ]
+    return workout.Answer(prompt, choice["token_ids"], logprobs, 0)
 
 
 class Ranks:

@@ -86,6 +86,23 @@ def errors(found, logits_of):
     return torch.cat(gaps)
 
 
+def own_error(found, exact, rough):
+    """The largest of transformers in half precision, on the same tokens."""
+    gaps = []
+    for answer in found:
+        tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
+        one, other = (each(tokens)[start:].float().log_softmax(dim=1) for each in (exact, rough))
+        pairs = zip(one - other, answer.logprobs, strict=True)
+        gaps += [row[list(step)].abs().max() for row, step in pairs]
+    return max(gaps)
+
+
+def assert_follows_roughly(found, model, dtype):
+    """In half precision: within twice transformers' own error."""
+    exact, rough = (models.Reference(model, getattr(torch, t)).logits for t in ("float32", dtype))
+    assert_follows(found, exact, 2 * own_error(found, exact, rough))
+
+
 def assert_follows(found, logits_of, tolerance=1e-3):
     assert len({token for answer in found for token in answer.tokens}) > 4
     worst = errors(found, logits_of).max()

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as rotate_pairs
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb as rotate_halves
+from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as rotate_pairs
 
 from vllm_fl.devices.cpu import small
 

@@ -10,12 +10,6 @@ import torch
 from vllm_fl.compat import weight_transfer
 
 
-def draft_models(runner: Any) -> list[torch.nn.Module]:
-    drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
-    model = getattr(drafter, "model", None)
-    return [model] if isinstance(model, torch.nn.Module) else []
-
-
 def preserved_names(model_config: Any) -> list[str]:
     """From 0.31, globs of the parameters that level 2 keeps."""
     return list(getattr(model_config, "sleep_preserve_parameter_names", ()))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from vllm_fl.compat import release, unsupported
 
 MOST_DRAFTS = 32
@@ -47,6 +49,12 @@ def check_config(vllm_config: Any, device: str) -> None:
     }
     used = [f"speculative decoding for {name}" for name, is_on in beside.items() if is_on]
     unsupported.refuse(used, device, "Leave out --speculative-config")
+
+
+def draft_models(runner: Any) -> list[torch.nn.Module]:
+    drafter = getattr(runner, "speculator", None) or getattr(runner, "drafter", None)
+    model = getattr(drafter, "model", None)
+    return [model] if isinstance(model, torch.nn.Module) else []
 
 
 def _is_covered(drafts: Any) -> bool:

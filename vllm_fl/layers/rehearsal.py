@@ -33,6 +33,8 @@ def check_patches(vllm_config: Any) -> None:
         "recurrent.*": ("recurrent layers", model.is_hybrid or model.is_attention_free),
         "lora.*": ("LoRA", vllm_config.lora_config is not None),
         "mla.*": ("MLA", model.use_mla),
+        "drafts.*": ("speculative decoding", vllm_config.speculative_config is not None),
+        "sleep.*": ("sleep mode", model.enable_sleep_mode),
     }
     wanted = {pattern: feature for pattern, (feature, used) in needs.items() if used}
     for patch, outcome in _patching.out_of_effect() if wanted else ():

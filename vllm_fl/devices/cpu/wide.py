@@ -34,7 +34,9 @@ def build(rows: int, tile: int) -> Callable[..., Tensor] | None:
     return partial(_product, _multiplier(tile)) if rows >= tile else None
 
 
-def _product(multiply: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _product(
+    multiply: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
     """``x @ weight.T + bias``. The first two must be contiguous."""
     rows, size = weight.shape
     tokens = x.numel() // size

@@ -48,5 +48,7 @@ class SlotCache:
                     f"but the KV cache has {len(self.tensor)}"
                 )
             block_stride, _, slot_stride, _ = self.tensor.stride()
-            decodes.places[geometry] = torch.from_numpy(blocks * block_stride + offsets * slot_stride)
+            decodes.places[geometry] = torch.from_numpy(
+                blocks * block_stride + offsets * slot_stride
+            )
         return decodes.places[geometry]

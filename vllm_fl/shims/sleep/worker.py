@@ -10,6 +10,7 @@ import torch
 
 from patchkit import get_logger
 from vllm_fl.compat import sleep as compat
+from vllm_fl.compat import speculation
 from vllm_fl.device import Device
 from vllm_fl.shims.sleep import memory
 
@@ -116,7 +117,7 @@ class Sleeper:
         weights = memory.SleepingWeights(
             self._device,
             worker.device,
-            [model, *compat.draft_models(worker.model_runner)],
+            [model, *speculation.draft_models(worker.model_runner)],
             memory.discardable(model, preserved) if level == 2 else [],
         )
         self._lost = weights.discarded or self._lost
