@@ -21,7 +21,6 @@ from pathlib import Path
 
 from _loopback import LOOPBACK
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=2, prompt_lookup_max=4)
 SENTENCES = [
     "The harbour freezes in January, and the ferries wait on the slipway until the ice breaks up.",
@@ -108,6 +107,7 @@ def main():
     import transformers
     import vllm
 
+    from support import models, quantized
     from vllm_fl.devices.cpu import host
 
     def engine(model, **options):
@@ -115,17 +115,16 @@ def main():
         generate([([5] * 8, 4)] * 2)
         return generate
 
-    plain, variants = engine(MODEL), {}
+    smollm = models.published(models.SMOLLM)
+    plain, variants = engine(smollm), {}
     if "ngram" in args.loads:
-        variants["ngram"] = engine(MODEL, speculative_config=NGRAM)
+        variants["ngram"] = engine(smollm, speculative_config=NGRAM)
     if "w8a8" in args.loads:
-        from support.quantized import smollm_w8a8
-
         with tempfile.TemporaryDirectory() as folder:
-            variants["w8a8"] = engine(smollm_w8a8(Path(folder)))
+            variants["w8a8"] = engine(quantized.smollm_w8a8(Path(folder)))
     threads = int(os.environ.get("OMP_NUM_THREADS") or host.cores())
     torch.set_num_threads(threads)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32).eval()
     model.generation_config.eos_token_id = None
     with_transformers(model, [([5] * 8, 4)] * 2, 2)
 
@@ -136,7 +135,7 @@ def main():
     for name in args.loads:
         requests = partial(random_requests, "1" if name == "w8a8" else name, draw)
         if name == "ngram":
-            tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
             requests = partial(copying_requests, tokenizer, draw)
         rounds = [requests() for _ in range(args.rounds)]
         if name in variants:

@@ -33,12 +33,13 @@ def timed(function, **arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=models.SMOLLM)
+    parser.add_argument("--model", help="by default SmolLM2")
     parser.add_argument("--level", type=int, choices=(1, 2), default=2)
     parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("it takes two rounds to compare them")
+    options.model = options.model or models.published(models.SMOLLM)
     settings = dict(weight_transfer_config={"backend": "ipc"}, max_model_len=512, **naps.EXTENSION)
     rows, sleeps, wakes = [], [], []
     with engines.running(options.model, **settings) as llm, IPCSender(llm) as sender:

@@ -35,7 +35,7 @@ def main():
         if options.hybrid:
             model, flags, questions = load.hybrid_with_adapters(Path(folder), 12)
         else:
-            model, flags = models.SMOLLM, load.CRAMPED
+            model, flags = models.published(models.SMOLLM), load.CRAMPED
             questions = load.questions(models.Reference(model), 24)
         return soak(model, flags, questions, options.seconds, Path(folder, "log"))
 

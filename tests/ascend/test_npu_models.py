@@ -218,15 +218,21 @@ def pool(model, options, task, *inputs):
 
 def embedder(folder):
     """Gives the call, and from transformers' outputs for some inputs what it should return."""
-    inputs = list(map(AutoTokenizer.from_pretrained(pooling.EMBEDDER), pooling.TEXTS))
-    call = (pooling.EMBEDDER, {}, "embed", pooling.TEXTS)
+    inputs = list(
+        map(AutoTokenizer.from_pretrained(models.published(pooling.EMBEDDER)), pooling.TEXTS)
+    )
+    call = (models.published(pooling.EMBEDDER), {}, "embed", pooling.TEXTS)
     return call, inputs, lambda states: F.normalize(states.mean(dim=0), dim=0)
 
 
 def reranker(folder):
-    tokenizer = AutoTokenizer.from_pretrained(pooling.RERANKER)
+    tokenizer = AutoTokenizer.from_pretrained(models.published(pooling.RERANKER))
     inputs = [tokenizer(QUERY, each) for each in pooling.TEXTS]
-    return (pooling.RERANKER, {}, "score", QUERY, pooling.TEXTS), inputs, lambda logits: logits[0]
+    return (
+        (models.published(pooling.RERANKER), {}, "score", QUERY, pooling.TEXTS),
+        inputs,
+        lambda logits: logits[0],
+    )
 
 
 def classifier(folder):

@@ -19,11 +19,13 @@ def expected(model):
 
 @pytest.mark.full("0.13.0")
 def test_the_real_embedder_through_the_api(tmp_path):
-    with server.serving(pooling.EMBEDDER, "--dtype", "float32", log=tmp_path / "log") as http:
+    with server.serving(
+        models.published(pooling.EMBEDDER), "--dtype", "float32", log=tmp_path / "log"
+    ) as http:
         response = http.post("/v1/embeddings", json=dict(input=pooling.TEXTS)).raise_for_status()
     found = torch.tensor([each["embedding"] for each in response.json()["data"]])
-    tokenizer = AutoTokenizer.from_pretrained(pooling.EMBEDDER)
-    states = pooling.outputs(pooling.EMBEDDER, map(tokenizer, pooling.TEXTS))
+    tokenizer = AutoTokenizer.from_pretrained(models.published(pooling.EMBEDDER))
+    states = pooling.outputs(models.published(pooling.EMBEDDER), map(tokenizer, pooling.TEXTS))
     means = F.normalize(torch.stack([each.mean(dim=0) for each in states]))
     torch.testing.assert_close(found, means, atol=1e-5, rtol=0)
 
@@ -31,11 +33,15 @@ def test_the_real_embedder_through_the_api(tmp_path):
 @pytest.mark.full("0.20.2")
 def test_the_real_reranker_through_the_api(tmp_path):
     query = "What is the capital of France?"
-    with server.serving(pooling.RERANKER, "--dtype", "float32", log=tmp_path / "log") as http:
+    with server.serving(
+        models.published(pooling.RERANKER), "--dtype", "float32", log=tmp_path / "log"
+    ) as http:
         response = http.post("/v1/rerank", json=dict(query=query, documents=pooling.TEXTS))
     found = {each["index"]: each["relevance_score"] for each in response.json()["results"]}
-    tokenizer = AutoTokenizer.from_pretrained(pooling.RERANKER)
-    logits = pooling.outputs(pooling.RERANKER, [tokenizer(query, text) for text in pooling.TEXTS])
+    tokenizer = AutoTokenizer.from_pretrained(models.published(pooling.RERANKER))
+    logits = pooling.outputs(
+        models.published(pooling.RERANKER), [tokenizer(query, text) for text in pooling.TEXTS]
+    )
     assert next(iter(found)) == 1
     # Its configuration asks for no activation.
     assert found == pytest.approx({n: each.item() for n, each in enumerate(logits)}, abs=1e-3)

@@ -216,7 +216,7 @@ def test_smollm_in_w8a8_keeps_its_perplexity(tmp_path):
         )
     steps = zip(tokens[1:], request.prompt_logprobs[1:], strict=True)
     ours = (-torch.tensor([step[token].logprob for token, step in steps]).mean()).exp()
-    logits = models.Reference(models.SMOLLM).logits(tokens)
+    logits = models.Reference(models.published(models.SMOLLM)).logits(tokens)
     theirs = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(tokens[1:])).exp()
     print(f"perplexity: {ours:.3f}; unquantized, in transformers: {theirs:.3f}")
     assert ours / theirs == pytest.approx(1, abs=0.05)

@@ -16,7 +16,6 @@ from vllm_fl_patches import PATCHES
 pytestmark = pytest.mark.engine
 
 CHAT = dict(
-    model=models.SMOLLM,
     messages=[{"role": "user", "content": "What is the capital of France?"}],
     temperature=0,
     max_tokens=12,
@@ -62,7 +61,7 @@ def http(folder):
     options = ("--distributed-executor-backend", "mp")
     spawned = dict(VLLM_WORKER_MULTIPROC_METHOD="spawn", PATCHKIT_STATUS_DIR=str(folder))
     spawned["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(folder / "site")])
-    with serving(models.SMOLLM, *options, log=folder / "log", **spawned) as http:
+    with serving(models.published(models.SMOLLM), *options, log=folder / "log", **spawned) as http:
         yield http
 
 
@@ -78,7 +77,7 @@ def test_a_chat_gets_a_sensible_answer_whole_and_streamed(http):
 
 
 def test_an_overlong_prompt_gets_a_400(http):
-    request = {"model": models.SMOLLM, "prompt": [5] * 9000}
+    request = {"prompt": [5] * 9000}
     assert http.post("/v1/completions", json=request).status_code == 400
 
 

@@ -17,12 +17,12 @@ TEXT = "The capital of France is"
 
 @pytest.fixture(scope="module")
 def reference():
-    return models.Reference(models.SMOLLM)
+    return models.Reference(models.published(models.SMOLLM))
 
 
 @pytest.fixture(scope="module")
 def llm():
-    with engines.running(models.SMOLLM) as llm:
+    with engines.running(models.published(models.SMOLLM)) as llm:
         yield llm
 
 

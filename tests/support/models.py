@@ -2,9 +2,12 @@
 
 import json
 import random
+from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download, list_repo_files
 from safetensors.torch import load_file, save_file
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -118,6 +121,16 @@ SHAPES = {
         BASE | EXPERTS | dict(head_dim=16),
     ),
 }
+
+
+@cache
+def published(name):
+    """A model of the Hub, as a folder. A mirror may give two commits for main, so one is held."""
+    folder = Path(hf_hub_download(name, "config.json")).parent
+    for file in list_repo_files(name):
+        if file.endswith((".json", ".txt")) or file == "model.safetensors":
+            hf_hub_download(name, file, revision=folder.name)
+    return str(folder)
 
 
 def tiny(shape, folder, seed=0, **overrides):

@@ -20,10 +20,7 @@ W8A8 = dict(weights=dict(num_bits=8, strategy="channel"), input_activations=INT8
 
 def smollm_w8a8(folder):
     """Writes SmolLM2 as compressed-tensors' W8A8, with its tokenizer, and gives the folder."""
-    from huggingface_hub import snapshot_download
-
-    source = snapshot_download(models.SMOLLM, allow_patterns=["*.json", "model.safetensors"])
-    weights = _copy(source, folder)
+    weights = _copy(models.published(models.SMOLLM), folder)
     _compress(weights, folder, [dict(targets=["Linear"], **W8A8)], ["lm_head"], PROJECTIONS)
     return str(folder)
 
