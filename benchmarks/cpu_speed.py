@@ -19,6 +19,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import _support  # noqa: F401
 from _loopback import LOOPBACK
 
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=2, prompt_lookup_max=4)
@@ -102,7 +103,6 @@ def main():
     parser.add_argument("--loads", nargs="+", default=["1", "16", "mixed", "w8a8", "ngram"])
     args = parser.parse_args()
     os.environ.update(LOOPBACK, VLLM_LOGGING_LEVEL="WARNING")
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
     import torch
     import transformers
     import vllm

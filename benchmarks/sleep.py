@@ -11,16 +11,14 @@ import os
 import statistics
 import sys
 import time
-from pathlib import Path
 
+import _support  # noqa: F401
 from _loopback import LOOPBACK
 
-ROOT = Path(__file__).parents[1]
-os.environ.update(LOOPBACK, PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests")]))
-sys.path.insert(0, str(ROOT / "tests"))
+os.environ.update(LOOPBACK)
 
-from support import engines, models, naps, workout  # noqa: E402
-from vllm_fl.weight_transfer import IPCSender  # noqa: E402
+from support import engines, models, naps, workout
+from vllm_fl.weight_transfer import IPCSender
 
 FLAT = 1.05
 

@@ -16,9 +16,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import _support  # noqa: F401
 from _loopback import LOOPBACK
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import load, models
 from support.server import family, serving
 

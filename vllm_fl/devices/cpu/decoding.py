@@ -25,7 +25,7 @@ _FUSED = ["contract"]
 
 
 class Kernels(NamedTuple):
-    """Both take ``weight, scales, offsets, rows, columns, groups, output``, as integers."""
+    """Both take ``weight, scales, offsets, rows, columns, groups, output``."""
 
     multiply: Callable[..., None]
     """Then also the inputs, and their number."""

@@ -53,6 +53,9 @@ class CPU(Device):
     def after_loading(self, model: torch.nn.Module, vllm_config: Any) -> None:
         self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
         heap.keep_freed_memory()
+        from vllm_fl.devices.cpu import replay  # which imports vLLM
+
+        replay.install(model, vllm_config)
 
     def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
         """The addresses stay valid, and a page comes back when it is written."""

@@ -26,7 +26,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``x @ weight.T + bias``. The first two must be contiguous."""
     rows, size = weight.shape
     y = x.new_empty(*x.shape[:-1], rows)
-    _multiply(x.data_ptr(), weight.data_ptr(), y.data_ptr(), x.numel() // size, rows, size)
+    _multiply(x, weight, y, x.numel() // size, rows, size)
     return y if bias is None else y.add_(bias)
 
 

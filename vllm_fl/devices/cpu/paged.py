@@ -41,11 +41,11 @@ def _attend(
     """
     heads = query.shape[1]
     kernel(
-        *(query.data_ptr(), *query.stride()[:2]),
-        *(output.data_ptr(), *output.stride()[:2]),
-        *(pages.data_ptr(), pages.stride(1), heads // pages.shape[1]),
-        *(requests.data_ptr(), requests.shape[0], places.data_ptr(), places.shape[0]),
-        *(scoring.data_ptr(), heads),
+        *(query, *query.stride()[:2]),
+        *(output, *output.stride()[:2]),
+        *(pages, pages.stride(1), heads // pages.shape[1]),
+        *(requests, requests.shape[0], places, places.shape[0]),
+        *(scoring, heads),
     )
 
 

@@ -38,7 +38,7 @@ def quantized_linear(
         return _in_pieces(x, weight, scales, offsets, bias)
     inputs = x.float().contiguous()
     y = inputs.new_empty(*batch, weight.shape[0])
-    _run(0, weight, scales, offsets, columns, y.data_ptr(), inputs.data_ptr(), tokens)
+    _run(0, weight, scales, offsets, columns, y, inputs, tokens)
     if bias is not None:
         y += bias
     return y if inputs is x else y.to(x.dtype)
@@ -73,7 +73,7 @@ def dequantize(
 ) -> Tensor:
     rows, columns = len(weight), _columns(weight)
     plain = weight.new_empty(rows, columns, dtype=torch.float32)
-    _run(1, weight, scales, offsets, columns, plain.data_ptr())
+    _run(1, weight, scales, offsets, columns, plain)
     return plain.to(dtype)
 
 
@@ -82,16 +82,11 @@ def _columns(weight: Tensor) -> int:
 
 
 def _run(
-    kernel: int, weight: Tensor, scales: Tensor, offsets: Any, columns: int, *rest: int
+    kernel: int, weight: Tensor, scales: Tensor, offsets: Any, columns: int, *rest: Tensor | int
 ) -> None:
     rows, groups = scales.shape
     if columns != _columns(weight):  # the kernel would read past its end
         raise ValueError(f"an input of {columns} columns meets a weight of {_columns(weight)}")
-    scales = scales.float()
-    if offsets is None:
-        scaling, address = int(groups > 1), 0
-    else:
-        offsets = offsets.float()
-        scaling, address = 2, offsets.data_ptr()
+    scaling, shifts = (int(groups > 1), 0) if offsets is None else (2, offsets.float())
     run = compiled.load("decoding", _KINDS[weight.dtype], scaling)[kernel]
-    run(weight.data_ptr(), scales.data_ptr(), address, rows, columns, groups, *rest)
+    run(weight, scales.float(), shifts, rows, columns, groups, *rest)

@@ -31,7 +31,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return reference.rms_norm(x, weight, eps)
     x = x.contiguous()
     y, count = torch.empty_like(x), x.numel()
-    places = (x.data_ptr(), 0, 0, y.data_ptr(), weight.data_ptr())
+    places = (x, 0, 0, y, weight)
     _norm(*places, count, weight.numel(), int(eps / _EPS_UNIT), work=count)
     return y
 
@@ -43,7 +43,7 @@ def fused_add_rms_norm(
         return reference.fused_add_rms_norm(x, residual, weight, eps)
     x, residual = x.contiguous(), residual.contiguous()
     y, total, count = torch.empty_like(x), torch.empty_like(x), x.numel()
-    places = (x.data_ptr(), residual.data_ptr(), total.data_ptr(), y.data_ptr(), weight.data_ptr())
+    places = (x, residual, total, y, weight)
     _norm(*places, count, weight.numel(), int(eps / _EPS_UNIT), work=count)
     return y, total
 
@@ -54,7 +54,7 @@ def silu_and_mul(x: Tensor) -> Tensor:
         return reference.silu_and_mul(x)
     x = x.contiguous()
     y, count = x.new_empty(*leading, width // 2), x.numel()
-    _gate(x.data_ptr(), y.data_ptr(), count // width, width // 2, work=count)
+    _gate(x, y, count // width, width // 2, work=count)
     return y
 
 
@@ -70,7 +70,7 @@ def rotary_embedding(
 def _rotated(x: Tensor, rows: Tensor, neox: bool) -> Tensor:
     y, half = x.new_empty(x.shape), rows.shape[1] // 2
     sizes = (*x.shape, *x.stride(), half, neox)
-    _rotate(x.data_ptr(), rows.data_ptr(), y.data_ptr(), *sizes, work=y.numel())
+    _rotate(x, rows, y, *sizes, work=y.numel())
     return y
 
 

@@ -11,6 +11,7 @@ import os
 import struct
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -18,6 +19,9 @@ import numpy as np
 import torch
 from llvmlite import binding
 from numba.extending import intrinsic
+from torch import Tensor
+
+from vllm_fl.devices.cpu import tape
 
 # Sums may be reordered, and so vectorized.
 _OPTIONS = dict(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -36,7 +40,7 @@ _parallel.restype = None
 
 
 def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., None]:
-    """``function`` gets the caller's integers, addresses among them, as one array.
+    """``function`` gets the caller's integers, and the address of each tensor, as one array.
 
     ``constants`` are the values that it closes over. A caller that passes ``work``, the number of
     values, lets a small call run on its own thread alone.
@@ -52,14 +56,27 @@ def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., No
 
     address, alone = compiled.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
 
-    def run(*arguments: int, work: int = _WORTH_THREADS) -> None:
-        array = struct.pack("q" * len(arguments), *arguments)
-        if work < _WORTH_THREADS:
-            alone(array)
-        else:
-            _parallel(address, array, torch.get_num_threads(), 0)
+    def together(array: bytes) -> None:
+        _parallel(address, array, torch.get_num_threads(), 0)
+
+    def run(*arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
+        launch = alone if work < _WORTH_THREADS else together
+        launch(_pack(arguments))
+        if recorder := tape.recorder.get():
+            recorder.note(partial(_prepare, launch), *arguments)
 
     return run
+
+
+def _pack(arguments: tuple[Any, ...]) -> bytes:
+    integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+    return struct.pack("q" * len(integers), *integers)
+
+
+def _prepare(launch: Callable[[bytes], None], *arguments: Tensor | int) -> tape.Call:
+    call = partial(launch, _pack(arguments))
+    vars(call)["tensors"] = arguments  # whose memory must stay
+    return call
 
 
 def _linked(name: str) -> Any:

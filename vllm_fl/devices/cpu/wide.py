@@ -42,8 +42,8 @@ def _product(
     tokens = x.numel() // size
     padded = tokens + -tokens % _PANEL
     panels, y = x.new_empty(padded, size), x.new_empty(padded, rows)
-    _pack(x.data_ptr(), panels.data_ptr(), tokens, size, work=tokens * size)
-    multiply(panels.data_ptr(), weight.data_ptr(), y.data_ptr(), tokens, rows, size)
+    _pack(x, panels, tokens, size, work=tokens * size)
+    multiply(panels, weight, y, tokens, rows, size)
     y.resize_(*x.shape[:-1], rows)
     return y if bias is None else y.add_(bias)
 
