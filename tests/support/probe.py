@@ -37,6 +37,18 @@ class Probe:
         }
         return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8, 6))]
 
+    def probe_tapes(self):
+        return len(getattr(self.model_runner.get_model().forward, "tapes", ()))
+
+    def probe_load(self, folder, moved):
+        """``moved`` first gives each weight other memory, as some trainers' extensions do."""
+        from safetensors.torch import load_file
+
+        model = self.model_runner.get_model()
+        for parameter in model.parameters() if moved else ():
+            parameter.data = parameter.data.clone()
+        model.load_weights(load_file(f"{folder}/model.safetensors").items())
+
     def probe_operators(self):
         return self.fl_operators.manager.as_json()["operators"]
 

@@ -35,7 +35,7 @@ def test_a_kernel_is_kept_on_disk_and_a_damaged_one_is_built_again(tmp_path):
     again = multiply(**env).stdout
     assert "data loaded" in again
     assert again.split()[-1] == "ours"
-    (code,) = tmp_path.rglob("narrow*.nbc")
+    (code,) = tmp_path.rglob("narrow.multiply*.nbc")
     code.write_bytes(code.read_bytes()[:100])
     assert multiply(**env).stdout.split()[-1] == "ours"
 

@@ -70,7 +70,7 @@ def test_unmeasured_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(to
 
 def choose(monkeypatch, tmp_path, **ways):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(linear.compiled, "load", lambda module, *shape: ways.get(module))
+    monkeypatch.setattr(linear.compiled, "load", lambda module, *shape: ways.get(module) if shape[1:] != (8,) else None)
     monkeypatch.setattr(linear, "_HAS_AVX2_ONLY", True)
     manager = OpManager(CPU(), torch.device("cpu"))
     return manager.resolve(spec_of(256, 256)), manager.choices[0]
@@ -145,7 +145,8 @@ signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
 for tokens in (1, 16, 33, 100, 256) * 4:
     for rows, size in ((960, 576), (3072, 576), (576, 1536)):
-        for way in linear.WAYS.offer(Spec.of("linear", torch.float32, rows=rows)).values():
+        spec = Spec.of("linear", torch.float32, rows=rows, columns=size)
+        for way in linear.WAYS.offer(spec).values():
             assert (way(torch.ones(tokens, size), torch.ones(rows, size), None) == size).all()
 signal.setitimer(signal.ITIMER_REAL, 0)
 """

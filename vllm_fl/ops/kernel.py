@@ -58,6 +58,8 @@ class Ways:
     """A kernel of ``linear`` may have several, of which its trial measures the fastest."""
 
     offer: Callable[[Spec], dict[str, Way]]
+    """In the order of the token counts that they suit."""
+
     follow: Callable[[Spec, tuple[str, ...]], None]
     """Is told which to take for each of ``tuning.TOKENS``."""
 

@@ -20,7 +20,7 @@ TOKENS = (1, 2, 4, 8, 16, 32, 64, 256)
 # would favour the way that suits a cache, so each call gets the next part of a large pool.
 _POOL_VALUES = 2**25
 _WEIGHT_VALUES = 2**22
-_ROUNDS, _LOST = 5, 2.0
+_ROUNDS, _SOME, _LOST = 7, 16, 1.3
 
 
 class WrongProductError(Exception):
@@ -44,9 +44,9 @@ def plan(ways: Mapping[str, Way], spec: Spec) -> tuple[str, ...]:
         rounds = [[_seconds(w, x, weights, calls) for w in ways.values()] for _ in range(_ROUNDS)]
         best = dict(zip(ways, map(min, zip(*rounds, strict=True)), strict=True))
         winners.append(min(best, key=best.__getitem__))
-        for name in set(winners) & set(ways):  # one that has had its range does not come back
-            if best[name] > _LOST * best[winners[-1]]:
-                del ways[name]
+        for name in itertools.takewhile(winners[-1].__ne__, best):
+            if tokens >= _SOME and best[name] > _LOST * best[winners[-1]]:
+                del ways[name]  # it suits fewer tokens, and would only fall further behind
     return tuple(winners)
 
 

@@ -18,7 +18,22 @@ class InPlacePages(TorchPages):
         if cache.stride(3) != 1 or cache.dtype is not torch.float32:
             raise LayoutError("the KV cache does not keep a head's float32 values side by side")
         super().__init__(cache)
-        self._decode = compiled.load("paged", self.head_size)
+        self._decode, self._write = compiled.load("paged", self.head_size)
+        self._slots = len(cache) * self.block_size
+        self._layout = (self.block_size, *cache.stride()[:3])
+
+    def write(self, step: Step, key: Tensor, value: Tensor) -> None:
+        shape = (len(step.slots), self.kv_heads, self.head_size)
+        if (
+            key.shape == value.shape == shape
+            and key.dtype is value.dtype is torch.float32
+            and key.stride(2) == value.stride(2) == 1
+            and step.fits(self._slots)
+        ):
+            sizes = (*shape, *key.stride()[:2], *value.stride()[:2], *self._layout)
+            self._write(key, value, step.slots, self.cache.tensor, *sizes, work=key.numel())
+        else:
+            super().write(step, key, value)
 
     def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None:
         if not self._kernel_takes(query, heads, output):

@@ -51,7 +51,7 @@ def build(kind: int, scaling: int) -> Kernels:
             _expand_row(arguments, row, kind, scaling)
 
     constants = kind, scaling, most
-    return Kernels(team.kernel(multiply, *constants), team.kernel(expand, *constants))
+    return Kernels(team.Compiled(multiply, *constants), team.Compiled(expand, *constants))
 
 
 class _Weight:

@@ -40,7 +40,9 @@ def limits(spec: Spec) -> str | None:
 
 def _ways(spec: Spec) -> dict[str, Way]:
     found = {
+        "single": compiled.load("narrow", spec["rows"], 8),
         "narrow": compiled.load("narrow", spec["rows"]),
+        "square": compiled.load("square", spec["rows"], spec["columns"]),
         "wide": compiled.load("wide", spec["rows"], 6),
         # Its sums need more registers than AVX2 has.
         "tall": None if _HAS_AVX2_ONLY else compiled.load("wide", spec["rows"], 12),

@@ -7,6 +7,7 @@ flight than BLAS or oneDNN do, even on weights that were packed for them.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -18,15 +19,17 @@ from vllm_fl.devices.cpu.team import floats
 _ROWS = 4
 
 
-def build(rows: int) -> Callable[..., Tensor] | None:
-    return _product if rows % _ROWS == 0 else None
+def build(rows: int, streams: int = _ROWS) -> Callable[..., Tensor] | None:
+    """Twice as many streams suit one token on some processors."""
+    kernel = multiply if streams == _ROWS else _multiply_singly
+    return partial(product, kernel) if rows % streams == 0 else None
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def product(kernel: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``x @ weight.T + bias``. The first two must be contiguous."""
     rows, size = weight.shape
     y = x.new_empty(*x.shape[:-1], rows)
-    _multiply(x, weight, y, x.numel() // size, rows, size)
+    kernel(x, weight, y, x.numel() // size, rows, size)
     return y if bias is None else y.add_(bias)
 
 
@@ -42,23 +45,28 @@ def _two_tokens(rows: Any, x: Any, z: Any, size: int) -> Any:
 
 
 @team.inlined
+def _distant(weight: int, first: int, gap: int) -> Any:
+    return (
+        floats(weight, first),
+        floats(weight, first + gap),
+        floats(weight, first + 2 * gap),
+        floats(weight, first + 3 * gap),
+    )
+
+
+@team.inlined
 def _store(y: Any, step: int, sums: Any) -> None:
     y[0], y[step], y[2 * step], y[3 * step] = sums
 
 
-@team.kernel
-def _multiply(arguments: Any) -> None:
+@team.Compiled
+def multiply(arguments: Any) -> None:
     """Each thread takes a part of each quarter of the weight."""
     x, weight, y = arguments[0], arguments[1], arguments[2]
     tokens, height, size = arguments[3], arguments[4], arguments[5]
     quarter = height // _ROWS
     for row in team.share(quarter):
-        rows = (
-            floats(weight, row * size),
-            floats(weight, (row + quarter) * size),
-            floats(weight, (row + 2 * quarter) * size),
-            floats(weight, (row + 3 * quarter) * size),
-        )
+        rows = _distant(weight, row * size, quarter * size)
         for token in range(0, tokens - 1, 2):
             pair = floats(x, token * size), floats(x, (token + 1) * size)
             first, second = _two_tokens(rows, pair[0], pair[1], size)
@@ -67,3 +75,21 @@ def _multiply(arguments: Any) -> None:
         if tokens % 2:
             last = team.four_dots(rows, floats(x, (tokens - 1) * size), size)
             _store(floats(y, (tokens - 1) * height + row), quarter, last)
+
+
+@team.Compiled
+def _multiply_singly(arguments: Any) -> None:
+    tokens, height, size = arguments[3], arguments[4], arguments[5]
+    eighth = height // (2 * _ROWS)
+    for row in team.share(eighth):
+        p, q, r, s = _distant(arguments[1], row * size, eighth * size)
+        t, u, v, w = _distant(arguments[1], (row + _ROWS * eighth) * size, eighth * size)
+        for token in range(tokens):
+            x = floats(arguments[0], token * size)
+            a = b = c = d = e = f = g = h = numba.float32(0)
+            for i in range(size):
+                a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
+                e, f, g, h = e + t[i] * x[i], f + u[i] * x[i], g + v[i] * x[i], h + w[i] * x[i]
+            first = token * height + row
+            _store(floats(arguments[2], first), eighth, (a, b, c, d))
+            _store(floats(arguments[2], first + _ROWS * eighth), eighth, (e, f, g, h))

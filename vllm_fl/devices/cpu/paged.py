@@ -17,9 +17,23 @@ from vllm_fl.devices.cpu.team import floats, integers
 _CHUNK = 32
 
 
-def build(size: int) -> Callable[..., None]:
-    """One function for each head size, so that the loops over a head unroll."""
-    return partial(_attend, _kernel(size))
+def build(size: int) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Attending, with a kernel for each head size so that its loops unroll; and writing."""
+    return partial(_attend, _kernel(size)), _write
+
+
+@team.Compiled
+def _write(arguments: Any) -> None:
+    slots, size, block_size = integers(arguments[2], 0), arguments[6], arguments[11]
+    for token in team.share(arguments[4]):
+        block, offset = divmod(slots[token], block_size)
+        for head in range(arguments[5]):
+            key = floats(arguments[0], token * arguments[7] + head * arguments[8])
+            value = floats(arguments[1], token * arguments[9] + head * arguments[10])
+            place = block * arguments[12] + head * arguments[13] + offset * arguments[14]
+            row = floats(arguments[3], place)
+            for i in range(size):
+                row[i], row[size + i] = key[i], value[i]
 
 
 def _attend(
@@ -137,4 +151,4 @@ def _kernel(size: int) -> Callable[..., None]:
                     y[i] = states[head, i] / states[head, size]
             start += keys
 
-    return team.kernel(attend, size)
+    return team.Compiled(attend, size)

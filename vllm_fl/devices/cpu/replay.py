@@ -1,4 +1,4 @@
-"""Runs a dense model's small steps from tapes, since their Python takes as long as their products."""
+"""Runs a dense model's small steps from tapes: their Python takes as long as their products."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from vllm.forward_context import get_forward_context, override_forward_context
 
 from vllm_fl._log import info_once
-from vllm_fl.devices.cpu import tape
+from vllm_fl.devices.cpu import compiled, tape
 from vllm_fl.layers.attention import TorchAttention
 
 _MOST_TOKENS = 32
@@ -38,7 +38,8 @@ def install(model: Any, vllm_config: Any) -> None:
 class Replayer:
     def __init__(self, model: torch.nn.Module) -> None:
         self._forward: Callable[..., Any] = model.forward
-        self._tables = [t for each in model.modules() for t in (each._parameters, each._buffers)]
+        tables = (table for each in model.modules() for table in (each._parameters, each._buffers))
+        self._tables = [*filter(None, tables)]
         self._addresses: list[int] = []
         self._seen: Counter[Any] = Counter()
         self._has_given_up = False
@@ -71,8 +72,9 @@ class Replayer:
     def _record(self, inputs: dict[str, Any], expected: Any) -> tape.Tape:
         """Only attention is shown the step's plan, so nothing else can depend on it."""
         opaque = dict.fromkeys(_ATTENTION, partial(override_forward_context, get_forward_context()))
+        fuse = compiled.load("rotation")
         with override_forward_context(None):
-            recorded = tape.record(self._forward, inputs, self._weights(), opaque)
+            recorded = tape.record(self._forward, inputs, self._weights(), opaque, fuse)
         for ours, theirs in zip(*map(tree_leaves, (recorded.play(inputs), expected)), strict=True):
             if not (ours is theirs or torch.equal(ours, theirs)):
                 raise tape.UnrepeatableError("its replay gave another result")

@@ -88,7 +88,7 @@ def _fits(x: Tensor, rows: Tensor) -> bool:
     return len(shape) == 3 and shape[0] == tokens and shape[2] >= width and _is_plain(x)
 
 
-@team.kernel
+@team.Compiled
 def _norm(arguments: Any) -> None:
     residual, weight, size = arguments[1], floats(arguments[4], 0), arguments[6]
     eps = np.float32(arguments[7] * _EPS_UNIT)
@@ -107,7 +107,7 @@ def _norm(arguments: Any) -> None:
             y[i] = x[i] * scale * weight[i]
 
 
-@team.kernel
+@team.Compiled
 def _gate(arguments: Any) -> None:
     size, one = arguments[3], np.float32(1)
     for row in team.share(arguments[2]):
@@ -118,7 +118,7 @@ def _gate(arguments: Any) -> None:
             y[i] = gate[i] * (small if gate[i] < 0 else one) / (one + small) * up[i]
 
 
-@team.kernel
+@team.Compiled
 def _rotate(arguments: Any) -> None:
     heads, size, half = arguments[4], arguments[5], arguments[9]
     by_token, by_head, by_feature = arguments[6], arguments[7], arguments[8]

@@ -6,7 +6,7 @@ flat list of operators and kernels on buffers that stay where they are.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -38,10 +38,35 @@ class UnrepeatableError(Exception):
 
 
 @dataclass(frozen=True)
+class Place:
+    """Stands for a tensor, and does not keep it alive."""
+
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    prepare: Callable[..., Call]
+    arguments: tuple[Any, ...]
+    """For an operator of torch's: its arguments, its keywords, and its new results by number."""
+
+
+Fuse = Callable[[list[Step], Counter[int]], Iterable[Step]]
+"""Gives fewer steps that do the same. It is told how often each storage is named."""
+
+
+@dataclass(frozen=True)
 class Tape:
     inputs: dict[str, Tensor]
     calls: list[Call]
     result: Any
+    storages: list[torch.UntypedStorage]
+    """A kernel's call holds only addresses."""
 
     def play(self, inputs: Mapping[str, Any]) -> Any:
         for name, buffer in self.inputs.items():
@@ -56,6 +81,7 @@ def record(
     inputs: Mapping[str, Any],
     constants: Iterable[Tensor],
     opaque: Mapping[str, Surround],
+    fuse: Fuse | None = None,
 ) -> Tape:
     """Runs ``function(**inputs)``. Beside those, it may read only ``constants``.
 
@@ -74,14 +100,10 @@ def record(
         raise UnrepeatableError(notes.problem)
     if not all(storage.expired() for storage, _ in notes.made.values()):
         raise UnrepeatableError("it keeps a tensor for later")
+    if fuse:
+        named = _places([result, *(step.arguments for step in notes.steps)])
+        notes.steps = [*fuse(notes.steps, Counter(place.storage for place in named))]
     return _lay_out(notes, given, result)
-
-
-@dataclass(frozen=True)
-class _Place:
-    storage: int
-    dtype: torch.dtype
-    geometry: tuple[Any, ...]
 
 
 class _Recorder(TorchDispatchMode):
@@ -92,9 +114,7 @@ class _Recorder(TorchDispatchMode):
         self._opaque = opaque
         self.given = {_key(x): x.untyped_storage() for x in (*constants, *inputs)}
         self.made: dict[int, tuple[StorageWeakRef, int]] = {}
-        self.steps: list[tuple[Callable[..., Call], Any]] = []
-        """How to make each call, and from what."""
-
+        self.steps: list[Step] = []
         self.problem: str | None = None
 
     def refuse(self, problem: str) -> NoReturn:
@@ -104,14 +124,14 @@ class _Recorder(TorchDispatchMode):
     def places(self, tree: Any) -> Any:
         return tree_map_only(Tensor, self._place, tree)
 
-    def note(self, prepare: Callable[..., Call], *arguments: Any) -> None:
-        self.steps.append((prepare, self.places(arguments)))
+    def note(self, name: str, prepare: Callable[..., Call], *arguments: Any) -> None:
+        self.steps.append(Step(name, prepare, self.places(arguments)))
 
-    def _place(self, x: Tensor) -> _Place:
+    def _place(self, x: Tensor) -> Place:
         key, size = _key(x), x.untyped_storage().nbytes()
         if key not in self.given and self.made.get(key, (None, None))[1] != size:
             self.refuse("it reads a tensor that is neither an input nor a weight")
-        return _Place(key, x.dtype, (x.storage_offset(), tuple(x.shape), x.stride()))
+        return Place(key, x.dtype, int(x.storage_offset()), tuple(x.shape), x.stride())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op._schema.name
@@ -136,8 +156,8 @@ class _Recorder(TorchDispatchMode):
         for x in fresh.values():
             self.made[_key(x)] = StorageWeakRef(x.untyped_storage()), x.untyped_storage().nbytes()
         if fresh or name in self._opaque or (writes and torch.Tag.inplace_view not in op.tags):
-            if op.overloadpacket.__name__ not in _ALLOCATIONS:
-                self.note(partial(_prepare, op), args, kwargs, fresh)
+            if (short := op.overloadpacket.__name__) not in _ALLOCATIONS:
+                self.note(short, partial(_prepare, op), args, kwargs, fresh)
         elif any(not x.is_floating_point() for x in sources[1:]):
             self.refuse(f"it reads a value, by {name}")  # a view whose bounds are a tensor
         return result
@@ -159,9 +179,9 @@ def _lay_out(notes: _Recorder, inputs: dict[str, Tensor], result: Any) -> Tape:
     """A buffer serves again after its last use, so all the layers of a model share one's."""
     last = {
         place.storage: index
-        for index, used in enumerate([*(arguments for _, arguments in notes.steps), result])
-        for place in tree_leaves(used)
-        if isinstance(place, _Place) and place.storage in notes.made
+        for index, used in enumerate([*(step.arguments for step in notes.steps), result])
+        for place in _places(used)
+        if place.storage in notes.made
     }
     ending: dict[int, list[int]] = defaultdict(list)
     for key, index in last.items():
@@ -170,23 +190,23 @@ def _lay_out(notes: _Recorder, inputs: dict[str, Tensor], result: Any) -> Tape:
     free: dict[int, list[torch.UntypedStorage]] = defaultdict(list)
 
     @cache
-    def view(storage: torch.UntypedStorage, dtype: torch.dtype, geometry: Any) -> Tensor:
+    def view(storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -> Tensor:
         return torch.empty(0, dtype=dtype).set_(storage, *geometry)
 
-    def tensor(place: _Place) -> Tensor:
+    def tensor(place: Place) -> Tensor:
         if place.storage not in storages:
             size = notes.made[place.storage][1]
             # NaN, so that a write which the recording has missed will show.
             spare = free[size] or [torch.full((size,), -1, dtype=torch.int8).untyped_storage()]
             storages[place.storage] = spare.pop()
-        return view(storages[place.storage], place.dtype, place.geometry)
+        return view(storages[place.storage], place.dtype, place.offset, place.shape, place.strides)
 
     calls = []
-    for index, (prepare, arguments) in enumerate(notes.steps):
-        calls.append(prepare(*tree_map_only(_Place, tensor, arguments)))
+    for index, step in enumerate(notes.steps):
+        calls.append(step.prepare(*tree_map_only(Place, tensor, step.arguments)))
         for key in ending[index]:
             free[notes.made[key][1]].append(storages[key])
-    return Tape(inputs, calls, tree_map_only(_Place, tensor, result))
+    return Tape(inputs, calls, tree_map_only(Place, tensor, result), [*storages.values()])
 
 
 def _prepare(op: Any, args: Any, kwargs: Any, results: dict[int, Tensor]) -> Call:
@@ -211,6 +231,10 @@ def _store(call: Call, results: dict[int, Tensor]) -> None:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _places(tree: Any) -> list[Place]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Place)]
 
 
 def _key(x: Tensor) -> int:

@@ -17,7 +17,8 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import binding
+from llvmlite import binding, ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -39,44 +40,42 @@ _parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_
 _parallel.restype = None
 
 
-def kernel(function: Callable[[Any], None], *constants: int) -> Callable[..., None]:
+class Compiled:
     """``function`` gets the caller's integers, and the address of each tensor, as one array.
 
-    ``constants`` are the values that it closes over. A caller that passes ``work``, the number of
-    values, lets a small call run on its own thread alone.
+    ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
-    # numba names its files after the function, and processes that build variants of one at the
-    # same time could swap them. Nor does it notice a change to the helpers here.
-    variant = f"{constants} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
-    function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
-    try:
-        compiled = numba.cfunc(_SIGNATURE, cache=True, **_OPTIONS)(function)
-    except Exception:  # no folder to keep it in, or a damaged file there
-        compiled = numba.cfunc(_SIGNATURE, **_OPTIONS)(function)
 
-    address, alone = compiled.address, ctypes.CFUNCTYPE(None, ctypes.c_char_p)(compiled.address)
+    def __init__(self, function: Callable[[Any], None], *constants: int, exact: bool = False):
+        # numba names its files after the function, and processes that build variants of one at the
+        # same time could swap them. Nor does it notice a change to the helpers here.
+        variant = f"{constants} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
+        function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
+        options = _OPTIONS | dict(fastmath=False) if exact else _OPTIONS
+        try:
+            self._code = numba.cfunc(_SIGNATURE, cache=True, **options)(function)
+        except Exception:  # no folder to keep it in, or a damaged file there
+            self._code = numba.cfunc(_SIGNATURE, **options)(function)
+        self._address = self._code.address
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._address)
 
-    def together(array: bytes) -> None:
-        _parallel(address, array, torch.get_num_threads(), 0)
-
-    def run(*arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
-        launch = alone if work < _WORTH_THREADS else together
-        launch(_pack(arguments))
+    def __call__(self, *arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
+        """A caller that passes ``work``, the number of values, lets a small call run unthreaded."""
+        prepare = self.alone if work < _WORTH_THREADS else self._together
+        prepare(*arguments)()
         if recorder := tape.recorder.get():
-            recorder.note(partial(_prepare, launch), *arguments)
+            recorder.note("kernel", prepare, *arguments)
 
-    return run
+    def alone(self, *arguments: Tensor | int) -> tape.Call:
+        return partial(self._function, _pack(arguments))
+
+    def _together(self, *arguments: Tensor | int) -> tape.Call:
+        return partial(_parallel, self._address, _pack(arguments), torch.get_num_threads(), 0)
 
 
 def _pack(arguments: tuple[Any, ...]) -> bytes:
     integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
     return struct.pack("q" * len(integers), *integers)
-
-
-def _prepare(launch: Callable[[bytes], None], *arguments: Tensor | int) -> tape.Call:
-    call = partial(launch, _pack(arguments))
-    vars(call)["tensors"] = arguments  # whose memory must stay
-    return call
 
 
 def _linked(name: str) -> Any:
@@ -109,6 +108,14 @@ def _values_of(kind: Any) -> Any:
 
 
 floats, integers = _values_of(numba.float32), _values_of(numba.int64)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Into the second-level cache. Any address will do: a prefetch never faults."""
+    word, place = ir.IntType(32), ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [place, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, place), word(0), word(2), word(1)])
 
 
 @inlined

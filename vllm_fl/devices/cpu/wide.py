@@ -68,7 +68,7 @@ def _tile(count: int, lanes: int) -> Any:
                 factor = _vector(builder, [builder.load(builder.gep(row, [loop.index]))] * lanes)
                 term = builder.fmul(factor, tokens, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-            _prefetch(builder, at(builder.bitcast(ahead, _BYTES), loop.index, pace))
+            team.emit_prefetch(builder, at(builder.bitcast(ahead, _BYTES), loop.index, pace))
         totals = [builder.load(total) for total in sums]
         for lane in range(lanes):
             found = _vector(builder, [builder.extract_element(t, _INT(lane)) for t in totals])
@@ -91,18 +91,11 @@ def _vector(builder: Any, values: list[Any]) -> Any:
     return vector
 
 
-def _prefetch(builder: Any, address: Any) -> None:
-    """Into the second-level cache. Any address will do: a prefetch never faults."""
-    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT, _INT, _INT])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(prefetch, [address, _INT(0), _INT(2), _INT(1)])
-
-
 _short_tile, _half_tile = _tile(_SHORT, _PANEL), _tile(_SHORT, _HALF_PANEL)
 _tall_tile = _tile(_TALL, _PANEL)
 
 
-@team.kernel
+@team.Compiled
 def _pack(arguments: Any) -> None:
     x, panels, tokens, size = arguments[0], arguments[1], arguments[2], arguments[3]
     for panel in team.share(-(-tokens // _PANEL)):
@@ -136,4 +129,4 @@ def _multiplier(step: int) -> Callable[..., None]:
                     else:
                         _half_tile(x, rows, size, place, height, ahead, pace)
 
-    return team.kernel(multiply, step)
+    return team.Compiled(multiply, step)

@@ -111,6 +111,16 @@ class Step:
         """The slots, as blocks and offsets."""
         return self.slots // self.block_size, self.slots % self.block_size
 
+    def fits(self, count: int) -> bool:
+        """Whether a kernel may take ``slots`` unchecked, as int64, for a cache of so many."""
+        return self._slots_needed <= count
+
+    @cached_property
+    def _slots_needed(self) -> float:
+        slots = self.slots
+        is_plain = slots.dtype is torch.int64 and slots.is_contiguous() and slots.numel() > 0
+        return int(slots.max()) + 1 if is_plain and slots.min() >= 0 else np.inf
+
     def calls(self, window: int | None) -> list[Call]:
         """The prefills, and then the decodes in padded batches."""
         if (kind := (window, bool(self.mm_prefix_range))) not in self._calls:
@@ -119,9 +129,9 @@ class Step:
         return self._calls[kind]
 
     def prefills(self, window: int | None, few: int = 1) -> list[Call]:
-        """The pieces that have more than ``few`` queries."""
+        """The pieces that ``decodes`` leaves out."""
         if (kind := (window, bool(self.mm_prefix_range), few)) not in self._prefills:
-            pieces = [piece for piece in self._pieces(window) if piece.queries > few]
+            pieces = [piece for piece in self._pieces(window) if not _is_light(piece, few)]
             self._prefills[kind] = [self._call([piece], window) for piece in pieces]
         return self._prefills[kind]
 
@@ -156,12 +166,12 @@ class Step:
                 yield call, rows.flatten()
 
     def decodes(self, window: int | None, few: int = 1) -> Decodes | None:
-        """Each query of the pieces that have at most ``few``. For a block table on the host."""
+        """Each query of the light pieces. For a block table on the host."""
         if (window, few) not in self._decodes:
             queries = [
                 (piece.first_token + piece.queries - 1 - back, piece.end - back, piece.request)
                 for piece in self._pieces(window)
-                if piece.queries <= few
+                if _is_light(piece, few)
                 for back in range(piece.queries)
             ]
             self._decodes[window, few] = self._unpadded(queries, window) if queries else None
@@ -253,3 +263,8 @@ def _fits(piece: _Piece, batch: list[_Piece], padding: float) -> bool:
     longest = batch[0].keys
     padding_is_cheap = longest - piece.keys <= max(_SHORT, longest) * padding
     return padding_is_cheap and (len(batch) + 1) * longest <= _BATCH_KEYS
+
+
+def _is_light(piece: _Piece, few: int) -> bool:
+    """It has few queries, or its keys are so few that a call of its own would cost more."""
+    return piece.queries <= few or piece.keys <= few * few

@@ -1,0 +1,37 @@
+"""Steps that the CPU replays follow transformers, also once the weights have changed."""
+
+import pytest
+
+from support import engines, models, workout
+
+pytestmark = pytest.mark.engine
+
+
+def answers(llm, seed):
+    """Enough steps of one token and of three for a recording, and then some."""
+    batches = models.random_prompts(30, seed=seed), models.random_prompts(3, 20, 70, seed=seed)
+    found = (engines.generate(llm, batch, workout.params(24)) for batch in batches)
+    return workout.answers([request for some in found for request in some])
+
+
+@pytest.mark.parametrize(
+    "shape", ["llama", *(pytest.param(s, marks=pytest.mark.full) for s in ("qwen2", "gemma3"))]
+)
+def test_it_follows_transformers(tmp_path, shape):
+    old, new = (models.tiny(shape, tmp_path / str(n), n, hidden_size=256) for n in (0, 1))
+    with engines.running_tiny(old, **workout.OPTIONS) as llm:
+        workout.assert_follows(answers(llm, 0) + answers(llm, 1), models.Reference(old).logits)
+        assert llm.collective_rpc("probe_tapes") == [2]
+        for seed, (model, moved) in enumerate([(new, False), (old, True)], 2):
+            llm.collective_rpc("probe_load", args=(model, moved))
+            workout.assert_follows(answers(llm, seed), models.Reference(model).logits)
+            assert llm.collective_rpc("probe_tapes") == [2]
+
+
+@pytest.mark.full
+def test_enforce_eager_turns_it_off(tmp_path):
+    with engines.running_tiny(
+        models.tiny("llama", tmp_path), enforce_eager=True, **workout.OPTIONS
+    ) as llm:
+        answers(llm, 0)
+        assert llm.collective_rpc("probe_tapes") == [0]
