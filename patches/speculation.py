@@ -119,7 +119,7 @@ _SECOND_RUNNER = [
         "stream",
         f"{_DRAFTS}.utils:DraftTokensHandler.set_draft_tokens",
         WrapCall("torch.accelerator.current_stream", Ref("vllm_fl.shims.runner:current_stream")),
-        ">=0.34",
+        ">=0.35",
         "To show a grammar the drafts, vLLM asks for the stream of torch's own accelerator.",
     ),
 ]

@@ -98,14 +98,17 @@ class FLWorker(WeightTransferMixin, Worker):
             return WEIGHTS_ASLEEP, None
         return super().fl_weight_transfer_step(name, *args)
 
+    def _sleeper(self) -> Any:
+        return super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper
+
     def sleep(self, level: int = 1) -> None:
-        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).sleep(level)
+        self._sleeper().sleep(level)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).wake_up(tags)
+        self._sleeper().wake_up(tags)
 
     def discard(self, tags: tuple[str, ...]) -> None:
-        (super() if _selection.current().keeps_vllm_kernels else self.fl_sleeper).discard(tags)
+        self._sleeper().discard(tags)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if scheduler_output.total_num_scheduled_tokens:  # for a caller that passes the core by

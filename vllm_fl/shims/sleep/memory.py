@@ -81,7 +81,8 @@ class SleepingWeights:
             while self._copies:
                 Tensor.copy_(*self._copies.pop())
         while self._values:
-            parameter, parameter.data = self._values.pop()
+            parameter, value = self._values.pop()
+            parameter.data = value
         self._take_again = lambda: None  # it held memory that the device may now lay out anew
         self._plain.close()
 

@@ -27,9 +27,10 @@ def scan(
     places = torch.arange(width, dtype=tokens.dtype, device=tokens.device)
     matches = (places < length) & (num_sampled[: len(tokens), None] > 0)
     best = torch.zeros_like(tokens)  # a 310P has no maximum of int64
+    beyond = length < 0  # a column of False
     for n in range(1, max_n + 1):
         wanted = gather(token_ids, idx_mapping[:, None], length - n)
-        matches = (tokens == wanted) & F.pad(matches[:, 1:], (0, 1))
+        matches = (tokens == wanted) & torch.cat([matches[:, 1:], beyond], dim=1)
         if n >= min_n:
             best = torch.where(matches, places + (n * (l + 1) + 1), best)
     blocks = F.pad(best, (0, -width % block_l)).unflatten(1, (-1, block_l)).amax(dim=2)
