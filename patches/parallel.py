@@ -1,6 +1,6 @@
 """Pipeline, data and expert parallelism, for builds and devices without vLLM's kernels."""
 
-from patchkit import Patch, Ref, Wrap
+from patchkit import Patch, Ref, Replace, Wrap
 from vllm_fl.guards import off_cuda, without_vllm_kernels
 
 PATCHES = [
@@ -14,6 +14,17 @@ PATCHES = [
         aliases=False,
         why="Pipeline stages tie the tokens that they exchange to a stream, which the host lacks.",
         remove_when="torch takes record_stream for a tensor on the host.",
+    ),
+    Patch(
+        id="parallel.no-flashinfer",
+        target="vllm.utils.flashinfer:has_flashinfer_comm",
+        change=Replace(Ref("vllm_fl.shims.runner:has_flashinfer_comm")),
+        versions=">=0.13",
+        phase="worker",
+        guard=off_cuda,
+        why="vLLM imports FlashInfer's collectives along with its own. They are for NVIDIA GPUs, "
+        "and those that vLLM 0.28 pins do not import on Python 3.11.",
+        remove_when="vLLM imports them only on CUDA.",
     ),
     Patch(
         id="parallel.refuse-early",

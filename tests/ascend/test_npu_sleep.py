@@ -13,7 +13,7 @@ CACHE, WEIGHTS = 96, 24  # MiB; the weights are two matrices, too large to share
 LARGE = dict(vocab_size=WEIGHTS * 2**20 // (2 * 64 * 2))
 
 
-def nap(old, new, options):
+def nap(old, new, options, crowded):
     seen = SimpleNamespace()
     options = options | dict(dtype="float16", kv_cache_memory_bytes=CACHE * 2**20)
     with engines.running_tiny(old, **naps.EXTENSION, **workout.OPTIONS, **options) as llm:
@@ -23,7 +23,7 @@ def nap(old, new, options):
         seen.held.append(held(llm))
         with pytest.raises(Exception, match="the weights are asleep"):
             llm.collective_rpc("write_in_place")
-        if "tensor_parallel_size" not in options:  # vLLM would lose count of the workers' replies
+        if crowded:
             for tag, spare in [("weights", WEIGHTS * 3 // 4), ("kv_cache", CACHE // 2)]:
                 llm.collective_rpc("crowd", args=(spare,))
                 with pytest.raises(Exception, match="out of memory"):
@@ -71,7 +71,9 @@ def test_memory_goes_and_the_answers_come_back(tmp_path, chip, shape, options):
     sizes = dict(n_routed_experts=4, n_group=1, topk_group=1) if shape == "deepseek" else {}
     sizes |= dict(vocab_size=LARGE["vocab_size"] * options.get("tensor_parallel_size", 1))
     old, new = (npu_models.tiny(shape, tmp_path / str(n), seed=n, **sizes) for n in (0, 1))
-    seen = npu.run(nap, chip, old, new, options, VLLM_FL_TRIAL="0").value
+    # With two workers vLLM would lose count of their replies. Other shapes leave gaps to wake into.
+    crowded = shape == "llama" and not options
+    seen = npu.run(nap, chip, old, new, options, crowded, VLLM_FL_TRIAL="0").value
     print(f"MiB held: {seen.held}")
 
     awake, *asleep, at_last = seen.held

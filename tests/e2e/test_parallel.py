@@ -5,6 +5,7 @@ The tests of one server run in a row, each on the weights that the last one left
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import pytest
@@ -142,6 +144,8 @@ def served(request, tmp_path_factory):
     ]
     with ExitStack() as stack:
         stack.enter_context(ranks.forking())
+        reports = str(tmp_path_factory.mktemp("status"))  # other tests' processes may still live
+        stack.enter_context(patch.dict(os.environ, PATCHKIT_STATUS_DIR=reports))
         if layout.on_ray:
             stack.enter_context(ray_head.cluster(workers=len(layout.places)))
         start = (str(model), layout.route, layout.backend, len(layout.places), *flags)
@@ -169,7 +173,7 @@ def test_status_shows_every_process(served):
     command = [Path(sys.executable).with_name("patchkit"), "status", "--json"]
     status = subprocess.run(command, capture_output=True, text=True, check=False)
     report = json.loads(status.stdout)
-    assert (status.returncode, report["disagreements"]) == (0, []), status.stderr
+    assert (status.returncode, report["disagreements"]) == (0, []), status.stdout
     roles = {process["pid"]: process["role"] for process in report["processes"]}
     for (engine, stage, rank), worker in workers.items():
         prefix = f"engine {engine} " * (layout.data > 1)

@@ -208,17 +208,15 @@ def test_quantized_weights(tmp_path, scheme):
     plain = models.tiny("qwen3-moe", tmp_path / "plain")
     model = write[scheme](tmp_path / "plain", tmp_path / "quantized")
     with engines.running_tiny(model, **naps.EXTENSION, **workout.OPTIONS) as llm:
-        before = answers(llm)
-        if scheme == "awq":  # the other rounds its inputs too
-            workout.assert_follows(before, models.Reference(plain).logits)
+        follows(llm, plain)
         llm.sleep(level=1)
         llm.wake_up()
-        assert answers(llm) == before
+        follows(llm, plain)
         llm.sleep(level=2)
         llm.wake_up()
         assert "discarded the weights" in refusal(llm)
         llm.collective_rpc("reload_weights")
-        assert answers(llm) == before
+        follows(llm, plain)
 
 
 @pytest.mark.full

@@ -3,7 +3,7 @@
 import pytest
 from vllm import SamplingParams
 
-from support import drafts, engines, models, workout
+from support import drafts, engines, models, ranks, workout
 
 pytestmark = pytest.mark.engine
 
@@ -128,4 +128,12 @@ def test_drafts_under_a_sliding_window_and_tensor_parallelism(tmp_path):
     model = models.tiny("gemma3", tmp_path, vocab_size=len(drafts.PIECES))
     options = dict(speculative_config=dict(drafts.NGRAM), tensor_parallel_size=2)
     with engines.running_tiny(model, **options, **drafts.OPTIONS) as llm:
+        assert_follows(llm, models.Reference(model))
+
+
+@pytest.mark.full()
+def test_drafts_in_a_pipeline(tmp_path):
+    model = models.tiny("llama", tmp_path, vocab_size=len(drafts.PIECES))
+    options = dict(speculative_config=dict(drafts.NGRAM), pipeline_parallel_size=2)
+    with ranks.forking(), engines.running_tiny(model, **options, **drafts.OPTIONS) as llm:
         assert_follows(llm, models.Reference(model))

@@ -89,9 +89,9 @@ def compare_verdicts(theirs, ours):
     Greedy ones must be equal. The two draw in different ways, so the others are equal only in
     distribution.
     """
-    for _ in range(6):
-        guesses = [integers(0, 2, count).tolist() for count in (3, 0, 1, 2, 3)]
-        case = (torch.randn(14, 2), guesses, torch.zeros(5))
+    for counts in [(0,) * 5, *[(3, 0, 1, 2, 3)] * 6]:
+        guesses = [integers(0, 2, count).tolist() for count in counts]
+        case = (torch.randn(sum(counts) + 5, 2), guesses, torch.zeros(5))
         assert ours(*case) == theirs(*case)
         effective["greedy"] += any(len(tokens) > 2 for tokens in ours(*case))
     count = 160

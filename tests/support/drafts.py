@@ -71,7 +71,7 @@ def eagle(model, folder):
 
 def llama_with_eagle3(folder):
     """This head is random, and is right only by chance."""
-    model = models.tiny("llama", folder, vocab_size=len(PIECES), num_hidden_layers=6)
+    model = models.tiny("llama", folder, vocab_size=len(PIECES), num_hidden_layers=8)
     models.tiny("llama", folder / "head", seed=1, vocab_size=len(PIECES), num_hidden_layers=1)
     path, size = folder / "head/model.safetensors", models.BASE["hidden_size"]
     head = {

@@ -30,8 +30,8 @@ class Communicator(DeviceCommunicatorBase):
         return self.all2all_manager.dispatch(*args, **kwargs)
 
     def dispatch_router_logits(self, *args: Any, **kwargs: Any) -> Any:
-        # patchkit: ignore[attribute] Called from 0.16.
-        return self.all2all_manager.dispatch_router_logits(*args, **kwargs)
+        send = self.all2all_manager.dispatch_router_logits  # patchkit: ignore[attribute] From 0.16.
+        return send(*args, **kwargs)
 
     def combine(self, *args: Any, **kwargs: Any) -> Any:
         return self.all2all_manager.combine(*args, **kwargs)

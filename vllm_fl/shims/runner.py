@@ -100,3 +100,7 @@ def weak_ref_tensor(tensor: Any) -> Any:
     return tensor.new_empty(0).set_(
         borrowed, tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+
+
+def has_flashinfer_comm() -> bool:
+    return False

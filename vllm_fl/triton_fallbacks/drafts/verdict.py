@@ -60,6 +60,8 @@ def verify_logits(
 ) -> Tensor:
     """For the first runner, which has already drawn the token that follows the last draft."""
     require(draft_probs is None, "drafts that are drawn at random")
+    if not max_spec_len:  # every draft was withdrawn, as at the end of the context
+        return bonus_token_ids.view(-1, 1).int()
     starts = F.pad(cu_num_draft_tokens, (1, 0))
     drawn = _draw(target_logits, starts, num_draft_tokens, sampling_metadata)
     steps = torch.arange(max_spec_len + 1, device=drawn.device)

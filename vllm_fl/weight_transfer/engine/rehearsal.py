@@ -72,7 +72,7 @@ class Rehearsal:
                 "vLLM keeps in the same layer is missing, as with q_proj but no k_proj"
             )
         required = compat.required_parameters(self._model) & self._parameters.keys()
-        if missing := required - written.keys():
+        if missing := {n for n in required - written.keys() if self._parameters[n].numel()}:
             return (
                 f"the update leaves out {some(missing)}; this vLLM takes a part of the model "
                 "only with VLLM_RELOAD_MODE=layerwise"
