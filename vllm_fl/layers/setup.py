@@ -13,7 +13,7 @@ from vllm_fl._log import info_once
 from vllm_fl.compat import engines, unsupported
 from vllm_fl.compat.layers import batch_invariant
 from vllm_fl.device import Device
-from vllm_fl.layers import experts, fused, linear, quantized
+from vllm_fl.layers import experts, fused, linear
 from vllm_fl.layers.agreement import AgreeingManager
 from vllm_fl.ops import aten, current, store
 from vllm_fl.ops.kernel import Mode
@@ -49,8 +49,6 @@ class WorkerOperators:
                 fused.register_for_transformers_backend()
         if not native or "fused_experts" in asked:
             experts.register()
-        if not native:
-            quantized.register()
 
     def _keep_invariant_kernels(self, device: Device) -> None:
         if not _selection.current().keeps_vllm_kernels:

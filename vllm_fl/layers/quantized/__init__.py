@@ -31,10 +31,6 @@ def check_config(vllm_config: Any, device: Device) -> None:
         unsupported.refuse([feature], device.type, "`patchkit list` says why it is not applied")
 
 
-def register() -> None:
-    """vLLM finds our methods through ``config_class``."""
-
-
 def weight_reader(layer: Any) -> Callable[[], Tensor]:
     """Gives a linear layer's plain weight at each call, for an owner that multiplies by itself."""
     reader = getattr(layer.quant_method, "weight_reader", None)

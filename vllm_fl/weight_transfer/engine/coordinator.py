@@ -65,7 +65,7 @@ class Coordinator:
         self._update = _Update(is_checkpoint_format)
 
     def start_draft_weight_update(self) -> Steps[None]:
-        raise WeightTransferError("this device runs no draft model to update")
+        raise WeightTransferError("vllm-fl updates no draft model on this device")
 
     def update_weights(self, update_info: Any) -> Steps[None]:
         whole = ends = False
