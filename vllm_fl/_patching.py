@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 from functools import cache
 
@@ -15,6 +16,7 @@ from vllm_fl._errors import SetupError
 
 _SET_NAME = "fl"
 _TRAINERS_IMPORT = "vllm.distributed.weight_transfer."
+_ENGINE_CORE = "vllm.v1.engine.core"
 
 _engines: dict[str, Engine] = {}
 _environment: list[str | None] = []
@@ -77,8 +79,16 @@ def apply_aliases() -> None:
     """With them go the patches that a trainer meets, since it never loads vLLM's general plugins.
 
     Their modules cannot be imported without the platform, so they only start to wait here.
+    Under Ray so do the engine core's: an actor binds its methods before it loads any plugin.
     """
-    engine().apply_aliases(also=lambda patch: patch.targets[0].module.startswith(_TRAINERS_IMPORT))
+    ray = sys.modules.get("ray")
+    is_on_ray = hasattr(ray, "is_initialized") and ray.is_initialized()  # type: ignore[union-attr]
+
+    def is_early(patch: Patch) -> bool:
+        module = patch.targets[0].module
+        return module.startswith(_TRAINERS_IMPORT) or (is_on_ray and module == _ENGINE_CORE)
+
+    engine().apply_aliases(also=is_early)
     for name in _set_names()[1:]:
         with suppress(SetupError):  # vLLM would swallow it; the global phase raises it again
             _engine_for(name).apply_aliases()

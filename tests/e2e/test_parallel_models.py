@@ -36,7 +36,7 @@ def test_images_pass_through_stages(tmp_path):
 
 
 def test_more_ranks_than_experts_are_refused(tmp_path):
-    model = models.tiny("qwen3-moe", tmp_path, num_experts=1, num_experts_per_tok=1)
+    model = models.tiny("gpt-oss", tmp_path, num_local_experts=1, num_experts_per_tok=1)
     advice = "1 experts on 2 ranks. Leave out --enable-expert-parallel"
     with ranks.forking(), pytest.raises(Exception, match=advice):
         engines.running_tiny(model, **SHARDS).__enter__()

@@ -70,7 +70,11 @@ def test_unmeasured_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(to
 
 def choose(monkeypatch, tmp_path, **ways):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(linear.compiled, "load", lambda module, *shape: ways.get(module) if shape[1:] != (8,) else None)
+    monkeypatch.setattr(
+        linear.compiled,
+        "load",
+        lambda module, *shape: ways.get(module) if shape[1:] != (8,) else None,
+    )
     monkeypatch.setattr(linear, "_HAS_AVX2_ONLY", True)
     manager = OpManager(CPU(), torch.device("cpu"))
     return manager.resolve(spec_of(256, 256)), manager.choices[0]
