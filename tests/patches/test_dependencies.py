@@ -11,7 +11,7 @@ from patchkit._cli import main
 from vllm_fl_patches import PATCHES
 
 RELEASES = (Path(__file__).parents[2] / "constraints" / "sweep.txt").read_text().split()
-CORE = "weights.coordinator weights.hold-* weights.health*"
+CORE = "weights.coordinator weights.hold-* weights.health* weights.halt* weights.relay"
 
 
 @pytest.fixture
