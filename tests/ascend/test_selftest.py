@@ -54,7 +54,6 @@ def test_on_the_cpu_it_tries_our_own_kernels_and_claims_no_more(monkeypatch):
     status, text = selftest("--json", "--dtype", "float32")
     rows = json.loads(text)["results"]
     passed = {row["spec"].partition("(")[0] for row in rows if row["status"] == "passed"}
-    assert (status, passed) == (
-        0,
-        {"attention", "linear", "fused_experts", "grouped_linear"} | QUANTIZED,
-    )
+    small = {"rms_norm", "fused_add_rms_norm", "silu_and_mul", "rotary_embedding"}
+    large = {"attention", "linear", "fused_experts", "grouped_linear"}
+    assert (status, passed) == (0, small | large | QUANTIZED)
