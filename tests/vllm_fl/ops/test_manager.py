@@ -192,6 +192,8 @@ def test_the_command_says_what_and_why(capsys):
 
 def test_where_flaggems_cannot_load_we_say_so_once(capfd):
     class WithTriton(CPU):
+        vendor_kernels = None
+
         def runs_triton(self):
             return True
 
