@@ -1,8 +1,10 @@
-"""Data-parallel engines. From vLLM 0.14, one for a dense model is told that it is alone."""
+"""Engines in parallel. From vLLM 0.14, a dense model's data-parallel one is told it is alone."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from vllm_fl.compat import release
 
 _KEY = "fl_local_engines"
 
@@ -26,3 +28,12 @@ def index(vllm_config: Any) -> int | None:
     if _KEY not in vllm_config.additional_config:
         return None
     return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
+
+
+def keep_stages_empty(core: Any) -> None:
+    """Between steps, for an engine that may have to drop its running requests' caches.
+
+    With the first runner, a batch that is still in the pipeline would give their next token twice.
+    """
+    if core.vllm_config.parallel_config.pipeline_parallel_size > 1 and release.has_first_runner():
+        core.batch_queue_size = 1

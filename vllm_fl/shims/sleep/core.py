@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from patchkit import get_logger
+from vllm_fl.compat import engines
 from vllm_fl.compat import sleep as compat
 from vllm_fl.shims.sleep.worker import ASLEEP, WEIGHTS_ASLEEP, SleepError, State
 
@@ -79,6 +80,7 @@ def step(original: Callable[..., Any], core: Any) -> Any:
     """Requests from before the sleep wait for its end, and fail if the weights are then lost."""
     if not (watch := _watch(core)):
         return original(core)
+    engines.keep_stages_empty(core)
     if watch.turned_away:
         requests, watch.turned_away = watch.turned_away, []
         return _failures(requests, ASLEEP, "engine_asleep"), False

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
 from patchkit import get_logger
+from vllm_fl.compat import engines
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer.engine import bypass, lockstep
 from vllm_fl.weight_transfer.engine.coordinator import Coordinator, Steps, Word
@@ -67,6 +68,8 @@ def collective_rpc(
 
 def step(original: Callable[..., Any], core: Any) -> Any:
     """Keep requests off a half-updated model: they wait while the update goes on, or else fail."""
+    if is_configured(core):
+        engines.keep_stages_empty(core)
     coordinator = _coordinators.get(core)
     if not (coordinator and coordinator.half_updated and core.scheduler.has_unfinished_requests()):
         return original(core)
@@ -139,9 +142,9 @@ def _advance(steps: Steps[None], words: list[Word]) -> Word | None:
 
 
 def _require_all(core: Any, reached: int) -> None:
-    if reached < (engines := core.vllm_config.parallel_config.data_parallel_size):
+    if reached < (count := core.vllm_config.parallel_config.data_parallel_size):
         raise WeightTransferError(
-            f"this call reaches {reached} of the {engines} data-parallel engines, which share "
+            f"this call reaches {reached} of the {count} data-parallel engines, which share "
             "their experts; start them all from one `vllm serve` or AsyncLLM"
         )
 
