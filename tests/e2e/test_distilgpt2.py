@@ -2,7 +2,7 @@ import pytest
 
 from support import engines, models
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.full("0.13.0")]
 
 
 def test_layers_named_attn_attn_give_transformers_tokens():

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param("mp", marks=pytest.mark.full("0.35.0")),
+        pytest.param("mp", marks=pytest.mark.full),
         pytest.param("uni", marks=pytest.mark.full("0.20.2")),
     ],
 )

@@ -27,8 +27,8 @@ def routers(llm):
         pytest.param("deepseek", 1, marks=pytest.mark.full("0.13.0", "0.20.2")),
         pytest.param("qwen3-moe", 1, marks=pytest.mark.full("0.20.2", "0.35.0")),
         pytest.param("moonlight", 2, marks=pytest.mark.full("0.20.2")),
-        pytest.param("deepseek", 2, marks=pytest.mark.full("0.35.0")),
-        pytest.param("qwen3-moe", 2, marks=pytest.mark.full("0.13.0")),
+        pytest.param("deepseek", 2, marks=pytest.mark.full),
+        pytest.param("qwen3-moe", 2, marks=pytest.mark.full),
     ],
 )
 def test_tokens_equal_transformers(tmp_path, shape, ranks):

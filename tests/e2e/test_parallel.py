@@ -67,7 +67,7 @@ LAYOUTS = [
     case("qwen3-moe", data=2, experts=(4, 3), ci=["0.35.0"]),
     case("deepseek", stages=2, tensor=2, experts=(8, 8), backend="ipc"),
     case("qwen3-moe", data=2, tensor=2, experts=(2, 2, 2, 1), backend="ipc"),
-    case("deepseek", data=2, stages=2, ci=["0.13.0"]),
+    case("deepseek", data=2, stages=2),
     case("qwen3-next", data=2, experts=(4, 4)),
     case("gemma3", data=2, stages=2, ci=["0.20.2"]),
     case("llama", data=2, route="spawned"),  # with an API server for each engine

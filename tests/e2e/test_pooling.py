@@ -30,7 +30,7 @@ def test_the_real_embedder_through_the_api(tmp_path):
     torch.testing.assert_close(found, means, atol=1e-5, rtol=0)
 
 
-@pytest.mark.full("0.20.2")
+@pytest.mark.full
 def test_the_real_reranker_through_the_api(tmp_path):
     query = "What is the capital of France?"
     with server.serving(

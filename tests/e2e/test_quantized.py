@@ -79,7 +79,7 @@ def layer_bytes(model):
         case("gptq", "llama", marks=[pytest.mark.releases(">=0.35")], compilation_config=3),
         case("w8a16-and-w4a16", "llama"),
         case("fp8-channels", "qwen2"),
-        case("awq", "qwen3-moe", "0.13.0", **TP),
+        case("awq", "qwen3-moe", **TP),
         case("gptq", "qwen2", "0.35.0"),
         case("gptq-zeros", "qwen3-moe"),
         case("gptq-8-v2", "llama"),

@@ -62,7 +62,13 @@ def adapted(text, model, port):
     return text
 
 
-@pytest.mark.parametrize("backend", ["nccl", pytest.param("ipc", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("nccl", marks=pytest.mark.full("0.20.2")),
+        pytest.param("ipc", marks=pytest.mark.full),
+    ],
+)
 def test_the_example_updates_a_server(backend, recital, tmp_path):
     model, answers = recital
     text = published.source("vllm", version("vllm"), f"examples/rl/rlhf_http_{backend}.py")

@@ -13,7 +13,7 @@ from support.server import family, serving, survivors
 from support.toy_releases import write_files
 from vllm_fl_patches import PATCHES
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.full("0.13.0", "0.35.0")]
 
 CHAT = dict(
     messages=[{"role": "user", "content": "What is the capital of France?"}],

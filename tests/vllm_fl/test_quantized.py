@@ -31,8 +31,8 @@ def weightless(tmp_path_factory):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        (dict(quant_method="bitsandbytes"), r"quantization \(bitsandbytes\)\. Take a checkpoint"),
-        (dict(quant_method="mxfp4"), r"quantization \(mxfp4\)"),
+        (dict(quant_method="bitsandbytes"), r"quantization (\(|method: )bitsandbytes"),
+        (dict(quant_method="mxfp4"), r"quantization \(mxfp4\)\. Take a checkpoint"),
         (AWQ | dict(version="gemv"), "AWQ in the layout gemv"),
         (GPTQ | dict(bits=3), "GPTQ with 3 bits"),
         (GPTQ | dict(dynamic={"+:.*mlp.*": dict(bits=2)}), "GPTQ with 2 bits"),
