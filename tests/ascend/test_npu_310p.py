@@ -81,7 +81,7 @@ def test_the_trial_saves_the_engine_from_a_fatal_kernel_and_is_cached(tmp_path):
     "chip",
     [
         pytest.param("310P", marks=pytest.mark.full("0.35.0")),
-        pytest.param("A2", marks=pytest.mark.full("0.20.2")),
+        pytest.param("A2", marks=pytest.mark.full),
     ],
 )
 def test_vllm_serve_answers_with_no_flag(tmp_path, chip):
@@ -114,7 +114,7 @@ def start(model, options):
         return loaded, llm.collective_rpc("probe_npu")[0], blocks
 
 
-@pytest.mark.full("0.35.0")
+@pytest.mark.full
 @pytest.mark.releases(">=0.20")  # the older torch-npu takes another kernel than the faulty one
 def test_a_wrong_fractal_product_is_caught_and_the_weights_stay_plain(tmp_path):
     model = npu_models.tiny("mistral", tmp_path)
