@@ -34,6 +34,8 @@ COMPILED = set()
 
 
 class Interpreter(CPU):
+    vendor_kernels = None
+
     def runs_triton(self):
         return True
 
