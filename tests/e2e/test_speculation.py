@@ -1,7 +1,7 @@
 """Drafts change how fast an engine answers, and nothing else."""
 
 import pytest
-from vllm import SamplingParams
+from vllm import EngineArgs, SamplingParams
 
 from support import drafts, engines, models, ranks, workout
 
@@ -131,7 +131,16 @@ def test_drafts_under_a_sliding_window_and_tensor_parallelism(tmp_path):
         assert_follows(llm, models.Reference(model))
 
 
+@pytest.mark.releases("<0.34")
+def test_the_first_runner_refuses_drafts_in_a_pipeline(llama):
+    engines.preload(llama)
+    arguments = EngineArgs(llama, speculative_config=dict(drafts.NGRAM), pipeline_parallel_size=2)
+    with pytest.raises(ValueError, match="speculative decoding for a pipeline on this vLLM"):
+        arguments.create_engine_config()
+
+
 @pytest.mark.full()
+@pytest.mark.releases(">=0.34")
 def test_drafts_in_a_pipeline(tmp_path):
     model = models.tiny("llama", tmp_path, vocab_size=len(drafts.PIECES))
     options = dict(speculative_config=dict(drafts.NGRAM), pipeline_parallel_size=2)

@@ -42,9 +42,11 @@ def check_config(vllm_config: Any, device: str) -> None:
         f"Leave {' and '.join(unusual)} out of --speculative-config",
     )
     model = vllm_config.model_config
+    is_staged = vllm_config.parallel_config.pipeline_parallel_size > 1
     beside = {
         # A rejected draft would have to be taken out of the state again.
         "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+        "a pipeline on this vLLM": is_staged and release.has_first_runner(),  # it would hang
         "--enable-trace-replay": getattr(model, "enable_trace_replay", False),
     }
     used = [f"speculative decoding for {name}" for name, is_on in beside.items() if is_on]
