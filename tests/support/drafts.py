@@ -17,7 +17,6 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
 
 from support import engines, models, workout
 
@@ -121,6 +120,8 @@ def answers(llm, steps=20):
 
 def constrained(llm):
     """Greedy tokens under each setting that looks back at the output, all in one batch."""
+    from vllm.sampling_params import StructuredOutputsParams  # which vLLM 0.10 lacks
+
     pairs = ["".join(pair) for pair in itertools.product("abcdefghijklm", string.ascii_lowercase)]
     settings = dict(
         plain={},
