@@ -39,7 +39,7 @@ else:
         graphs("llama", **on),
         graphs("llama", **on, compilation_config=dict(cudagraph_mode="PIECEWISE")),
         graphs("llama", **on, sleep_mode_backend="criu"),
-        graphs("qwen3-next", **on),
+        graphs("lfm2", **on),
     ]
 print("RESULT", json.dumps(found))
 """
