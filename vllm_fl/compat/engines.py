@@ -30,6 +30,14 @@ def index(vllm_config: Any) -> int | None:
     return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
 
 
+def fail_all(scheduler: Any) -> list[Any]:
+    from vllm.v1.request import RequestStatus
+
+    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
+    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
+    return requests
+
+
 def keep_stages_empty(core: Any) -> None:
     """Between steps, for an engine that may have to drop its running requests' caches.
 

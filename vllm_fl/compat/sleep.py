@@ -26,14 +26,6 @@ def after_moving_cache(runner: Any) -> None:
         runner._init_kv_zero_meta()
 
 
-def fail_all(scheduler: Any) -> list[Any]:
-    from vllm.v1.request import RequestStatus
-
-    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
-    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
-    return requests
-
-
 def failed_output(request: Any, reason: str, code: str) -> Any:
     output = weight_transfer.failed_output(request.request_id, reason)
     if getattr(output, "error", None):

@@ -96,7 +96,7 @@ def step(original: Callable[..., Any], core: Any) -> Any:
         core.reset_prefix_cache(reset_running_requests=True)
         watch.caches_dropped = dropped
     if refusals := list(filter(None, _ask(core, methodcaller("refusal")))):
-        requests = compat.fail_all(core.scheduler)
+        requests = engines.fail_all(core.scheduler)
         return _failures(requests, refusals[0], "weights_discarded"), False
     watch.is_ready = True
     return original(core)

@@ -157,11 +157,9 @@ def _drop_caches(core: Any) -> None:
 
 def _fail_requests(scheduler: Any, reason: str) -> dict[int, Any]:
     from vllm.v1.engine import EngineCoreOutputs
-    from vllm.v1.request import RequestStatus
 
-    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
+    requests = engines.fail_all(scheduler)
     get_logger("vllm_fl").error(f"{len(requests)} request(s) failed: {reason}")
-    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
     by_client = defaultdict(list)
     for request in requests:
         by_client[request.client_index].append(request.request_id)
