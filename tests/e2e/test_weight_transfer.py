@@ -16,7 +16,7 @@ import httpx
 import pytest
 import torch
 
-from support import engines, models, processes, published, trainers
+from support import engines, models, processes, published, trainers, workout
 from support.trainers import PROMPTS, STEPS, Refused
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer import WeightTransferError
@@ -212,11 +212,8 @@ def test_vllms_trainer_factory_reaches_the_engine(live):
 
 @only("llm")
 def test_a_running_request_goes_on_with_the_new_weights(live):
-    from vllm import SamplingParams
-
     reference = trainers.trained(live.model, next(SEEDS))
     core, prompt = live.target.llm_engine, PROMPTS[1]
-    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True, detokenize=False)
     tokens = []
 
     def train(engine):
@@ -229,7 +226,7 @@ def test_a_running_request_goes_on_with_the_new_weights(live):
             return getattr(live.target, name)
 
         def enqueue_request(self):
-            core.add_request("running", {"prompt_token_ids": prompt}, params)
+            core.add_request("running", {"prompt_token_ids": prompt}, workout.dawdling(100))
             core.step()
 
     assert trainers.run(train, Busy()).error is None

@@ -3,6 +3,7 @@
 Tokens alone are too blunt: a wrong recurrent state has kept every one of them right.
 """
 
+import time
 from dataclasses import dataclass
 
 import torch
@@ -66,9 +67,18 @@ def with_preemption(llm, prompts, sampling_params, **options):
     return requests
 
 
+def dawdling(steps):
+    """For a request that is slow until it is preempted, so that a test can get in between."""
+    marked = params(steps)
+    marked.extra_args = dict(dawdle=True)
+    return marked
+
+
 def _allocate(self, request, *args, allocate=KVCacheManager.allocate_slots, **kwargs):
-    is_marked = "preempt" in (getattr(request.sampling_params, "extra_args", None) or ())
-    if is_marked and request.num_output_tokens >= 2 and not request.num_preemptions:
+    marks = getattr(request.sampling_params, "extra_args", None) or ()
+    if "dawdle" in marks and not request.num_preemptions:
+        time.sleep(0.2)
+    if "preempt" in marks and request.num_output_tokens >= 2 and not request.num_preemptions:
         return None
     return allocate(self, request, *args, **kwargs)
 

@@ -80,11 +80,17 @@ def choose(monkeypatch, tmp_path, **ways):
     return manager.resolve(spec_of(256, 256)), manager.choices[0]
 
 
-def test_the_dispatcher_takes_the_way_that_it_measured_and_remembers(monkeypatch, tmp_path):
-    """On a clock that only the ways move, so the machine's load does not count."""
-    clock, taken, product = [0.0], [], F.linear
+@pytest.fixture
+def taken():
+    return []
 
-    def way(name, cost):
+
+@pytest.fixture
+def way(monkeypatch, taken):
+    """Makes ways that move a clock, and nothing else does, so the machine's load does not count."""
+    clock = [0.0]
+
+    def make(name, cost, product=F.linear):
         def multiply(x, *rest):
             clock[0] += cost(len(x))
             taken.append(name)
@@ -94,7 +100,11 @@ def test_the_dispatcher_takes_the_way_that_it_measured_and_remembers(monkeypatch
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(linear, "_HAS_ONEDNN", False)
-    monkeypatch.setattr(F, "linear", way("torch", lambda tokens: 40))
+    monkeypatch.setattr(F, "linear", make("torch", lambda tokens: 40))
+    return make
+
+
+def test_the_dispatcher_takes_what_it_measured_and_remembers(monkeypatch, tmp_path, way, taken):
     ways = dict(narrow=way("narrow", lambda n: 3 * n), wide=way("wide", lambda n: 5 + n))
     for _ in range(2):
         taken.clear()
@@ -109,8 +119,9 @@ def test_the_dispatcher_takes_the_way_that_it_measured_and_remembers(monkeypatch
     assert not measured
 
 
-def test_a_way_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch, tmp_path):
-    _, choice = choose(monkeypatch, tmp_path, wide=lambda x, *w: F.linear(x, *w) * (len(x) < 99))
+def test_a_way_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch, tmp_path, way):
+    wide = way("wide", lambda n: 1, lambda x, weight, bias: x @ weight.T * (len(x) < 99))
+    _, choice = choose(monkeypatch, tmp_path, wide=wide)
     assert choice.backend == "reference"
     assert "its way wide disagrees with the reference" in choice.notes["vendor"]
 

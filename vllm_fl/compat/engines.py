@@ -30,12 +30,8 @@ def index(vllm_config: Any) -> int | None:
     return int(getattr(parallel, "data_parallel_index", parallel.data_parallel_rank))
 
 
-def fail_all(scheduler: Any) -> list[Any]:
-    from vllm.v1.request import RequestStatus
-
-    requests = [request for request in scheduler.requests.values() if not request.is_finished()]
-    scheduler.finish_requests([r.request_id for r in requests], RequestStatus.FINISHED_ERROR)
-    return requests
+def is_first_runner_pipeline(vllm_config: Any) -> bool:
+    return vllm_config.parallel_config.pipeline_parallel_size > 1 and release.has_first_runner()
 
 
 def keep_stages_empty(core: Any) -> None:
@@ -43,5 +39,5 @@ def keep_stages_empty(core: Any) -> None:
 
     With the first runner, a batch that is still in the pipeline would give their next token twice.
     """
-    if core.vllm_config.parallel_config.pipeline_parallel_size > 1 and release.has_first_runner():
+    if is_first_runner_pipeline(core.vllm_config):
         core.batch_queue_size = 1

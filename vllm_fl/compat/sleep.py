@@ -24,12 +24,3 @@ def after_moving_cache(runner: Any) -> None:
     """From 0.17, a kernel may clear blocks by their addresses."""
     if getattr(runner, "kv_block_zeroer", None) or getattr(runner, "_kv_block_zeroer", None):
         runner._init_kv_zero_meta()
-
-
-def failed_output(request: Any, reason: str, code: str) -> Any:
-    output = weight_transfer.failed_output(request.request_id, reason)
-    if getattr(output, "error", None):
-        output.error = type(output.error)(code=code, message=reason, retryable=True)
-    elif request.pooling_params is not None:  # or the front end takes it for text, and stops
-        output.pooling_output = torch.empty(0, device="cpu")
-    return output

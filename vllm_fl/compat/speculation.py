@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.compat import release, unsupported
+from vllm_fl.compat import engines, release, unsupported
 
 MOST_DRAFTS = 32
 """The twins look this far back for a row's drafts, where they cannot ask how many there are."""
@@ -42,11 +42,10 @@ def check_config(vllm_config: Any, device: str) -> None:
         f"Leave {' and '.join(unusual)} out of --speculative-config",
     )
     model = vllm_config.model_config
-    is_staged = vllm_config.parallel_config.pipeline_parallel_size > 1
     beside = {
         # A rejected draft would have to be taken out of the state again.
         "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
-        "a pipeline on this vLLM": is_staged and release.has_first_runner(),  # it would hang
+        "a pipeline on this vLLM": engines.is_first_runner_pipeline(vllm_config),  # it would hang
         "--enable-trace-replay": getattr(model, "enable_trace_replay", False),
     }
     used = [f"speculative decoding for {name}" for name, is_on in beside.items() if is_on]

@@ -119,19 +119,6 @@ def after_update(runner: Any) -> None:
             return
 
 
-def failed_output(request_id: str, reason: str) -> Any:
-    from vllm.v1.engine import EngineCoreOutput, FinishReason
-
-    extra = {}
-    if "error" in EngineCoreOutput.__struct_fields__:
-        from vllm.outputs import RequestError
-
-        extra["error"] = RequestError(code="weights_incomplete", message=reason, retryable=True)
-    return EngineCoreOutput(
-        request_id, [], finish_reason=FinishReason.ERROR, stop_reason=reason, **extra
-    )
-
-
 def next_input(core: Any, timeout: float) -> Any:
     """Newer engine cores set calls aside while a step runs. Raises ``queue.Empty``."""
     if deferred := getattr(core, "_deferred_inputs", None):

@@ -16,9 +16,8 @@ from vllm.platforms import current_platform
 from vllm_fl import _selection, settings
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
-from vllm_fl.layers import gates
+from vllm_fl.layers import gates, routed
 from vllm_fl.ops import current
-from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
 
 
@@ -83,24 +82,19 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         return self._experts(x, layer.w13_weight, layer.w2_weight, weights, ids, self._activation)
 
     def _step_by_step(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        assert self._gate is not None
+        def experts(rows: Tensor, ends: Tensor, order: Tensor) -> Tensor:
+            assert self._gate is not None
+            hidden = self._up(rows, layer.w13_weight, ends)
+            if self.moe.has_bias:
+                chosen = ids.flatten().index_select(0, order).clamp(min=0)
+                hidden += layer.w13_bias.index_select(0, chosen)
+            output: Tensor = self._down(self._gate(hidden), layer.w2_weight, ends)
+            if self.moe.has_bias:  # vLLM loads it into one rank only
+                output += layer.w2_bias.index_select(0, chosen)
+            return output
+
         count = len(layer.w2_weight)
-        # Choices that other ranks hold go behind the last expert's rows, where no product reaches.
-        places = ids.masked_fill(ids < 0, count) if self.moe.use_ep else ids
-        rows, order, ends = reference.sort_by_expert(x, places, count)
-        if layer.apply_router_weight_on_input:
-            rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
-            weights = torch.ones_like(weights)
-        hidden = self._up(rows, layer.w13_weight, ends)
-        if self.moe.has_bias:
-            experts = ids.flatten().index_select(0, order).clamp(min=0)
-            hidden += layer.w13_bias.index_select(0, experts)
-        rows = self._down(self._gate(hidden), layer.w2_weight, ends)
-        if self.moe.has_bias:  # vLLM loads it into one rank only
-            rows += layer.w2_bias.index_select(0, experts)
-        if self.moe.use_ep:
-            rows.masked_fill_(ids.flatten().index_select(0, order)[:, None] < 0, 0)
-        return reference.sum_by_token(rows, order, weights)
+        return routed.through(experts, layer, x, weights, ids, count, self.moe.use_ep)
 
 
 @cache

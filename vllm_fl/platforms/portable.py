@@ -9,7 +9,7 @@ from vllm.platforms.interface import PlatformEnum
 
 from vllm_fl import _patching, settings
 from vllm_fl._log import info_once
-from vllm_fl.compat import release, speculation, unsupported
+from vllm_fl.compat import engines, release, speculation, unsupported
 from vllm_fl.layers import quantized
 from vllm_fl.platforms.base import FLPlatform
 
@@ -50,7 +50,7 @@ class PortablePlatform(FLPlatform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
-        if vllm_config.parallel_config.pipeline_parallel_size > 1 and release.has_first_runner():
+        if engines.is_first_runner_pipeline(vllm_config):
             # Scheduling ahead, its earlier stages can lose the rest of a half-prefilled prompt.
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.cache_config.block_size is None:

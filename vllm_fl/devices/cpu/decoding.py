@@ -6,22 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import team
+from vllm_fl.devices.cpu.vectors import FLOAT, FLOATS, FUSED, INT, INTS, LANES, LONG, TOKENS
 
 INT8, INT4, FP8 = range(3)
 BY_ROW, BY_GROUP, WITH_OFFSETS = range(3)
 
 _ROWS = 4
-# The sums of one tile fill half of the registers.
-_LANES, _TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
-_FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_FLOATS, _INTS = ir.VectorType(_FLOAT, _LANES), ir.VectorType(_INT, _LANES)
-_FUSED = ["contract"]
 
 
 class Kernels(NamedTuple):
@@ -35,7 +30,7 @@ class Kernels(NamedTuple):
 
 def build(kind: int, scaling: int) -> Kernels:
     """All but the weight is float32, and a group is a multiple of 16 columns."""
-    most = _TOKENS
+    most = TOKENS
 
     def multiply(arguments: Any) -> None:
         """Each thread takes a part of each quarter of the weight, as in ``narrow``."""
@@ -69,16 +64,16 @@ class _Weight:
         )
 
     def argument(self, index: int) -> Any:
-        return self._builder.load(self._builder.gep(self._arguments, [_LONG(index)]))
+        return self._builder.load(self._builder.gep(self._arguments, [LONG(index)]))
 
     def place(self, address: Any, row: Any, width: Any, column: Any, kind: Any, bits: int) -> Any:
         b = self._builder
         index = b.add(b.mul(row, width), column)
-        skipped = b.mul(index, _LONG(bits // 8)) if bits >= 8 else b.lshr(index, _LONG(1))
+        skipped = b.mul(index, LONG(bits // 8)) if bits >= 8 else b.lshr(index, LONG(1))
         return b.inttoptr(b.add(address, skipped), kind.as_pointer())
 
     def factor(self, row: Any, group: Any, address: Any = None) -> Any:
-        place = self.place(address or self._scales, row, self._groups, group, _FLOAT, 32)
+        place = self.place(address or self._scales, row, self._groups, group, FLOAT, 32)
         return self._builder.load(place)
 
     def walk(self, rows: list[Any], scaled: bool, visit: Callable[[Any, list[Any]], None]) -> None:
@@ -90,13 +85,13 @@ class _Weight:
             if self._scaling == WITH_OFFSETS:
                 offsets = [_repeated(b, self.factor(r, group.index, self._offsets)) for r in rows]
                 shifts = list(map(b.fmul, offsets, scales))
-            with cgutils.for_range(b, b.udiv(size, _LONG(_LANES))) as step:
-                column = b.add(b.mul(group.index, size), b.mul(step.index, _LONG(_LANES)))
+            with cgutils.for_range(b, b.udiv(size, LONG(LANES))) as step:
+                column = b.add(b.mul(group.index, size), b.mul(step.index, LONG(LANES)))
                 values = [self._decode(row, column) for row in rows]
                 if scaled:
-                    values = [b.fmul(*p, flags=_FUSED) for p in zip(values, scales, strict=True)]
+                    values = [b.fmul(*p, flags=FUSED) for p in zip(values, scales, strict=True)]
                 if self._scaling == WITH_OFFSETS:
-                    values = [b.fadd(*p, flags=_FUSED) for p in zip(values, shifts, strict=True)]
+                    values = [b.fadd(*p, flags=FUSED) for p in zip(values, shifts, strict=True)]
                 visit(column, values)
 
     def _decode(self, row: Any, column: Any) -> Any:
@@ -107,31 +102,31 @@ class _Weight:
             return b.load(self.place(self._codes, row, self.columns, column, vector, bits), align=1)
 
         if self._kind == INT4:
-            words = codes(_INT, _LANES // 8, 4)
-            spread = b.shuffle_vector(words, words, _INTS([lane // 8 for lane in range(_LANES)]))
-            topmost = b.shl(spread, _INTS([28 - lane % 8 * 4 for lane in range(_LANES)]))
-            return b.sitofp(b.ashr(topmost, _INTS(28)), _FLOATS)
-        signed = b.sext(codes(ir.IntType(8), _LANES, 8), _INTS)
+            words = codes(INT, LANES // 8, 4)
+            spread = b.shuffle_vector(words, words, INTS([lane // 8 for lane in range(LANES)]))
+            topmost = b.shl(spread, INTS([28 - lane % 8 * 4 for lane in range(LANES)]))
+            return b.sitofp(b.ashr(topmost, INTS(28)), FLOATS)
+        signed = b.sext(codes(ir.IntType(8), LANES, 8), INTS)
         if self._kind == INT8:
-            return b.sitofp(signed, _FLOATS)
+            return b.sitofp(signed, FLOATS)
         # Never through a subnormal float32, which some processors multiply a hundred times slower.
-        size = b.and_(signed, _INTS(127))
-        normal = b.add(b.shl(size, _INTS(20)), _INTS((127 - 7) << 23))
-        small = b.bitcast(b.fmul(b.sitofp(size, _FLOATS), _FLOATS(2.0**-9)), _INTS)
-        chosen = b.select(b.icmp_signed("<", size, _INTS(8)), small, normal)
-        return b.bitcast(b.or_(chosen, b.and_(signed, _INTS(-(2**31)))), _FLOATS)
+        size = b.and_(signed, INTS(127))
+        normal = b.add(b.shl(size, INTS(20)), INTS((127 - 7) << 23))
+        small = b.bitcast(b.fmul(b.sitofp(size, FLOATS), FLOATS(2.0**-9)), INTS)
+        chosen = b.select(b.icmp_signed("<", size, INTS(8)), small, normal)
+        return b.bitcast(b.or_(chosen, b.and_(signed, INTS(-(2**31)))), FLOATS)
 
 
 def _repeated(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_FLOATS(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
+    first = builder.insert_element(FLOATS(None), value, INT(0))
+    return builder.shuffle_vector(first, first, INTS(None))
 
 
 def _sum(builder: Any, vector: Any) -> Any:
     while half := vector.type.count // 2:
-        picks = (ir.VectorType(_INT, half)(list(range(at, at + half))) for at in (0, half))
+        picks = (ir.VectorType(INT, half)(list(range(at, at + half))) for at in (0, half))
         vector = builder.fadd(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
-    return builder.extract_element(vector, _INT(0))
+    return builder.extract_element(vector, INT(0))
 
 
 @intrinsic(prefer_literal=True)
@@ -141,29 +136,27 @@ def _tile(_: Any, arguments: Any, row: Any, token: Any, kind: Any, scaling: Any,
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         weight = _Weight(b, args[0], kind, scaling)
         y, x = weight.argument(6), weight.argument(7)
-        quarter = b.udiv(b.add(weight.rows, _LONG(_ROWS - 1)), _LONG(_ROWS))
-        rows = [b.add(args[1], b.mul(quarter, _LONG(part))) for part in range(_ROWS)]
+        quarter = b.udiv(b.add(weight.rows, LONG(_ROWS - 1)), LONG(_ROWS))
+        rows = [b.add(args[1], b.mul(quarter, LONG(part))) for part in range(_ROWS)]
         # Past the end, this tile's first row is repeated.
         rows = [b.select(b.icmp_signed("<", each, weight.rows), each, args[1]) for each in rows]
-        tokens = [b.add(args[2], _LONG(later)) for later in range(count.literal_value)]
-        sums = [[cgutils.alloca_once_value(b, _FLOATS(None)) for _ in rows] for _ in tokens]
+        tokens = [b.add(args[2], LONG(later)) for later in range(count.literal_value)]
+        sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in rows] for _ in tokens]
 
         def add(column: Any, values: list[Any]) -> None:
             for token, totals in zip(tokens, sums, strict=True):
-                inputs = b.load(
-                    weight.place(x, token, weight.columns, column, _FLOATS, 32), align=4
-                )
+                inputs = b.load(weight.place(x, token, weight.columns, column, FLOATS, 32), align=4)
                 for value, total in zip(values, totals, strict=True):
-                    term = b.fmul(value, inputs, flags=_FUSED)
-                    b.store(b.fadd(b.load(total), term, flags=_FUSED), total)
+                    term = b.fmul(value, inputs, flags=FUSED)
+                    b.store(b.fadd(b.load(total), term, flags=FUSED), total)
 
         scaled = scaling.literal_value != BY_ROW
         weight.walk(rows, scaled, add)
         for token, totals in zip(tokens, sums, strict=True):
             for row, total in zip(rows, totals, strict=True):
                 found = _sum(b, b.load(total))
-                found = found if scaled else b.fmul(found, weight.factor(row, _LONG(0)))
-                b.store(found, weight.place(y, token, weight.rows, row, _FLOAT, 32))
+                found = found if scaled else b.fmul(found, weight.factor(row, LONG(0)))
+                b.store(found, weight.place(y, token, weight.rows, row, FLOAT, 32))
 
     return numba.void(arguments, numba.int64, numba.int64, kind, scaling, count), emit
 
@@ -175,7 +168,7 @@ def _expand_row(_: Any, arguments: Any, row: Any, kind: Any, scaling: Any) -> An
         output = weight.argument(6)
 
         def store(column: Any, values: list[Any]) -> None:
-            place = weight.place(output, row, weight.columns, column, _FLOATS, 32)
+            place = weight.place(output, row, weight.columns, column, FLOATS, 32)
             b.store(values[0], place, align=4)
 
         weight.walk([row], True, store)

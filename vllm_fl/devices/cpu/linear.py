@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import platform
 from bisect import bisect_left
+from collections.abc import Callable, Container
 
 import torch
 import torch.nn.functional as F
@@ -38,22 +39,25 @@ def limits(spec: Spec) -> str | None:
     return None if _HAS_ONEDNN else lack
 
 
-def _ways(spec: Spec) -> dict[str, Way]:
-    found = {
-        "single": compiled.load("narrow", spec["rows"], 8),
-        "narrow": compiled.load("narrow", spec["rows"]),
-        "square": compiled.load("square", spec["rows"], spec["columns"]),
-        "wide": compiled.load("wide", spec["rows"], 6),
+def _ways(spec: Spec, names: Container[str] | None = None) -> dict[str, Way]:
+    """Those of ``names`` that can run here. Each of ours is compiled when it is first asked for."""
+    rows, columns = spec["rows"], spec["columns"]
+    builders: dict[str, Callable[[], Way | None]] = {
+        "single": lambda: compiled.load("narrow", rows, 8),
+        "narrow": lambda: compiled.load("narrow", rows),
+        "square": lambda: compiled.load("square", rows, columns),
+        "wide": lambda: compiled.load("wide", rows, 6),
         # Its sums need more registers than AVX2 has.
-        "tall": None if _HAS_AVX2_ONLY else compiled.load("wide", spec["rows"], 12),
-        "oneDNN": _onednn if _HAS_ONEDNN else None,
-        "torch": F.linear,
+        "tall": lambda: None if _HAS_AVX2_ONLY else compiled.load("wide", rows, 12),
+        "oneDNN": lambda: _onednn if _HAS_ONEDNN else None,
+        "torch": lambda: F.linear,
     }
+    found = {name: build() for name, build in builders.items() if names is None or name in names}
     return {name: way for name, way in found.items() if way}
 
 
 def _follow(spec: Spec, plan: tuple[str, ...]) -> None:
-    known = _ways(spec)
+    known = _ways(spec, plan)
     _plans[spec["rows"], spec["columns"]] = [known[name] for name in plan]
 
 
@@ -86,8 +90,8 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _guess(rows: int, columns: int) -> list[Way]:
     """For a shape that was not measured: an expert's, or any with ``VLLM_FL_TRIAL`` off."""
     spec = Spec.of("linear", torch.float32, rows=rows, columns=columns)
-    known = {"torch": F.linear} if rows * columns < _SMALL_WEIGHT else _ways(spec)
     few = ["narrow", "wide", "oneDNN", "torch"]
+    known = _ways(spec, ["torch"] if rows * columns < _SMALL_WEIGHT else few)
     orders = [few[0 if n <= 4 else 1 if n <= 64 or _HAS_AVX2_ONLY else 2 :] for n in TOKENS]
     plan: list[Way] = [next(known[name] for name in order if name in known) for order in orders]
     _plans[rows, columns] = plan

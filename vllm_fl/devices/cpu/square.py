@@ -9,29 +9,23 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import torch
-from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 from vllm_fl.devices.cpu import narrow, team
 from vllm_fl.devices.cpu.team import floats
+from vllm_fl.devices.cpu.vectors import FLOATS, FUSED, INT, INTS, LANES, TOKENS
 
 _ROWS, _AHEAD = 4, 2
-# The sums of one tile fill half of the registers, and their totals one.
-_LANES, _TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
-_INT = ir.IntType(32)
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(_INT, _LANES)
-_FUSED = ["contract"]
 
 
 def build(rows: int, columns: int) -> Callable[..., Tensor] | None:
-    return None if rows % _ROWS or columns % _LANES else _product
+    return None if rows % _ROWS or columns % LANES else _product
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    is_few = x.numel() < _TOKENS * weight.shape[1]
+    is_few = x.numel() < TOKENS * weight.shape[1]
     return narrow.product(narrow.multiply if is_few else _multiply, x, weight, bias)
 
 
@@ -47,22 +41,22 @@ def _tile(
             return [b.gep(start, [b.mul(gap, long(n))]) for n in range(count)]
 
         def vector(start: Any, index: Any) -> Any:
-            place = b.gep(start, [b.mul(index, long(_LANES))])
-            return b.load(b.bitcast(place, _FLOATS.as_pointer()), align=4)
+            place = b.gep(start, [b.mul(index, long(LANES))])
+            return b.load(b.bitcast(place, FLOATS.as_pointer()), align=4)
 
-        rows, tokens = spaced(weight, _ROWS, b.mul(quarter, size)), spaced(x, _TOKENS, size)
-        sums = [cgutils.alloca_once_value(b, _FLOATS(None)) for _ in range(_LANES)]
-        with cgutils.for_range(b, b.udiv(size, long(_LANES))) as loop:
+        rows, tokens = spaced(weight, _ROWS, b.mul(quarter, size)), spaced(x, TOKENS, size)
+        sums = [cgutils.alloca_once_value(b, FLOATS(None)) for _ in range(LANES)]
+        with cgutils.for_range(b, b.udiv(size, long(LANES))) as loop:
             inputs, values = ([vector(at, loop.index) for at in each] for each in (tokens, rows))
-            terms = (b.fmul(one, other, flags=_FUSED) for one in inputs for other in values)
+            terms = (b.fmul(one, other, flags=FUSED) for one in inputs for other in values)
             for total, term in zip(sums, terms, strict=True):
-                b.store(b.fadd(b.load(total), term, flags=_FUSED), total)
+                b.store(b.fadd(b.load(total), term, flags=FUSED), total)
             for row in rows:
                 team.emit_prefetch(b, b.gep(row, [b.add(ahead, b.mul(loop.index, pace))]))
         totals = _totals(b, [b.load(total) for total in sums])
-        places = (at for row in spaced(y, _TOKENS, height) for at in spaced(row, _ROWS, quarter))
+        places = (at for row in spaced(y, TOKENS, height) for at in spaced(row, _ROWS, quarter))
         for lane, place in enumerate(places):
-            b.store(b.extract_element(totals, _INT(lane)), place)
+            b.store(b.extract_element(totals, INT(lane)), place)
 
     return numba.void(weight, x, y, height, size, ahead, pace), emit
 
@@ -70,8 +64,8 @@ def _tile(
 def _totals(b: Any, vectors: list[Any]) -> Any:
     """The sum of each, in a lane of its own. Each round folds two vectors into one."""
     while (width := len(vectors)) > 1:
-        low = [lane for lane in range(2 * _LANES) if lane % width < width // 2]
-        halves = _INTS(low), _INTS([lane + width // 2 for lane in low])
+        low = [lane for lane in range(2 * LANES) if lane % width < width // 2]
+        halves = INTS(low), INTS([lane + width // 2 for lane in low])
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [b.fadd(*(b.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
     return vectors[0]
@@ -79,13 +73,13 @@ def _totals(b: Any, vectors: list[Any]) -> Any:
 
 def _kernel(arguments: Any) -> None:
     tokens, height, size = arguments[3], arguments[4], arguments[5]
-    turns = -(-tokens // _TOKENS)
+    turns = -(-tokens // TOKENS)
     for row in team.share(height // _ROWS):
         for turn in range(turns):
-            token = min(turn * _TOKENS, tokens - _TOKENS)  # the last tile may repeat some
+            token = min(turn * TOKENS, tokens - TOKENS)  # the last tile may repeat some
             x, y = floats(arguments[0], token * size), floats(arguments[2], token * height + row)
-            ahead, pace = _AHEAD * size + turn * size // turns, -(-_LANES // turns)
+            ahead, pace = _AHEAD * size + turn * size // turns, -(-LANES // turns)
             _tile(floats(arguments[1], row * size), x, y, height, size, ahead, pace)
 
 
-_multiply = team.Compiled(_kernel, _LANES)
+_multiply = team.Compiled(_kernel, LANES)

@@ -13,10 +13,9 @@ from vllm.platforms import current_platform
 
 from vllm_fl.compat import moe as compat
 from vllm_fl.compat import unsupported
-from vllm_fl.layers import gates
+from vllm_fl.layers import gates, routed
 from vllm_fl.layers.quantized.matrix import Convert, Matrix
 from vllm_fl.layers.quantized.schemes import Scheme
-from vllm_fl.ops.backends import reference
 from vllm_fl.ops.current import resolve
 
 
@@ -24,7 +23,7 @@ class QuantizedExperts(FusedMoEMethodBase):
     def __init__(self, moe: Any, scheme: Scheme, name: str) -> None:
         super().__init__(moe)
         self._scheme, self._name = scheme, name
-        self._products: list[Any] = []
+        self._products: list[Callable[..., Tensor]] = []
 
     @property
     def is_monolithic(self) -> bool:
@@ -79,21 +78,16 @@ class QuantizedExperts(FusedMoEMethodBase):
             self._products.append(product)
 
     def apply(self, layer: Any, x: Tensor, *args: Any, **routing: Any) -> Tensor:
-        assert self._gate is not None
         weights, ids = compat.routing(layer, x, routing)
         (up, down), round_inputs = self._products, self._scheme.round_inputs
         w13, w2 = (matrix.of(layer) for matrix in self._matrices)
-        count = len(w2[0])
-        # Choices that other ranks hold go behind the last expert's rows, where no product reaches.
-        places = ids.masked_fill(ids < 0, count) if self.moe.use_ep else ids
-        rows, order, ends = reference.sort_by_expert(x, places, count)
-        if layer.apply_router_weight_on_input:
-            rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
-            weights = torch.ones_like(weights)
-        rows = down(self._gate(up(rows, *w13, ends, round_inputs)), *w2, ends, round_inputs)
-        if self.moe.use_ep:
-            rows.masked_fill_(ids.flatten().index_select(0, order)[:, None] < 0, 0)
-        return reference.sum_by_token(rows, order, weights)
+
+        def experts(rows: Tensor, ends: Tensor, order: Tensor) -> Tensor:
+            assert self._gate is not None
+            hidden = self._gate(up(rows, *w13, ends, round_inputs))
+            return down(hidden, *w2, ends, round_inputs)
+
+        return routed.through(experts, layer, x, weights, ids, len(w2[0]), self.moe.use_ep)
 
 
 def _loader(load: Callable[..., bool | None], convert: Convert) -> Callable[..., bool | None]:

@@ -6,7 +6,6 @@ The workers hold the truth, since trainers also put them to sleep through ``coll
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,9 +13,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from patchkit import get_logger
-from vllm_fl.compat import engines
-from vllm_fl.compat import sleep as compat
+from vllm_fl.compat import engines, failures
 from vllm_fl.shims.sleep.worker import ASLEEP, WEIGHTS_ASLEEP, SleepError, State
 
 _PAUSE = 0.005
@@ -69,7 +66,7 @@ def add_request(
     if not (watch and _state(core, watch).sleeps) or request.request_id in core.scheduler.requests:
         return original(core, request, *args, **kwargs)
     if hasattr(core, "output_queue"):  # a paused core of its own process takes no step
-        for output in _failures([request], ASLEEP, "engine_asleep").items():
+        for output in failures.outputs([request], ASLEEP, "engine_asleep").items():
             core.output_queue.put_nowait(output)
     else:
         watch.turned_away.append(request)
@@ -83,7 +80,7 @@ def step(original: Callable[..., Any], core: Any) -> Any:
     engines.keep_stages_empty(core)
     if watch.turned_away:
         requests, watch.turned_away = watch.turned_away, []
-        return _failures(requests, ASLEEP, "engine_asleep"), False
+        return failures.outputs(requests, ASLEEP, "engine_asleep"), False
     if (watch.is_ready and not core.model_executor.is_sleeping) or (
         not core.scheduler.has_unfinished_requests()
     ):
@@ -96,8 +93,7 @@ def step(original: Callable[..., Any], core: Any) -> Any:
         core.reset_prefix_cache(reset_running_requests=True)
         watch.caches_dropped = dropped
     if refusals := list(filter(None, _ask(core, methodcaller("refusal")))):
-        requests = engines.fail_all(core.scheduler)
-        return _failures(requests, refusals[0], "weights_discarded"), False
+        return failures.fail_all(core.scheduler, refusals[0], "weights_discarded"), False
     watch.is_ready = True
     return original(core)
 
@@ -131,19 +127,3 @@ def _answering(method: Any, worker: Any, /, *args: Any, **kwargs: Any) -> tuple[
         return None, run_method(worker, method, args, kwargs)
     except Exception as error:
         return f"{type(error).__name__}: {error}".removeprefix(f"{SleepError.__name__}: "), None
-
-
-def _failures(requests: list[Any], reason: str, code: str) -> dict[int, Any]:
-    from vllm.v1.engine import EngineCoreOutputs
-
-    get_logger("vllm_fl").error(f"{len(requests)} request(s) failed: {reason}")
-    by_client = defaultdict(list)
-    for request in requests:
-        by_client[request.client_index].append(request)
-    return {
-        client: EngineCoreOutputs(
-            outputs=[compat.failed_output(request, reason, code) for request in some],
-            finished_requests={request.request_id for request in some},
-        )
-        for client, some in by_client.items()
-    }

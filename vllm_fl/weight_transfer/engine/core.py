@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
-from patchkit import get_logger
-from vllm_fl.compat import engines
+from vllm_fl.compat import engines, failures
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer.engine import bypass, lockstep
 from vllm_fl.weight_transfer.engine.coordinator import Coordinator, Steps, Word
@@ -74,7 +72,7 @@ def step(original: Callable[..., Any], core: Any) -> Any:
     if not (coordinator and coordinator.half_updated and core.scheduler.has_unfinished_requests()):
         return original(core)
     if reason := coordinator.refusal():
-        return _fail_requests(core.scheduler, reason), False
+        return failures.fail_all(core.scheduler, reason, "weights_incomplete"), False
     time.sleep(_PAUSE)
     return {}, False
 
@@ -153,20 +151,3 @@ def _drop_caches(core: Any) -> None:
     """Running requests keep their tokens, and compute their keys and values again."""
     core.reset_prefix_cache(reset_running_requests=True)
     core.reset_encoder_cache()
-
-
-def _fail_requests(scheduler: Any, reason: str) -> dict[int, Any]:
-    from vllm.v1.engine import EngineCoreOutputs
-
-    requests = engines.fail_all(scheduler)
-    get_logger("vllm_fl").error(f"{len(requests)} request(s) failed: {reason}")
-    by_client = defaultdict(list)
-    for request in requests:
-        by_client[request.client_index].append(request.request_id)
-    return {
-        client: EngineCoreOutputs(
-            outputs=[compat.failed_output(request, reason) for request in ids],
-            finished_requests=set(ids),
-        )
-        for client, ids in by_client.items()
-    }
