@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import tempfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -28,6 +29,8 @@ os.environ.update(
     # Spawned processes import `support`. The root goes first, or tests/patchkit would shadow it.
     PYTHONPATH=os.pathsep.join([str(TESTS.parent), str(TESTS), *INHERITED_PATH]),
 )
+
+runpy.run_path(str(TESTS / "sitecustomize.py"))
 
 NEEDS_VLLM = re.compile(r"^pytestmark = .*mark\.(vllm|engine)\b", re.MULTILINE)
 NOT_QUICK = ("vllm", "engine", "slow")

@@ -64,7 +64,7 @@ def test_an_image_through_the_chat_api(tmp_path, shape):
     request = dict(messages=[dict(role="user", content=content)], max_tokens=1, temperature=0)
     request |= dict(logprobs=True, top_logprobs=5, return_tokens_as_token_ids=True)
     flags = ("--dtype", "float32", "--max-model-len", "512")
-    with server.serving(model, *flags, log=tmp_path / "log") as http:
+    with server.forked(model, *flags) as http:
         response = http.post("/v1/chat/completions", json=request).raise_for_status().json()
     reference, case = vision.Reference(model), (f"{vision.placeholder(shape)}What?", [picture])
     prompt = reference.inputs(*case)["input_ids"][0].tolist()

@@ -25,7 +25,8 @@ def server(request, tmp_path_factory):
     model = models.tiny("llama", folder)
     trainers.add_tokenizer(model)
     options = (*load.CRAMPED, f"--distributed-executor-backend={request.param}")
-    with serving(model, *options, log=folder / "log", PATCHKIT_STATUS_DIR=str(folder)) as http:
+    variables = dict(PATCHKIT_STATUS_DIR=str(folder), VLLM_WORKER_MULTIPROC_METHOD="fork")
+    with serving(model, *options, log=folder / "log", **variables) as http:
         yield http, folder
 
 

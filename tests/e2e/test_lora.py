@@ -63,7 +63,7 @@ def test_a_server_loads_an_adapter_and_turns_away_one_for_experts(tmp_path):
     flags = ("--enable-lora", "--dtype", "float32")
     flags += ("--tokenizer", sampling.tokenizer(tmp_path / "tokenizer", models.VOCAB))
     at_run_time = dict(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
-    with server.serving(model, *flags, log=tmp_path / "log", **at_run_time) as http:
+    with server.forked(model, *flags, **at_run_time) as http:
         refused, loaded = (
             http.post("/v1/load_lora_adapter", json=dict(lora_name=n, lora_path=str(tmp_path / n)))
             for n in ("experts", "good")

@@ -143,7 +143,6 @@ def served(request, tmp_path_factory):
         *layout.flags,
     ]
     with ExitStack() as stack:
-        stack.enter_context(ranks.forking())
         reports = str(tmp_path_factory.mktemp("status"))  # other tests' processes may still live
         stack.enter_context(patch.dict(os.environ, PATCHKIT_STATUS_DIR=reports))
         if layout.on_ray:

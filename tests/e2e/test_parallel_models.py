@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import engines, models, ranks, vision, workout
+from support import engines, models, vision, workout
 
 pytestmark = [pytest.mark.engine, pytest.mark.full]
 
@@ -21,14 +21,14 @@ ALTERNATING = dict(num_hidden_layers=4, layer_types=["linear_attention", "full_a
 )
 def test_log_probabilities_follow_transformers(tmp_path, shape, changes, options):
     model = models.tiny(shape, tmp_path, **changes)
-    with ranks.forking(), engines.running_tiny(model, **workout.OPTIONS | options) as llm:
+    with engines.running_tiny(model, **workout.OPTIONS | options) as llm:
         answers = workout.run(llm) + workout.preempted(llm)
     workout.assert_follows(answers, models.Reference(model).logits)
 
 
 def test_images_pass_through_stages(tmp_path):
     model, cases = vision.tiny("qwen2.5-vl", tmp_path), vision.prompts("qwen2.5-vl")
-    with ranks.forking(), engines.running(model, **workout.OPTIONS, **STAGES) as llm:
+    with engines.running(model, **workout.OPTIONS, **STAGES) as llm:
         answers = workout.answers(llm.generate(vision.requests(cases), vision.params(8)))
     reference = vision.Reference(model)
     for answer, case in zip(answers, cases, strict=True):
@@ -38,5 +38,5 @@ def test_images_pass_through_stages(tmp_path):
 def test_more_ranks_than_experts_are_refused(tmp_path):
     model = models.tiny("gpt-oss", tmp_path, num_local_experts=1, num_experts_per_tok=1)
     advice = "1 experts on 2 ranks. Leave out --enable-expert-parallel"
-    with ranks.forking(), pytest.raises(Exception, match=advice):
+    with pytest.raises(Exception, match=advice):
         engines.running_tiny(model, **SHARDS).__enter__()

@@ -18,10 +18,8 @@ def expected(model):
 
 
 @pytest.mark.full("0.13.0")
-def test_the_real_embedder_through_the_api(tmp_path):
-    with server.serving(
-        models.published(pooling.EMBEDDER), "--dtype", "float32", log=tmp_path / "log"
-    ) as http:
+def test_the_real_embedder_through_the_api():
+    with server.forked(models.published(pooling.EMBEDDER), "--dtype", "float32") as http:
         response = http.post("/v1/embeddings", json=dict(input=pooling.TEXTS)).raise_for_status()
     found = torch.tensor([each["embedding"] for each in response.json()["data"]])
     tokenizer = AutoTokenizer.from_pretrained(models.published(pooling.EMBEDDER))
@@ -31,11 +29,9 @@ def test_the_real_embedder_through_the_api(tmp_path):
 
 
 @pytest.mark.full
-def test_the_real_reranker_through_the_api(tmp_path):
+def test_the_real_reranker_through_the_api():
     query = "What is the capital of France?"
-    with server.serving(
-        models.published(pooling.RERANKER), "--dtype", "float32", log=tmp_path / "log"
-    ) as http:
+    with server.forked(models.published(pooling.RERANKER), "--dtype", "float32") as http:
         response = http.post("/v1/rerank", json=dict(query=query, documents=pooling.TEXTS))
     found = {each["index"]: each["relevance_score"] for each in response.json()["results"]}
     tokenizer = AutoTokenizer.from_pretrained(models.published(pooling.RERANKER))

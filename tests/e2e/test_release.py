@@ -163,7 +163,6 @@ def test_large(tmp_path):
     flags = ["--data-parallel-size=2", "--pipeline-parallel-size=2", "--enable-expert-parallel"]
     flags += ["--api-server-count=1", "--max-num-seqs=8", "--max-num-batched-tokens=48"]
     with (
-        ranks.forking(),
         trainers.live(model, "http", "nccl", 1, *flags) as server,
         httpx.Client(base_url=server.target, timeout=120, trust_env=False) as http,
     ):

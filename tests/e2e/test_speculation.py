@@ -3,7 +3,7 @@
 import pytest
 from vllm import EngineArgs, SamplingParams
 
-from support import drafts, engines, models, ranks, workout
+from support import drafts, engines, models, workout
 
 pytestmark = pytest.mark.engine
 
@@ -144,5 +144,5 @@ def test_the_first_runner_refuses_drafts_in_a_pipeline(llama):
 def test_drafts_in_a_pipeline(tmp_path):
     model = models.tiny("llama", tmp_path, vocab_size=len(drafts.PIECES))
     options = dict(speculative_config=dict(drafts.NGRAM), pipeline_parallel_size=2)
-    with ranks.forking(), engines.running_tiny(model, **options, **drafts.OPTIONS) as llm:
+    with engines.running_tiny(model, **options, **drafts.OPTIONS) as llm:
         assert_follows(llm, models.Reference(model))

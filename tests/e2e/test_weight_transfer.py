@@ -16,7 +16,7 @@ import httpx
 import pytest
 import torch
 
-from support import engines, models, processes, published, trainers, workout
+from support import engines, models, processes, published, server, trainers, workout
 from support.trainers import PROMPTS, STEPS, Refused
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.weight_transfer import WeightTransferError
@@ -147,7 +147,7 @@ def test_tokens_equal_transformers_on_the_new_weights(live, packed):
 def test_a_trainer_written_for_nccl_runs_unchanged(live, packed):
     weights, expected = new_weights(live)
     init = dict(
-        master_address="127.0.0.1", master_port=trainers.free_port(), world_size=live.workers + 1
+        master_address="127.0.0.1", master_port=server.free_port(), world_size=live.workers + 1
     )
     packing = dict(packed=packed, packed_buffer_size_bytes=30_000, packed_num_buffers=2)
 
@@ -196,7 +196,7 @@ def test_vllms_trainer_factory_reaches_the_engine(live):
         from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
         from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
-        info = NCCLTrainerInitInfo("127.0.0.1", trainers.free_port(), live.workers + 1, rank=0)
+        info = NCCLTrainerInitInfo("127.0.0.1", server.free_port(), live.workers + 1, rank=0)
         connect = transfer.HTTPVLLMWeightSyncClient if isinstance(engine, str) else None
         trainer = transfer.WeightTransferTrainerFactory.trainer_init(
             IPCTrainerInitInfo(packed=True, rank=0) if live.backend == "ipc" else info,

@@ -2,11 +2,13 @@
 
 import gc
 import importlib
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 from vllm import LLM, ModelRegistry, SamplingParams
 
 import vllm_fl
+from vllm_fl.devices import cuda
 
 PROBE = "support.probe.Probe"
 
@@ -23,12 +25,18 @@ def preload(model):
         ModelRegistry.register_model(architecture, entry.load_model_cls())
 
 
+def forking():
+    """Importing vLLM 0.35 asks for CUDA, after which it would spawn workers, at 15 s each."""
+    return nullcontext() if cuda.has_gpu() else patch("torch.cuda._is_in_bad_fork", lambda: False)
+
+
 @contextmanager
 def running(model, **options):
     preload(model)
     defaults = dict(dtype="float32", worker_extension_cls=PROBE, disable_log_stats=False)
     gc.freeze()  # vLLM collects a dozen times as it starts, for a second each
-    llm = LLM(model, **(defaults | options))
+    with forking():
+        llm = LLM(model, **(defaults | options))
     try:
         yield llm
     finally:

@@ -10,11 +10,6 @@ import torch
 from support import trainers, workout
 
 
-def forking():
-    """Importing vLLM 0.35 asks for CUDA, after which it would spawn workers, at 15 s each."""
-    return patch("torch.cuda._is_in_bad_fork", lambda: False)
-
-
 def ask(http, prompt, engine, steps=6):
     """One of a server's data-parallel engines."""
     body = dict(prompt=prompt, max_tokens=steps, temperature=0, ignore_eos=True, logprobs=5)

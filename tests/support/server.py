@@ -1,5 +1,6 @@
 """A real ``vllm serve`` on loopback."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -35,16 +36,56 @@ def serving(model, *options, log, python=sys.executable, **environment):
             start_new_session=True,
         )
     try:
-        with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False
-        ) as http:
-            while not _is_healthy(http):
-                assert process.poll() is None, log.read_text()[-8000:]
-                time.sleep(0.5)
+        with _client(port, lambda: process.poll() is None, lambda: log.read_text()[-8000:]) as http:
             http.process = process
             yield http
     finally:
         stop(process)
+
+
+@contextmanager
+def forked(model, *options, afresh=False, **environment):
+    """Yields a client. Unless it starts ``afresh``, no process of the server imports vLLM again."""
+    from support import engines
+
+    port = free_port()
+    arguments = ["serve", str(model), *map(str, options), "--host=127.0.0.1", f"--port={port}"]
+
+    def main():
+        os.setsid()
+        os.environ.update(environment)
+        if afresh:
+            os.execv(
+                sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
+            )
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        sys.argv = ["vllm", *arguments]
+        from vllm.entrypoints.cli.main import main
+
+        main()
+
+    if not afresh:
+        engines.preload(model)
+    process = multiprocessing.get_context("fork").Process(target=main)
+    with engines.forking():
+        process.start()
+    try:
+        with _client(port, process.is_alive, lambda: "the server did not start") as http:
+            yield http
+    finally:
+        process.terminate()
+        process.join(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def _client(port, is_alive, complaint):
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False) as http:
+        while not _is_healthy(http):
+            assert is_alive(), complaint()
+            time.sleep(0.2)
+        yield http
 
 
 def stop(process):

@@ -4,11 +4,9 @@ import json
 import multiprocessing
 import os
 import signal
-import sys
 import threading
-import time
 import traceback
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -18,8 +16,7 @@ from urllib.request import Request, urlopen
 
 import torch
 
-from support import engines, models
-from support.server import free_port
+from support import engines, models, server
 from vllm_fl.weight_transfer.trainer.clients import client_for
 
 # Long enough to fill blocks of the prefix cache.
@@ -213,20 +210,17 @@ def live(model, route, backend, workers, *options):
         ) as llm:
             yield Live(model, backend, workers, llm)
         return
-    port = free_port()
     arguments = [
-        *("serve", model, "--host=127.0.0.1", f"--port={port}", "--dtype=float32"),
-        *("--max-model-len=256", f"--tensor-parallel-size={workers}"),
+        *("--dtype=float32", "--max-model-len=256", f"--tensor-parallel-size={workers}"),
         f"--worker-extension-cls={BYPASS}",
         *options,  # these override the above
     ]
     if find_spec("vllm.config.weight_transfer"):
         arguments.append(f"--weight-transfer-config={json.dumps({'backend': backend})}")
-    with _server(model, arguments, forked=route == "http") as alive:
-        while health(f"http://127.0.0.1:{port}") != 200:
-            assert alive(), "the server did not start"
-            time.sleep(0.2)
-        yield Live(model, backend, workers, f"http://127.0.0.1:{port}")
+    # /server_info, which TRL reads, runs uv.
+    variables = dict(VLLM_SERVER_DEV_MODE="1", PATH=f"{os.environ['PATH']}{os.pathsep}{UV}")
+    with server.forked(model, *arguments, afresh=route != "http", **variables) as http:
+        yield Live(model, backend, workers, f"http://127.0.0.1:{http.base_url.port}")
 
 
 def add_tokenizer(folder, words=()):
@@ -240,35 +234,6 @@ def add_tokenizer(folder, words=()):
     tokenizer = Tokenizer(WordLevel({name: n for n, name in enumerate(names)}, unk_token="w0"))
     tokenizer.pre_tokenizer = WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-
-
-@contextmanager
-def _server(model, arguments, forked):
-    def main():
-        os.setsid()
-        os.environ["VLLM_SERVER_DEV_MODE"] = "1"
-        os.environ["PATH"] += f"{os.pathsep}{UV}"  # /server_info, which TRL reads, runs uv
-        if not forked:
-            os.execv(
-                sys.executable, [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
-            )
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-        sys.argv = ["vllm", *arguments]
-        from vllm.entrypoints.cli.main import main
-
-        main()
-
-    if forked:
-        engines.preload(model)
-    process = FORK.Process(target=main)
-    process.start()
-    try:
-        yield process.is_alive
-    finally:
-        process.terminate()
-        process.join(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
 
 
 def health(url):

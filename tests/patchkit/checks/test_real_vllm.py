@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.full("0.13.0", "0.35.0")]
 
 
 @pytest.fixture(scope="module")
