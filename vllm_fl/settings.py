@@ -76,6 +76,11 @@ SPAWN = Default(
     "spawn",
     "only where a fork would hang; once a device's runtime has started, over your own value too",
 )
+HOST_CHANNEL = Default(
+    "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE",
+    "shm",
+    "on the CPU under Ray, which would join pipeline stages with NCCL for their logical GPUs",
+)
 LOG_TO_STDERR = Default(
     "VLLM_LOGGING_STREAM", "ext://sys.stderr", "in vllm-fl's commands, whose report is on stdout"
 )

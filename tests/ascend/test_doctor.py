@@ -43,7 +43,7 @@ def test_a_sound_installation():
     for text in (version("vllm"), "CPUPlatform", "cpu.cuda-stream", "rms_norm", "No problem found"):
         assert text in process.stdout
     assert all(default.name in process.stdout for default in settings.DEFAULTS)
-    assert len(settings.DEFAULTS) == 5
+    assert len(settings.DEFAULTS) == 6
     assert "secret" not in process.stdout
 
 

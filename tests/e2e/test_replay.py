@@ -28,6 +28,18 @@ def test_it_follows_transformers(tmp_path, shape):
             assert llm.collective_rpc("probe_tapes") == [2]
 
 
+@pytest.mark.full("0.35.0")
+def test_one_recording_serves_decodes_and_the_chunks_of_a_prefill(tmp_path):
+    model = models.tiny("llama", tmp_path, hidden_size=256)
+    with engines.running_tiny(model, max_num_seqs=12, max_num_batched_tokens=12) as llm:
+        found = []
+        for lengths, steps in [([250], 1), ([1] * 12, 8), ([249], 1)]:
+            prompts = models.random_prompts(*lengths, seed=len(found))
+            found += engines.generate(llm, prompts, workout.params(steps))
+            assert llm.collective_rpc("probe_tapes") == [1]
+    workout.assert_follows(workout.answers(found), models.Reference(model).logits)
+
+
 @pytest.mark.full
 def test_enforce_eager_turns_it_off(tmp_path):
     with engines.running_tiny(

@@ -109,8 +109,7 @@ def test_a_sleep_that_is_asked_of_the_workers_drops_the_prefix_cache(live, llm):
 
 def test_a_running_request_goes_on_after_a_sleep(live, llm):
     engine, before = llm.llm_engine, engines.metric(llm, "vllm:num_preemptions")
-    engine.add_request("kept", dict(prompt_token_ids=naps.PROMPTS[1]), workout.dawdling(100))
-    engine.step()
+    workout.leave_running(engine, naps.PROMPTS[1], 100)
     # Earlier releases have no other mode.
     llm.sleep(level=1, **dict(mode="keep") if has_modes(llm) else {})
     llm.wake_up(tags=["weights"])

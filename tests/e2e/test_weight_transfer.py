@@ -226,8 +226,7 @@ def test_a_running_request_goes_on_with_the_new_weights(live):
             return getattr(live.target, name)
 
         def enqueue_request(self):
-            core.add_request("running", {"prompt_token_ids": prompt}, workout.dawdling(100))
-            core.step()
+            workout.leave_running(core, prompt, 100)
 
     assert trainers.run(train, Busy()).error is None
     while core.has_unfinished_requests():

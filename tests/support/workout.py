@@ -67,11 +67,13 @@ def with_preemption(llm, prompts, sampling_params, **options):
     return requests
 
 
-def dawdling(steps):
-    """For a request that is slow until it is preempted, so that a test can get in between."""
+def leave_running(engine, prompt, steps):
+    """The request is slow until it is preempted, so that it does not end before a test is ready."""
     marked = params(steps)
     marked.extra_args = dict(dawdle=True)
-    return marked
+    engine.add_request("running", dict(prompt_token_ids=prompt), marked)
+    while not engine.step():  # what is left of earlier steps has no output
+        pass
 
 
 def _allocate(self, request, *args, allocate=KVCacheManager.allocate_slots, **kwargs):

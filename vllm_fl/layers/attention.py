@@ -13,7 +13,7 @@ from vllm_fl.compat import attention as compat
 from vllm_fl.compat import unsupported
 from vllm_fl.ops import Spec, current
 from vllm_fl.ops.attention import encoder
-from vllm_fl.ops.attention.pages import Heads, LayoutError
+from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages, Repeat
 from vllm_fl.ops.attention.plan import Step
 
 
@@ -109,7 +109,7 @@ class BoundCache:
         self._manager = current.get()
         self._manager.resolve(spec)
         self._given: torch.Tensor | None = None
-        self._bound: Any = None
+        self.bound: Any = None
 
     def require(self, extra: str) -> None:
         """Chooses again, for one of ``EXTRAS``. The cache must not be in use yet."""
@@ -120,9 +120,9 @@ class BoundCache:
 
     def pages(self, given: torch.Tensor, device: torch.device) -> Any:
         if given is not self._given and given.numel():
-            self._bound = None  # free the old one first
-            self._given, self._bound = given, self._bind(given, device)
-        return self._bound
+            self.bound = None  # free the old one first
+            self._given, self.bound = given, self._bind(given, device)
+        return self.bound
 
     def _bind(self, given: torch.Tensor, device: torch.device) -> Any:
         if not given.is_meta:
@@ -186,6 +186,13 @@ class TorchAttention(compat.AttentionImpl):
             **{name: True for name, used in extras.items() if used},
         )
         self._cache = BoundCache(spec)
+
+    def repeater(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+    ) -> Repeat | None:
+        """``forward`` for these tensors, on the cache that it last had."""
+        pages: Pages | None = self._cache.bound if self._cache and self.owns_cache else None
+        return pages.repeater(query, key, value, self._heads, output) if pages else None
 
     @compat.with_vllm_defaults
     def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vllm_fl.triton_fallbacks.tensors import known_all_false, require
+from vllm_fl.triton_fallbacks.tensors import highest, known_all_false, require
 
 _BELOW_ONE = 1 - 2**-24
 
@@ -39,7 +39,7 @@ def gumbel_sample(
         scores = torch.where(random, scaled + noise, scores)
     if padding := -vocab_size % block_size:
         scores = torch.nn.functional.pad(scores, (0, padding), value=-torch.inf)
-    best, offset = scores.unflatten(1, (-1, block_size)).max(dim=-1)
+    best, offset = highest(scores.unflatten(1, (-1, block_size)))
     local_max.copy_(best)
     local_argmax.copy_(offset + torch.arange(0, vocab_size, block_size, device=logits.device))
 

@@ -121,6 +121,14 @@ def known_all_false(mask: Tensor) -> bool:
     return mask.is_cpu and not mask.any()
 
 
+def highest(values: Tensor) -> tuple[Tensor, Tensor]:
+    """``values.max(dim=-1)``, for which torch uses no vectors on the CPU."""
+    if not values.is_cpu:
+        return values.max(dim=-1)
+    places = torch.from_numpy(values.numpy().argmax(axis=-1))
+    return values.gather(-1, places[..., None])[..., 0], places
+
+
 def known_max(values: Tensor, bound: int) -> int:
     """The largest value on the CPU, and elsewhere a bound on it."""
     return int(values.max()) if values.is_cpu else bound

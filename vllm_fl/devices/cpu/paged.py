@@ -15,11 +15,12 @@ from vllm_fl.devices.cpu.team import floats, integers
 
 # Keys that every head visits before the next ones are read.
 _CHUNK = 32
+_LINE = 16  # values in a line of the processor's cache
 
 
-def build(size: int) -> tuple[Callable[..., None], Callable[..., None]]:
+def build(size: int) -> tuple[Callable[..., Any], Callable[..., None]]:
     """Attending, with a kernel for each head size so that its loops unroll; and writing."""
-    return partial(_attend, _kernel(size)), _write
+    return partial(_attender, _kernel(size)), _write
 
 
 @team.Compiled
@@ -36,31 +37,34 @@ def _write(arguments: Any) -> None:
                 row[i], row[size + i] = key[i], value[i]
 
 
-def _attend(
-    kernel: Callable[..., None],
-    query: Tensor,
-    pages: Tensor,
-    output: Tensor,
-    requests: Tensor,
-    places: Tensor,
-    scoring: Tensor,
-) -> None:
-    """Fills the requests' rows of ``output``. No index is checked.
+def _attender(
+    kernel: Callable[..., None], query: Tensor, pages: Tensor, output: Tensor, scoring: Tensor
+) -> Callable[[Tensor, Tensor], None]:
+    """Gives ``attend(requests, places)``, which fills rows of ``output`` and checks no index.
 
     ``query``, ``output``: ``[tokens, heads, size]``, dense within a head.
     ``pages``: ``[blocks, kv_heads, block_size, 2 * size]``, likewise.
+    ``scoring``: the scale, the soft cap or 0, and then each head's ALiBi slope.
     ``requests``: ``[count, 2]``, each one's token and its number of keys.
     ``places``: for each of those keys in turn, how far into the cache it lies.
-    ``scoring``: the scale, the soft cap or 0, and then each head's ALiBi slope.
     """
     heads = query.shape[1]
-    kernel(
+    bound = partial(
+        kernel,
         *(query, *query.stride()[:2]),
         *(output, *output.stride()[:2]),
         *(pages, pages.stride(1), heads // pages.shape[1]),
-        *(requests, requests.shape[0], places, places.shape[0]),
         *(scoring, heads),
     )
+    return lambda requests, places: bound(requests, requests.shape[0], places, places.shape[0])
+
+
+@team.inlined
+def _fetch(stored: int, places: Any, keys: Any, size: int) -> None:
+    """The cache has left the processor since the last step, and its blocks lie apart."""
+    for key in keys:
+        for line in range(0, 2 * size, _LINE):
+            team.prefetch(floats(stored, places[key] + line))
 
 
 @team.inlined
@@ -120,8 +124,8 @@ def _kernel(size: int) -> Callable[..., None]:
         query, query_token, query_head = arguments[0], arguments[1], arguments[2]
         output, output_token, output_head = arguments[3], arguments[4], arguments[5]
         pages, pages_head, group = arguments[6], arguments[7], arguments[8]
-        requests, count, places, every = arguments[9], arguments[10], arguments[11], arguments[12]
-        scoring, heads = floats(arguments[13], 0), arguments[14]
+        scoring, heads = floats(arguments[9], 0), arguments[10]
+        requests, count, places, every = arguments[11], arguments[12], arguments[13], arguments[14]
         weights, states = np.zeros(_CHUNK, np.float32), np.empty((heads, size + 8), np.float32)
         ours = team.share(every * heads)  # the threads get as many keys, not as many requests
         start = 0
@@ -134,8 +138,11 @@ def _kernel(size: int) -> Callable[..., None]:
                     states[head, i] = 0
                 states[head, size + 1] = -np.inf
             for first in range(0, keys, _CHUNK):
+                ahead = start + min(first + _CHUNK, keys)
                 for head in range(low, high):
                     stored = pages + 4 * (head // group) * pages_head
+                    some = range(ahead + head % group, min(ahead + _CHUNK, every), group)
+                    _fetch(stored, integers(places, 0), some, size)
                     _add_chunk(
                         states[head],
                         weights,

@@ -13,12 +13,6 @@ from vllm_fl.devices.cpu import host, openmp
 from vllm_fl.devices.cpu.device import CPU, THREADS_KEY
 from vllm_fl.platforms.portable import PortablePlatform
 
-_HOST_CHANNEL = settings.Default(
-    "VLLM_USE_RAY_COMPILED_DAG_CHANNEL_TYPE",
-    "shm",
-    "on the CPU under Ray, which would join pipeline stages with NCCL for their logical GPUs",
-)
-
 
 class CPUPlatform(PortablePlatform):
     fl_device = CPU()
@@ -35,7 +29,7 @@ class CPUPlatform(PortablePlatform):
                 "on the CPU each Ray worker takes one logical GPU, which needs no hardware: "
                 "start the cluster with `ray start --head --num-gpus WORKERS`"
             )
-            _HOST_CHANNEL.apply()
+            settings.HOST_CHANNEL.apply()
         elif getattr(parallel, "assigned_physical_gpu_ids", None) and not parent_process():
             # In an engine's own process, vLLM may have assigned them.
             warning_once(

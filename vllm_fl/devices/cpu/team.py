@@ -118,6 +118,14 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [builder.bitcast(address, place), word(0), word(2), word(1)])
 
 
+@intrinsic
+def prefetch(_: Any, values: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return numba.void(values), emit
+
+
 @inlined
 def four_dots(rows: Any, x: Any, size: int) -> Any:
     p, q, r, s = rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -11,7 +12,10 @@ from vllm_fl.ops.attention.cache import SlotCache
 from vllm_fl.ops.attention.dense import Heads
 from vllm_fl.ops.attention.plan import Call, Step, put_rows
 
-__all__ = ["Heads", "LayoutError", "Pages", "TorchPages"]
+__all__ = ["Heads", "LayoutError", "Pages", "Repeat", "TorchPages"]
+
+Repeat = Callable[[Step], bool]
+"""Writes and attends, or else does nothing and gives ``False``."""
 
 
 class LayoutError(Exception):
@@ -33,6 +37,12 @@ class Pages(ABC):
 
     @abstractmethod
     def attend(self, step: Step, query: Tensor, heads: Heads, output: Tensor) -> None: ...
+
+    def repeater(
+        self, query: Tensor, key: Tensor, value: Tensor, heads: Heads, output: Tensor
+    ) -> Repeat | None:
+        """For tensors that serve step after step, and so need to be checked only once."""
+        return None
 
 
 class TorchPages(Pages):
