@@ -22,7 +22,7 @@ def case(shape, targets, *in_ci, **options):
     ("shape", "targets", "options"),
     [
         case("llama", (*adapters.DENSE, "embed_tokens", "lm_head"), "0.13.0", "0.35.0"),
-        case("llama", adapters.DENSE, tensor_parallel_size=2),
+        case("llama", adapters.DENSE, "0.20.2", tensor_parallel_size=2),
         case("llama", adapters.DENSE, tensor_parallel_size=2, fully_sharded_loras=True),
         case("qwen3-next", (*ATTENTION, "out_proj"), "0.20.2"),
     ],
@@ -64,6 +64,7 @@ def test_a_server_loads_an_adapter_and_turns_away_one_for_experts(tmp_path):
     flags += ("--tokenizer", sampling.tokenizer(tmp_path / "tokenizer", models.VOCAB))
     at_run_time = dict(VLLM_ALLOW_RUNTIME_LORA_UPDATING="1")
     with server.forked(model, *flags, **at_run_time) as http:
+        http.headers["Connection"] = "close"  # as some releases' servers do after an error
         refused, loaded = (
             http.post("/v1/load_lora_adapter", json=dict(lora_name=n, lora_path=str(tmp_path / n)))
             for n in ("experts", "good")

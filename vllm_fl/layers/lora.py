@@ -97,6 +97,7 @@ class Adapters(PunicaWrapperBase):
         if not add_inputs:
             columns.zero_()
         for part, shrunk, b in zip(columns.split(output_slices, 1), x, lora_b_stacked, strict=True):
+            shrunk = shrunk[:, : b.shape[-1]]  # vLLM 0.20 gathers each rank's copy of the whole
             for slot, rows in self._tokens:
                 expanded = take_rows(shrunk, rows).to(b.dtype) @ b[slot, 0].T
                 _add(part[:, : expanded.shape[1]], rows, expanded.to(y.dtype))
