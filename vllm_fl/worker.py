@@ -51,6 +51,7 @@ class FLWorker(WeightTransferMixin, Worker):
     @_step_of_the_start
     def init_device(self) -> None:
         if not _selection.current().keeps_vllm_kernels:  # vLLM's platform places its own workers
+            compat.keep_guards_in_python()
             index = placement.claim(self.local_rank, self.parallel_config)
             self.device = self.fl_device.activate(index, self.vllm_config)
         if _selection.current().cuda_compatible:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import engines, models
+from support import engines, models, workout
 from vllm_fl.devices.cpu.device import CPU
 
 pytestmark = pytest.mark.engine
@@ -69,6 +69,15 @@ def test_preempted_requests_lose_nothing(tmp_path):
     with engines.running_tiny(model, **cramped) as llm:
         assert engines.greedy(llm, prompts, 70) == models.Reference(model).greedy(prompts, 70)
         assert engines.metric(llm, "vllm:num_preemptions") > 0
+
+
+@pytest.mark.full("0.13.0")
+def test_logprobs_start_no_compiler(tmp_path, monkeypatch):
+    sign = tmp_path / "compiled"
+    monkeypatch.setattr("torch._inductor.codecache.pick_vec_isa", sign.touch)
+    with engines.running_tiny(models.tiny("llama", tmp_path)) as llm:
+        engines.generate(llm, PROMPTS, workout.params(2))
+    assert not sign.exists()
 
 
 @pytest.mark.full("0.35.0")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from vllm.platforms import interface
 from vllm.utils.mem_utils import MemorySnapshot
 
@@ -50,3 +51,8 @@ def build_model_runner(worker: Any) -> None:
 
         init_workspace_manager(worker.device)
         worker.model_runner = GPUModelRunner(worker.vllm_config, worker.device)
+
+
+def keep_guards_in_python() -> None:
+    """torch 2.9.0 would stop for 20 s to build one in C++, at the first request for logprobs."""
+    torch._dynamo.config.enable_cpp_symbolic_shape_guards = False
