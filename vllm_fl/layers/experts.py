@@ -31,6 +31,13 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
     ) -> None:
         """The layer itself moves tokens between ranks, so there is nothing to prepare."""
 
+    def create_weights(self, *args: Any, **kwargs: Any) -> None:
+        if self.moe.num_experts < self.moe.ep_size:
+            feature = f"{self.moe.num_experts} experts on {self.moe.ep_size} ranks"
+            advice = "Leave out --enable-expert-parallel"
+            unsupported.refuse([feature], current_platform.device_name, advice)
+        super().create_weights(*args, **kwargs)
+
     def process_weights_after_loading(self, layer: Any) -> None:
         self._activation = str(getattr(layer.activation, "value", layer.activation))
         self._gate = gates.of(self._activation, layer, self.moe)
@@ -55,10 +62,6 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             )
 
     def _refuse_unsupported(self, layer: Any) -> None:
-        if self.moe.num_experts < self.moe.ep_size:
-            feature = f"{self.moe.num_experts} experts on {self.moe.ep_size} ranks"
-            advice = "Leave out --enable-expert-parallel"
-            unsupported.refuse([feature], current_platform.device_name, advice)
         keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM adapts the experts
         features = {
             f"experts with the activation {self._activation}": self._gate is None,
