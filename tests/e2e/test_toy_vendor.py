@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,8 @@ def test_it_generates_transformers_tokens(toy, tmp_path):
     assert {row["op"] for row in choices if row["backend"] == "vendor"} == {"silu_and_mul"}
     assert {"attention", "linear"} <= {row["op"] for row in choices}
     applied = {id for id, status in patches.items() if status == "applied"}
-    assert {"toy.dense-logits", "device.cuda-stream-class", "runner.top-k-top-p"} <= applied
+    assert {"toy.dense-logits", "device.cuda-stream-class"} <= applied
+    assert ("runner.top-k-top-p" in applied) == (version("vllm") != "0.13.0")  # it has no kernel
     assert [id for id in applied if id.startswith(("cpu.", "npu."))] == []
     assert "the device package 'acme' (acme_driver:Chip) is broken" in process.stderr
 
