@@ -60,7 +60,7 @@ def test_both_enum_paths_import_from_register_on():
     }
 
 
-@pytest.mark.full("0.35.0")
+@pytest.mark.full("0.13.0")
 def test_importing_vllm_first_gives_the_same_platform():
     facts = result(resolve("vllm-first"))
     assert (facts["platform"], facts["enums"]) == ("CPUPlatform", "the same")

@@ -139,6 +139,7 @@ def test_check_names_the_twins_whose_kernels_changed(later_release):
 
 @SECOND_RUNNER
 @pytest.mark.engine
+@pytest.mark.full
 def test_an_engine_refuses_only_what_needs_a_failed_twin(later_release, tmp_path):
     process = python(
         "-c",
