@@ -189,7 +189,12 @@ def test_each_sampling_option_gives_transformers_distribution(run):
                 assert both.sum() >= 0.7 * max(row.isfinite().sum(), expected.isfinite().sum())
                 row, expected = (x[both].log_softmax(dim=0) for x in (row, expected))
             errors[name, step] = (row - expected)[expected.isfinite()].abs().mean().item()
-    wrong = {place: error for place, error in errors.items() if not error <= run.tolerance}
+    wrong = {}
+    for (name, step), error in errors.items():
+        # Later steps attend to the token that took another expert.
+        is_tainted = name in (earlier for earlier, _ in wrong)
+        if not error <= run.tolerance * (2 if is_tainted else 1):
+            wrong[name, step] = error
     assert len(wrong) <= excused(run), wrong
     assert run.sampled["min_tokens"][0][3:] == [9]
     assert run.again[0][0] == run.sampled["top_k"][0][0]
