@@ -58,7 +58,8 @@ def mamba2(self: Any, projected_states: Tensor, output: Tensor) -> None:
         by_group = (each.unflatten(-1, (groups, -1)) for each in (query, key))
         arguments = (*by_group, x * step[..., None], step * self.A)
         y = turn.advance(scan, arguments, compat.states(self)[1], (heads, value_size, key_size))
-        return torch.addcmul(y, x, self.D.float()[:, None]).flatten(2).to(output.dtype)
+        skipped: Tensor = x * self.D.float()[:, None]
+        return (y + skipped).flatten(2).to(output.dtype)
 
     _fill(output, self, mix)
 
