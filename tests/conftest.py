@@ -1,8 +1,8 @@
 """Keeps vLLM on loopback, and picks the tests that fit the release and the target."""
 
+import gc
 import os
 import re
-import runpy
 import tempfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -30,7 +30,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join([str(TESTS.parent), str(TESTS), *INHERITED_PATH]),
 )
 
-runpy.run_path(str(TESTS / "sitecustomize.py"))
+gc.set_threshold(50_000)  # as sitecustomize.py does for other processes
 
 NEEDS_VLLM = re.compile(r"^pytestmark = .*mark\.(vllm|engine)\b", re.MULTILINE)
 NOT_QUICK = ("vllm", "engine", "slow")
