@@ -10,7 +10,7 @@ import random
 import statistics
 import time
 
-from _loopback import LOOPBACK
+from vllm_fl.settings import LOOPBACK
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 32

@@ -26,7 +26,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from _loopback import LOOPBACK
+from vllm_fl.settings import LOOPBACK
 
 VOCAB = 8192
 DRAW = random.Random(0)

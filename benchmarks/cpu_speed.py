@@ -20,7 +20,8 @@ from functools import partial
 from pathlib import Path
 
 import _support  # noqa: F401
-from _loopback import LOOPBACK
+
+from vllm_fl.settings import LOOPBACK
 
 NGRAM = dict(method="ngram", num_speculative_tokens=3, prompt_lookup_min=2, prompt_lookup_max=4)
 SENTENCES = [

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import _rows
 import torch
-from _loopback import LOOPBACK
 
-from vllm_fl.cli.device import current_device
+from vllm_fl.cli.ops import current_device
 from vllm_fl.devices import cuda
 from vllm_fl.ops import Mode, OpManager, backends
 from vllm_fl.ops.samples import typical_specs
 from vllm_fl.ops.trial import Trial, timings
+from vllm_fl.settings import LOOPBACK
 
 ROUNDS = 2
 MODES = ("eager", "graphs", "compiled", "compiled+graphs")
@@ -73,7 +73,7 @@ def main() -> None:
     if args.hidden_size < 64 or args.hidden_size % 64:
         parser.error(f"--hidden-size must be a multiple of 64, not {args.hidden_size}")
     os.environ.update(LOOPBACK)
-    if cuda.has_gpu():  # beside the full wheel, we would stand aside
+    if cuda.has_gpu():  # beside the full wheel, we would stay inactive
         os.environ.setdefault("VLLM_FL_PLATFORM", "cuda")
     for name in args.modes:
         mode = Mode(compiled="compiled" in name, graphs="graphs" in name)

@@ -15,9 +15,8 @@ import timeit
 from collections import Counter
 from pathlib import Path
 
-from _loopback import LOOPBACK
-
 from patchkit import Edit, Engine, Patch, PatchSet, WrapCall
+from vllm_fl.settings import LOOPBACK
 
 ROUNDS, CALLS, EDITS = 200, 10_000, 50
 BODY = "def {name}(a): return leaf(a) if a < {limit} else other(a)\n"

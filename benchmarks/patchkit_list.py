@@ -10,7 +10,7 @@ import sys
 import time
 from importlib.metadata import version
 
-from _loopback import LOOPBACK
+from vllm_fl.settings import LOOPBACK
 
 ROUNDS = 3
 COMMANDS = {

@@ -13,11 +13,12 @@ import sys
 import time
 
 import _support  # noqa: F401
-from _loopback import LOOPBACK
+
+from vllm_fl.settings import LOOPBACK
 
 os.environ.update(LOOPBACK)
 
-from support import engines, models, naps, workout
+from support import engines, logprob_checks, models, sleep_helpers
 from vllm_fl.weight_transfer import IPCSender
 
 FLAT = 1.05
@@ -38,21 +39,25 @@ def main():
     if options.rounds < 2:
         parser.error("it takes two rounds to compare them")
     options.model = options.model or models.published(models.SMOLLM)
-    settings = dict(weight_transfer_config={"backend": "ipc"}, max_model_len=512, **naps.EXTENSION)
+    settings = dict(
+        weight_transfer_config={"backend": "ipc"}, max_model_len=512, **sleep_helpers.EXTENSION
+    )
     rows, sleeps, wakes = [], [], []
     with engines.running(options.model, **settings) as llm, IPCSender(llm) as sender:
-        trainer, found = naps.Trainer(options.model), naps.answers(llm)
+        trainer, found = sleep_helpers.Trainer(options.model), sleep_helpers.answers(llm)
         for _ in range(options.rounds):
-            awake = naps.held(llm)
+            awake = sleep_helpers.held(llm)
             sleeps.append(timed(llm.sleep, level=options.level))
-            asleep = naps.held(llm)
+            asleep = sleep_helpers.held(llm)
             trainer.learn(found, rate=0.002)
-            moved = workout.errors(found, trainer.logits).max().item()
+            moved = logprob_checks.errors(found, trainer.logits).max().item()
             waking = timed(llm.wake_up, tags=["weights"])
             sender.send(trainer.model.state_dict())
             wakes.append(waking + timed(llm.wake_up, tags=["kv_cache"]))
-            found = naps.answers(llm)
-            rows.append((awake, asleep, moved, workout.errors(found, trainer.logits).max().item()))
+            found = sleep_helpers.answers(llm)
+            rows.append(
+                (awake, asleep, moved, logprob_checks.errors(found, trainer.logits).max().item())
+            )
 
     print("| Round | MiB awake | MiB asleep | The step moved a log probability by | Error after |")
     for number, row in enumerate(rows, 1):

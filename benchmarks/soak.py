@@ -17,10 +17,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import _support  # noqa: F401
-from _loopback import LOOPBACK
 
 from support import load, models
 from support.server import family, serving
+from vllm_fl.settings import LOOPBACK
 
 
 def main():

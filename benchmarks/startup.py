@@ -13,7 +13,7 @@ import sys
 import time
 from collections import Counter
 
-from _loopback import LOOPBACK
+from vllm_fl.settings import LOOPBACK
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGET = 0.02

@@ -20,9 +20,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import _rows
-from _loopback import LOOPBACK
 
 from vllm_fl import _machine
+from vllm_fl.settings import LOOPBACK
 
 BATCHES, PROMPT, OUTPUT, ROUNDS = (1, 64), 128, 128, 3
 COMMON = dict(

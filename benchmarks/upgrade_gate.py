@@ -15,10 +15,9 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from _loopback import LOOPBACK
-
 from patchkit._static.files.trees import module_name
 from patchkit._static.sources import find_releases
+from vllm_fl.settings import LOOPBACK
 
 PATCHES, ROUNDS = 50, 3
 FOLDERS = ("vllm/v1", "vllm/model_executor/layers", "vllm/distributed", "vllm/config")

@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from _loopback import LOOPBACK
+from vllm_fl.settings import LOOPBACK
 
 os.environ.update(LOOPBACK)
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -30,8 +30,7 @@ import torch
 import torch.distributed as dist
 
 from vllm_fl.weight_transfer import CollectiveSender, IPCSender
-from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
-from vllm_fl.weight_transfer.specs import Spec, Weight
+from vllm_fl.weight_transfer.protocol import CollectiveInitInfo, IPCUpdateInfo, Spec, Weight
 from vllm_fl.weight_transfer.trainer.senders import DEFAULT_BUFFER_SIZE
 from vllm_fl.weight_transfer.transport import broadcasts, control, ipc
 from vllm_fl.weight_transfer.transport.collective import TrainerGroup, WorkerGroup

@@ -1,4 +1,4 @@
-"""Checkpoints that vLLM would load or run wrongly, and without a word."""
+"""Checkpoints: quantized ones, and those that vLLM would silently load or run wrongly."""
 
 from patchkit import Edit, Patch, Ref, Wrap
 from vllm_fl.guards import active, on_ascend, on_cpu, without_vllm_kernels
@@ -12,7 +12,7 @@ PATCHES = [
         change=Edit(
             "model.load_weights(self.get_all_weights(model_config, model))",
             "checked(model, model_config, self.get_all_weights(model_config, model))",
-            names={"checked": Ref("vllm_fl.shims.loading:load_weights")},
+            names={"checked": Ref("vllm_fl.models.loading:load_weights")},
         ),
         versions=">=0.13",
         phase="worker",
@@ -24,7 +24,7 @@ PATCHES = [
     Patch(
         id="checkpoints.formats",
         target=f"{_CONFIG}:ModelConfig._verify_quantization",
-        change=Wrap(Ref("vllm_fl.shims.model_config:check_format")),
+        change=Wrap(Ref("vllm_fl.support.model_config:check_format")),
         versions=">=0.13",
         guard=without_vllm_kernels,
         why="Refuses ModelSlim's format and 4-bit experts, which `quantization_config` leaves out.",
@@ -33,7 +33,7 @@ PATCHES = [
     Patch(
         id="checkpoints.dynamic-rope",
         target=f"{_CONFIG}:_get_and_verify_max_len",
-        change=Wrap(Ref("vllm_fl.shims.model_config:without_dynamic_rope")),
+        change=Wrap(Ref("vllm_fl.support.model_config:without_dynamic_rope")),
         versions=">=0.13",
         guard=active,
         needed_for="dynamic RoPE",
@@ -43,7 +43,7 @@ PATCHES = [
     Patch(
         id="checkpoints.cpu-dtype",
         target=f"{_CONFIG}:_resolve_auto_dtype",
-        change=Wrap(Ref("vllm_fl.devices.cpu.dtypes:resolve_auto")),
+        change=Wrap(Ref("vllm_fl.devices.cpu.device:resolve_auto_dtype")),
         versions=">=0.13",
         guard=on_cpu,
         needed_for="a wider checkpoint in bfloat16",
@@ -63,11 +63,25 @@ PATCHES = [
     Patch(
         id="checkpoints.stale-caches",
         target="vllm.v1.engine.core:EngineCore.collective_rpc",
-        change=Wrap(Ref("vllm_fl.shims.model_changes:collective_rpc")),
+        change=Wrap(Ref("vllm_fl.models.change_detection:collective_rpc")),
         versions=">=0.13",
         guard=without_vllm_kernels,
         needed_for=("weight transfer", "a FRACTAL_NZ weight"),
         why="Drops the prefix cache after `reload_weights` or an extension has changed the model.",
         remove_when="vLLM's engine core knows when the weights change.",
+    ),
+    Patch(
+        id="quantization.methods",
+        target="vllm.model_executor.layers.quantization:get_quantization_config",
+        change=Wrap(Ref("vllm_fl.layers.quantization:config_class")),
+        versions=">=0.13",
+        guard=without_vllm_kernels,
+        needed_for="quantization",
+        probe=Ref("vllm_fl.probes.models:quantization"),
+        why=(
+            "Reads quantized checkpoints for our operators, and refuses other schemes by name. "
+            "Registering a method would still import all of vLLM's own, and let them claim it."
+        ),
+        remove_when="vLLM asks the platform for a checkpoint's quantization method.",
     ),
 ]

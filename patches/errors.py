@@ -1,8 +1,8 @@
 """Failures for which vLLM alone would not name the cause, or would stop the engine."""
 
 from patchkit import Patch, Ref, Wrap, WrapCall
-from vllm_fl.compat.release import FIRST_UNKNOWN
 from vllm_fl.guards import active
+from vllm_fl.support.releases import FIRST_UNKNOWN
 
 _SERVE = ("vllm.entrypoints.launchers.launcher:serve_http", "vllm.entrypoints.launcher:serve_http")
 _EXITS = "`vllm serve` exits with a status other than 0 when its engine has died."
@@ -12,7 +12,7 @@ PATCHES = [
     Patch(
         id="errors.unknown-release",
         target="vllm.v1.engine.core:EngineCore.__init__",
-        change=Wrap(Ref("vllm_fl.compat.release:start_unknown")),
+        change=Wrap(Ref("vllm_fl.support.releases:start_unknown")),
         versions=f">={FIRST_UNKNOWN}",
         guard=active,
         why="Where a release that we do not know fails to start, the error names those that we do.",
@@ -21,7 +21,7 @@ PATCHES = [
     Patch(
         id="errors.killed-core",
         target="vllm.v1.engine.utils:CoreEngineProcManager.monitor_engine_liveness",
-        change=Wrap(Ref("vllm_fl.shims.liveness:monitor")),
+        change=Wrap(Ref("vllm_fl.support.error_reporting:monitor")),
         versions=">=0.20",
         guard=active,
         why="Names the signal that killed the engine core; vLLM points to a trace that is absent.",
@@ -30,7 +30,7 @@ PATCHES = [
     Patch(
         id="errors.exit-status",
         target=_SERVE,
-        change=Wrap(Ref("vllm_fl.shims.liveness:serve_http")),
+        change=Wrap(Ref("vllm_fl.support.error_reporting:serve_http")),
         versions=">=0.13",
         guard=active,
         group="errors.exit",
@@ -40,7 +40,9 @@ PATCHES = [
     Patch(
         id="errors.stop-signals",
         target=_SERVE,
-        change=WrapCall("loop.add_signal_handler", Ref("vllm_fl.shims.liveness:on_signal"), 2),
+        change=WrapCall(
+            "loop.add_signal_handler", Ref("vllm_fl.support.error_reporting:on_signal"), 2
+        ),
         versions=">=0.13",
         guard=active,
         group="errors.exit",
@@ -50,7 +52,7 @@ PATCHES = [
     Patch(
         id="errors.request-limits",
         target="vllm.v1.engine.input_processor:InputProcessor.process_inputs",
-        change=Wrap(Ref("vllm_fl.shims.requests:process_inputs")),
+        change=Wrap(Ref("vllm_fl.support.request_limits:process_inputs")),
         versions=">=0.13",
         guard=active,
         why="Turns away a request whose options would raise in a step, which ends the engine.",
@@ -59,7 +61,7 @@ PATCHES = [
     Patch(
         id="errors.pooling-cause",
         target="vllm.v1.engine.output_processor:RequestState.make_request_output",
-        change=Wrap(Ref("vllm_fl.compat.failures:make_request_output")),
+        change=Wrap(Ref("vllm_fl.support.request_errors:make_request_output")),
         versions=">=0.13",
         guard=active,
         group="errors.pooling",
@@ -70,7 +72,7 @@ PATCHES = [
     Patch(
         id="errors.pooling-raises",
         target="vllm.v1.engine.llm_engine:LLMEngine.step",
-        change=Wrap(Ref("vllm_fl.compat.failures:step")),
+        change=Wrap(Ref("vllm_fl.support.request_errors:step")),
         versions=">=0.13",
         guard=active,
         group="errors.pooling",
@@ -81,7 +83,7 @@ PATCHES = [
     Patch(
         id="errors.workers-refusal",
         target="vllm.v1.engine.core_client:MPClient.__init__",
-        change=Wrap(Ref("vllm_fl.shims.refusals:start_engine")),
+        change=Wrap(Ref("vllm_fl.support.error_reporting:start_engine")),
         versions=">=0.13",
         guard=active,
         why="Where a worker refuses to start, the front end's error gives its reason.",
@@ -90,7 +92,7 @@ PATCHES = [
     Patch(
         id="errors.last-line",
         target="vllm.entrypoints.cli.serve:ServeSubcommand.cmd",
-        change=Wrap(Ref("vllm_fl.shims.refusals:serve")),
+        change=Wrap(Ref("vllm_fl.support.error_reporting:serve")),
         versions=">=0.13",
         guard=active,
         why="`vllm serve` ends with a refusal itself, and not with a traceback around it.",

@@ -12,7 +12,7 @@ PATCHES = [
     Patch(
         id="kernels.topk-softmax",
         target="vllm._custom_ops:topk_softmax",
-        change=Replace(Ref("vllm_fl.layers.router:topk_softmax")),
+        change=Replace(Ref("vllm_fl.layers.moe_router:topk_softmax")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -24,7 +24,7 @@ PATCHES = [
     Patch(
         id="kernels.topk-sigmoid",
         target="vllm._custom_ops:topk_sigmoid",
-        change=Replace(Ref("vllm_fl.layers.router:topk_sigmoid")),
+        change=Replace(Ref("vllm_fl.layers.moe_router:topk_sigmoid")),
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
@@ -39,7 +39,7 @@ PATCHES = [
             f"vllm.compilation.passes.utility.{_FIX_PASS}",
             f"vllm.compilation.{_FIX_PASS}",
         ),
-        change=Replace(Ref("vllm_fl.shims.runner:leave_graph")),
+        change=Replace(Ref("vllm_fl.runner.hooks:leave_graph")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -50,7 +50,7 @@ PATCHES = [
     Patch(
         id="kernels.warm-up",
         target="vllm.v1.worker.gpu_worker:kernel_warmup",
-        change=Replace(Ref("vllm_fl.shims.runner:skip_warm_up")),
+        change=Replace(Ref("vllm_fl.runner.hooks:skip_warm_up")),
         versions=">=0.24",
         phase="worker",
         guard=without_vllm_kernels,
@@ -87,7 +87,7 @@ PATCHES = [
     Patch(
         id="kernels.weak-ref-tensor",
         target="vllm.utils.torch_utils:weak_ref_tensor",
-        change=Replace(Ref("vllm_fl.shims.runner:weak_ref_tensor")),
+        change=Replace(Ref("vllm_fl.runner.hooks:weak_ref_tensor")),
         versions=">=0.13",
         phase="worker",
         guard=on_cuda_without_kernels,

@@ -9,9 +9,7 @@ PATCHES = [
     Patch(
         id="models.compute-logits",
         target="vllm.model_executor.model_loader.utils:initialize_model",
-        change=WrapCall(
-            "model_class", Ref("vllm_fl.shims.legacy_models:initialize_model"), count=2
-        ),
+        change=WrapCall("model_class", Ref("vllm_fl.models.legacy:initialize_model"), count=2),
         versions=">=0.11",
         guard=active,
         # Not a group, which would import the loader from inside a layer's module. The model
@@ -23,7 +21,7 @@ PATCHES = [
     Patch(
         id="models.logits-processor",
         target="vllm.model_executor.layers.logits_processor:LogitsProcessor.forward",
-        change=Wrap(Ref("vllm_fl.shims.legacy_models:process_logits")),
+        change=Wrap(Ref("vllm_fl.models.legacy:process_logits")),
         versions=">=0.11",
         guard=active,
         why="Such a model hands the argument on, where vLLM would take it for the bias.",
@@ -32,7 +30,7 @@ PATCHES = [
     Patch(
         id="models.sampling-metadata",
         target="vllm.model_executor.sampling_metadata",
-        change=AliasModule("vllm_fl.shims.legacy_models"),
+        change=AliasModule("vllm_fl.models.legacy"),
         versions=">=0.11",
         guard=active,
         why="Such a model imports SamplingMetadata from this module, which vLLM removed.",

@@ -9,7 +9,7 @@ PATCHES = [
     Patch(
         id="lora.modules",
         target="vllm.lora.utils:get_supported_lora_modules",
-        change=Wrap(Ref("vllm_fl.shims.lora:adaptable_modules")),
+        change=Wrap(Ref("vllm_fl.layers.lora:adaptable_modules")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -20,7 +20,7 @@ PATCHES = [
     Patch(
         id="lora.experts",
         target="vllm.model_executor.layers.fused_moe.layer:FusedMoEFactory",
-        change=WrapCall("is_in_target_modules", Ref("vllm_fl.shims.lora:adapts_experts")),
+        change=WrapCall("is_in_target_modules", Ref("vllm_fl.layers.lora:adapts_experts")),
         versions=">=0.36",
         phase="worker",
         guard=without_vllm_kernels,
@@ -31,7 +31,7 @@ PATCHES = [
     Patch(
         id="lora.disabled-embeddings",
         target="vllm.lora.model_manager:LoRAModelManager.warn_disabled_embedding_modules",
-        change=Wrap(Ref("vllm_fl.shims.lora:refuse_disabled_embeddings")),
+        change=Wrap(Ref("vllm_fl.layers.lora:refuse_disabled_embeddings")),
         versions=">=0.35",
         phase="worker",
         guard=active,
@@ -42,7 +42,7 @@ PATCHES = [
     Patch(
         id="lora.refusal",
         target="vllm.lora.worker_manager:WorkerLoRAManager._load_adapter",
-        change=Wrap(Ref("vllm_fl.shims.lora:load_adapter")),
+        change=Wrap(Ref("vllm_fl.layers.lora:load_adapter")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -55,7 +55,7 @@ PATCHES = [
             "vllm.lora.layers.vocab_parallel_embedding:VocabParallelEmbeddingWithLoRA.forward",
             "vllm.lora.layers.vocal_parallel_embedding:VocabParallelEmbeddingWithLoRA.forward",
         ),
-        change=Wrap(Ref("vllm_fl.shims.lora:embed")),
+        change=Wrap(Ref("vllm_fl.layers.lora:embed")),
         versions=">=0.13,<0.36",
         phase="worker",
         guard=without_vllm_kernels,

@@ -1,6 +1,6 @@
 """Corrections to vLLM's own models, found by the census, and Beam's kernels in torch.
 
-A correction could be made twice once vLLM has mended the fault, so each ``uses`` its own target:
+A correction could be made twice once vLLM has fixed the fault, so each ``uses`` its own target:
 where that has changed, the patch is left out and the model refused, until its probe has run.
 Each cites the publisher's own code, since transformers is not always right either.
 """
@@ -16,8 +16,8 @@ _GITHUB = "https://github.com"
 _TRANSFORMERS = f"{_GITHUB}/huggingface/transformers/blob/main/src/transformers/models"
 
 
-def _mend(name: str, target: str, hook: str, *, call: str = "", **fields: object) -> Patch:
-    reference = Ref(f"vllm_fl.shims.models:{hook}")
+def _correction(name: str, target: str, hook: str, *, call: str = "", **fields: object) -> Patch:
+    reference = Ref(f"vllm_fl.models.corrections:{hook}")
     patch = Patch(
         id=f"models.{name}",
         target=target,
@@ -33,7 +33,7 @@ def _mend(name: str, target: str, hook: str, *, call: str = "", **fields: object
 
 
 def _mimo(name: str, module: str, **fields: object) -> Patch:
-    return _mend(
+    return _correction(
         name,
         f"{_MODELS}.{module}:MiMoV2Attention.__init__",
         "widen_window",
@@ -68,7 +68,7 @@ def _beam(module: str, name: str, *helpers: str) -> Patch:
     return Patch(
         id=f"models.beam-{name.replace('_', '-')}",
         target=f"{place}:beam_{name}",
-        change=Replace(Ref(f"vllm_fl.layers.beam:{name}")),
+        change=Replace(Ref(f"vllm_fl.models.beam:{name}")),
         versions=">=0.35",
         phase="worker",
         guard=off_cuda,
@@ -87,7 +87,7 @@ PATCHES = [
     _beam("activation", "softcap_logits"),
     _beam("attention_ops", "output_gate"),
     _beam("attention_ops", "qk_norm_rope"),
-    _mend(
+    _correction(
         "apertus-activation",
         f"{_MODELS}.apertus:ApertusMLP.__init__",
         "in_the_models_dtype",
@@ -97,7 +97,7 @@ PATCHES = [
         why="The activation's parameters would be bfloat16 in a model of any dtype.",
         upstream=f"{_TRANSFORMERS}/apertus/modeling_apertus.py",
     ),
-    _mend(
+    _correction(
         "gemma3n-embeddings",
         f"{_MODELS}.gemma3n:Gemma3nForCausalLM.forward",
         "embed_for_each_layer",
@@ -106,7 +106,7 @@ PATCHES = [
         why="On text alone, the layers would not get their own embeddings of the tokens.",
         upstream=f"{_GITHUB}/google-deepmind/gemma/blob/main/gemma/gm/nn/gemma3n/_transformer.py",
     ),
-    _mend(
+    _correction(
         "laguna-bias",
         "vllm.model_executor.layers.fused_moe.runner.moe_runner:MoERunner.load_weights",
         "load_routers_bias",
@@ -118,7 +118,7 @@ PATCHES = [
     _mimo("mimo-window", "mimo_v2", versions=">=0.21"),
     # The transformers of these releases has no such model to compare with.
     _mimo("mimo-window-0-14", "mimo_v2_flash", versions=">=0.14,<0.21", probe=None),
-    _mend(
+    _correction(
         "ministral-scale",
         f"{_MODELS}.mistral:MistralAttention.__init__",
         "scale_far_queries",
@@ -129,7 +129,7 @@ PATCHES = [
     ),
     _modernbert("modernbert-window", ">=0.24,<0.32", sites=1),
     _modernbert("modernbert-window-0-13", ">=0.13,<0.24", sites=2),
-    _mend(
+    _correction(
         "phimoe-bias",
         f"{_MODELS}.phimoe:PhiMoEForCausalLM.compute_logits",
         "with_bias",
@@ -139,7 +139,7 @@ PATCHES = [
         why="The logits would lack the bias of lm_head.",
         upstream=f"{_TRANSFORMERS}/phimoe/modeling_phimoe.py",
     ),
-    _mend(
+    _correction(
         "phimoe-router",
         f"{_MODELS}.transformers.base:replace_linear_class",
         "spare_router",

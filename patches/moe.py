@@ -38,7 +38,7 @@ PATCHES = [
             f'vllm.model_executor.custom_op:{owner}op_registry_oot["UnquantizedFusedMoEMethod"]'
             for owner in ("", "CustomOp.")
         ),
-        change=Add(Ref("vllm_fl.layers.experts:DispatchedExperts")),
+        change=Add(Ref("vllm_fl.layers.moe:DispatchedExperts")),
         versions=">=0.13",
         phase="worker",
         guard=without_vllm_kernels,
@@ -51,7 +51,7 @@ PATCHES = [
     Patch(
         id="moe.grouped-topk-router",
         target=_ROUTER,
-        change=Wrap(Ref("vllm_fl.layers.router:compute_routing")),
+        change=Wrap(Ref("vllm_fl.layers.moe_router:compute_routing")),
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
@@ -64,7 +64,7 @@ PATCHES = [
     Patch(
         id="moe.grouped-topk",
         target=f"{_MOE}.fused_moe:grouped_topk",
-        change=Wrap(Ref("vllm_fl.layers.router:grouped_topk")),
+        change=Wrap(Ref("vllm_fl.layers.moe_router:grouped_topk")),
         versions=">=0.13,<0.15",
         phase="worker",
         guard=without_vllm_kernels,
@@ -75,7 +75,7 @@ PATCHES = [
     Patch(
         id="moe.float32-gate",
         target=f"{_MOE}.router.gate_linear:GateLinear.set_out_dtype",
-        change=Wrap(Ref("vllm_fl.layers.router:keep_float32")),
+        change=Wrap(Ref("vllm_fl.layers.moe_router:keep_float32")),
         versions=">=0.17,<0.21",
         phase="worker",
         guard=without_vllm_kernels,
@@ -87,7 +87,7 @@ PATCHES = [
     Patch(
         id="moe.identity-experts",
         target=f"{_MOE}.fused_moe:zero_experts_compute_triton",
-        change=Replace(Ref("vllm_fl.layers.router:identity_experts")),
+        change=Replace(Ref("vllm_fl.layers.moe_router:identity_experts")),
         versions=">=0.20",
         phase="worker",
         guard=off_cuda,

@@ -9,7 +9,7 @@ PATCHES = [
     Patch(
         id="parallel.record-stream",
         target="torch:Tensor.record_stream",
-        change=Wrap(Ref("vllm_fl.shims.streams:record_stream")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:record_stream")),
         versions=">=0.34",
         phase="worker",
         guard=off_cuda,
@@ -32,7 +32,7 @@ PATCHES = [
     Patch(
         id="parallel.no-flashinfer",
         target="vllm.utils.flashinfer:has_flashinfer_comm",
-        change=Replace(Ref("vllm_fl.shims.runner:has_flashinfer_comm")),
+        change=Replace(Ref("vllm_fl.runner.hooks:has_flashinfer_comm")),
         versions=">=0.13",
         phase="worker",
         guard=off_cuda,
@@ -44,10 +44,20 @@ PATCHES = [
     Patch(
         id="parallel.refuse-early",
         target="vllm.engine.arg_utils:EngineArgs.create_engine_config",
-        change=Wrap(Ref("vllm_fl.shims.refusals:check_arguments")),
+        change=Wrap(Ref("vllm_fl.support.error_reporting:check_arguments")),
         versions=">=0.13",
         guard=without_vllm_kernels,
         why="Names the flag or the patch, where vLLM would stop first and name none, as for EPLB.",
         remove_when="vLLM asks the platform before it checks the parallel configuration.",
+    ),
+    Patch(
+        id="placement.process-groups",
+        target="vllm.distributed.parallel_state:GroupCoordinator.__init__",
+        change=Wrap(Ref("vllm_fl.distributed.placement:build_group")),
+        versions=">=0.24",
+        phase="worker",
+        guard=without_vllm_kernels,
+        why="On a plugin's platform, vLLM's groups ignore what --device-ids or Ray assigned.",
+        remove_when="vLLM maps a group's local rank to a device on every platform.",
     ),
 ]

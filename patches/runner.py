@@ -5,14 +5,14 @@ from vllm_fl.guards import off_cuda, without_vllm_kernels
 
 from .waivers import ANSWER_IS_OURS
 
-_FIRST_RUNNER_GOES = "Releases with the first model runner are no longer supported."
+_V1_RUNNER_GOES = "Releases with Model Runner V1 are no longer supported."
 
 
 def _no_capture(name: str, module: str, versions: str) -> Patch:
     return Patch(
         id=f"runner.{name}",
         target=f"vllm.v1.worker.{module}:GPUModelRunner.capture_model",
-        change=Wrap(Ref("vllm_fl.shims.runner:skip_capture")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:skip_capture")),
         versions=versions,
         phase="worker",
         guard=off_cuda,
@@ -25,7 +25,7 @@ PATCHES = [
     Patch(
         id="runner.platform-defaults",
         target="vllm.config.vllm:VllmConfig.__post_init__",
-        change=Wrap(Ref("vllm_fl.shims.runner:apply_platform_defaults")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:apply_platform_defaults")),
         versions=">=0.13,<0.17",
         guard=off_cuda,
         why="Lets the platform set its defaults while it can still tell what the user chose.",
@@ -34,7 +34,7 @@ PATCHES = [
     Patch(
         id="runner.eager-default",
         target="vllm.config.vllm:VllmConfig.__post_init__",
-        change=Wrap(Ref("vllm_fl.shims.runner:without_compile_warning")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:without_compile_warning")),
         versions=">=0.13",
         guard=off_cuda,
         why="vLLM would blame the user's settings for our default of not compiling.",
@@ -43,7 +43,7 @@ PATCHES = [
     Patch(
         id="attention.forced-backend",
         target="vllm.config.vllm:VllmConfig.try_verify_and_update_config",
-        change=Wrap(Ref("vllm_fl.shims.runner:keep_users_backend")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:keep_users_backend")),
         versions=">=0.19",
         guard=without_vllm_kernels,
         why="vLLM forces an attention backend of its own for some models, such as Gemma 4.",
@@ -52,7 +52,7 @@ PATCHES = [
     Patch(
         id="attention.whole-images",
         target="vllm.v1.core.sched.scheduler:Scheduler._try_schedule_encoder_inputs",
-        change=Wrap(Ref("vllm_fl.shims.runner:keep_images_whole")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:keep_images_whole")),
         versions=">=0.13,<0.32",
         guard=without_vllm_kernels,
         needed_for="bidirectional attention over images",
@@ -62,7 +62,7 @@ PATCHES = [
     Patch(
         id="runner.other-values",
         target="vllm.model_executor.layers.attention.attention:Attention.__init__",
-        change=Wrap(Ref("vllm_fl.shims.runner:drop_backend_for_values")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:drop_backend_for_values")),
         versions=">=0.34",
         phase="worker",
         guard=off_cuda,
@@ -72,7 +72,7 @@ PATCHES = [
     Patch(
         id="runner.unpinned-upload",
         target="vllm.utils.torch_utils:async_tensor_h2d",
-        change=WrapCall("torch.tensor", Ref("vllm_fl.shims.runner:pin_if_possible")),
+        change=WrapCall("torch.tensor", Ref("vllm_fl.runner.hooks:pin_if_possible")),
         versions=">=0.21,<0.24",
         phase="worker",
         guard=off_cuda,
@@ -83,7 +83,7 @@ PATCHES = [
     Patch(
         id="runner.device-properties",
         target="vllm.v1.worker.gpu_model_runner:GPUModelRunner._init_device_properties",
-        change=Replace(Ref("vllm_fl.shims.runner:init_device_properties")),
+        change=Replace(Ref("vllm_fl.runner.hooks:init_device_properties")),
         versions=">=0.13,<0.20",
         phase="worker",
         guard=off_cuda,
@@ -109,7 +109,7 @@ PATCHES = [
         needed_for="serving without Triton",
         probe=Ref("vllm_fl.probes.sampling:slot_mapping"),
         why="Maps tokens to cache slots in torch instead of a Triton kernel.",
-        remove_when=_FIRST_RUNNER_GOES,
+        remove_when=_V1_RUNNER_GOES,
     ),
     Patch(
         id="runner.grammar-bitmask",
@@ -122,24 +122,24 @@ PATCHES = [
         needed_for="sampling",
         probe=Ref("vllm_fl.probes.sampling:grammar_bitmask"),
         why="Masks logits in torch: vLLM's way needs pinned memory or a kernel of xgrammar's.",
-        remove_when=_FIRST_RUNNER_GOES,
+        remove_when=_V1_RUNNER_GOES,
     ),
     Patch(
         id="runner.unfinished-prompts",
         target="vllm.v1.worker.gpu_model_runner:GPUModelRunner.sample_tokens",
-        change=Wrap(Ref("vllm_fl.shims.runner:spare_generators")),
+        change=Wrap(Ref("vllm_fl.runner.hooks:spare_generators")),
         versions=">=0.13,<0.34",
         phase="worker",
         guard=off_cuda,
         needed_for="sampling",
         why="After a chunk of a seeded request's prompt, vLLM winds its generator back. The CPU's "
         "cannot do that, and the engine would end.",
-        remove_when=_FIRST_RUNNER_GOES,
+        remove_when=_V1_RUNNER_GOES,
     ),
     Patch(
         id="runner.named-logprobs",
         target="vllm.v1.sample.sampler:compute_token_logprobs",
-        change=Replace(Ref("vllm_fl.triton_fallbacks.logprobs:compute_token_logprobs")),
+        change=Replace(Ref("vllm_fl.triton_fallbacks.sampler:compute_token_logprobs")),
         versions=">=0.20,<0.22",
         phase="worker",
         guard=off_cuda,
@@ -173,7 +173,7 @@ PATCHES = [
         requires=["runner.pointer-tables", "runner.next-power-of-2"],
         waive=ANSWER_IS_OURS,
         needed_for="serving",
-        why="The worker refuses to start without Triton, although its kernels have torch twins.",
+        why="The worker refuses to start without Triton, although its kernels have fallbacks.",
         remove_when="vLLM 0.34 is no longer supported; later workers let a subclass decide.",
     ),
     Patch(
@@ -184,14 +184,14 @@ PATCHES = [
         phase="worker",
         guard=off_cuda,
         needed_for="serving",
-        probe=Ref("vllm_fl.probes.runner:twins.slot_mappings"),
-        why="The torch twins of the block-table kernels need tensors, not raw pointers.",
+        probe=Ref("vllm_fl.probes.runner:fallbacks.slot_mappings"),
+        why="The torch fallbacks of the block-table kernels need tensors, not raw pointers.",
         remove_when="vLLM hands its block-table kernels the tensors.",
     ),
     Patch(
         id="runner.no-uva",
         target="vllm.v1.worker.gpu.buffer_utils:is_uva_available",
-        change=Replace(Ref("vllm_fl.shims.runner:uva_is_unavailable")),
+        change=Replace(Ref("vllm_fl.runner.hooks:uva_is_unavailable")),
         versions=">=0.34",
         phase="worker",
         guard=without_vllm_kernels,
@@ -203,7 +203,7 @@ PATCHES = [
     Patch(
         id="runner.next-power-of-2",
         target="vllm.triton_utils.importing:TritonPlaceholder.next_power_of_2",
-        change=Add(Ref("vllm_fl.shims.runner:placeholder_next_power_of_2")),
+        change=Add(Ref("vllm_fl.runner.hooks:placeholder_next_power_of_2")),
         versions=">=0.13",
         phase="worker",
         guard=off_cuda,

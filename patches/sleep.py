@@ -5,9 +5,8 @@ from vllm_fl.guards import without_vllm_kernels
 
 from .waivers import ANSWER_IS_OURS
 
-_OURS = "vllm_fl.shims.sleep"
+_OURS = "vllm_fl.sleep"
 _OWN_ALLOCATOR = "vLLM lets a platform supply the allocator for sleep mode."
-_NOT_READY = "Holds requests while the workers sleep, and fails them while weights are lost."
 
 
 def _in_core(name: str, method: str, hook: str, why: str) -> Patch:
@@ -84,14 +83,5 @@ PATCHES = [
         remove_when="vLLM 0.21 is no longer supported.",
     ),
     _in_core("fall-asleep", "sleep", "sleep", "Refuses a sleep that the workers cannot take."),
-    _in_core("wake-up", "wake_up", "disturb", "Has the next step ask the workers again."),
-    _in_core(
-        "calls",
-        "collective_rpc",
-        "collective_rpc",
-        "Follows a sleep that a trainer asks of the workers, and explains what fails during one.",
-    ),
-    _in_core("requests", "add_request", "add_request", "Fails a request to a sleeping engine."),
-    _in_core("step", "step", "step", _NOT_READY),
-    _in_core("queued-step", "step_with_batch_queue", "step", _NOT_READY),
+    _in_core("wake-up", "wake_up", "invalidating", "Has the next step ask the workers again."),
 ]

@@ -11,7 +11,7 @@ _OURS = "vllm_fl.weight_transfer"
 _ENGINES = {f"{backend}-engine": f"weight transfer by {backend}" for backend in ("nccl", "ipc")}
 
 
-def _swap(name: str, target: str, ours: str, versions: str, why: str, *requires: str) -> Patch:
+def _replace(name: str, target: str, ours: str, versions: str, why: str, *requires: str) -> Patch:
     return Patch(
         id=f"weights.{name}",
         target=f"{_VLLM}.{target}",
@@ -25,30 +25,16 @@ def _swap(name: str, target: str, ours: str, versions: str, why: str, *requires:
     )
 
 
-def _in_core(name: str, method: str, hook: str, why: str) -> Patch:
-    return Patch(
-        id=f"weights.{name}",
-        target=f"vllm.v1.engine.core:EngineCore.{method}",
-        change=Wrap(Ref(f"{_OURS}.engine.core:{hook}")),
-        versions=">=0.16",
-        guard=off_cuda,
-        group="weights.core",
-        needed_for="weight transfer",
-        why=why,
-        remove_when="vLLM's engine core keeps track of weight updates that fail.",
-    )
-
-
 def _in_front_end(name: str, method: str, why: str) -> Patch:
     return Patch(
         id=f"weights.{name}",
         target=f"vllm.v1.engine.async_llm:AsyncLLM.{method}",
-        change=Wrap(Ref(f"{_OURS}.engine.health:{method}")),
+        change=Wrap(Ref(f"{_OURS}.engine.front_end:{method}")),
         versions=">=0.16",
         guard=off_cuda,
         group="weights.front-end",
         needed_for="weight transfer",
-        requires=["weights.coordinator"],
+        requires=["core.calls"],
         why=why,
         remove_when="vLLM's health check knows of weight updates that fail.",
     )
@@ -61,7 +47,7 @@ def _among_engines(name: str, target: str, hook: str, why: str) -> Patch:
         change=Wrap(Ref(f"{_OURS}.engine.{hook}")),
         versions=">=0.16",
         guard=off_cuda,
-        requires=["weights.coordinator"],
+        requires=["core.calls"],
         needed_for="weight transfer with data parallelism",
         why=why,
         remove_when="vLLM takes data-parallel engines through a weight update together.",
@@ -69,40 +55,39 @@ def _among_engines(name: str, target: str, hook: str, why: str) -> Patch:
 
 
 _TRAINER_CALL = "A trainer written for CUDA calls this by name, and must reach our engine."
-_HALF_UPDATED = "Holds or fails requests while the model is half updated."
 
 PATCHES = [
-    _swap(
+    _replace(
         "nccl-engine",
         'factory:WeightTransferEngineFactory._registry["nccl"]',
-        "engine.names:collective_engine",
+        "registry:collective_engine",
         ">=0.16",
         "The backend nccl broadcasts over HCCL on Ascend, and over gloo on the CPU.",
     ),
-    _swap(
+    _replace(
         "ipc-engine",
         'factory:WeightTransferEngineFactory._registry["ipc"]',
-        "engine.names:ipc_engine",
+        "registry:ipc_engine",
         ">=0.17",
         "The backend ipc shares NPU memory on Ascend, and host memory on the CPU.",
     ),
-    _swap(
+    _replace(
         "nccl-trainer",
         'factory:WeightTransferTrainerFactory._registry["nccl"]',
-        "engine.names:collective_trainer",
+        "registry:collective_trainer",
         ">=0.28",
         "The trainer's engine must match the one that the backend nccl loads.",
         "nccl-engine",
     ),
-    _swap(
+    _replace(
         "ipc-trainer",
         'factory:WeightTransferTrainerFactory._registry["ipc"]',
-        "engine.names:ipc_trainer",
+        "registry:ipc_trainer",
         ">=0.27",
         "The trainer's engine must match the one that the backend ipc loads.",
         "ipc-engine",
     ),
-    _swap(
+    _replace(
         "nccl-init-method",
         "nccl_engine:NCCLWeightTransferEngine.trainer_init",
         "trainer.calls:open_group",
@@ -110,7 +95,7 @@ PATCHES = [
         _TRAINER_CALL,
         "nccl-engine",
     ),
-    _swap(
+    _replace(
         "nccl-init-function",
         "nccl_common:trainer_init",
         "trainer.calls:open_group",
@@ -118,7 +103,7 @@ PATCHES = [
         _TRAINER_CALL,
         "nccl-engine",
     ),
-    _swap(
+    _replace(
         "nccl-send-keywords",
         "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
         "trainer.calls:broadcast",
@@ -126,7 +111,7 @@ PATCHES = [
         _TRAINER_CALL,
         "nccl-init-method",
     ),
-    _swap(
+    _replace(
         "nccl-send",
         "nccl_engine:NCCLWeightTransferEngine.trainer_send_weights",
         "trainer.calls:broadcast_weights",
@@ -147,7 +132,7 @@ PATCHES = [
         why=_TRAINER_CALL,
         remove_when="vLLM lets a platform supply its weight transfer.",
     ),
-    _swap(
+    _replace(
         "ipc-send",
         "ipc_engine:IPCWeightTransferEngine.trainer_send_weights",
         "trainer.calls:share_weights",
@@ -158,21 +143,13 @@ PATCHES = [
     Patch(
         id="weights.router-bias",
         target="vllm.model_executor.model_loader.reload.utils:get_layer_params_buffers",
-        change=Wrap(Ref("vllm_fl.shims.reload:without_router_bias")),
+        change=Wrap(Ref("vllm_fl.compat.weight_transfer:without_router_bias")),
         versions=">=0.16,<0.20",
         guard=off_cuda,
         needed_for="weight transfer",
         why="A weight update would overwrite the router bias of DeepSeek-V3 with garbage.",
         remove_when="vLLM 0.19 is no longer supported.",
     ),
-    _in_core(
-        "coordinator",
-        "collective_rpc",
-        "collective_rpc",
-        "Checks an update on all workers before any loads it, and drops the prefix cache after.",
-    ),
-    _in_core("hold-step", "step", "step", _HALF_UPDATED),
-    _in_core("hold-queued-step", "step_with_batch_queue", "step", _HALF_UPDATED),
     _in_front_end("health", "check_health", "Fails /health after an update has broken off."),
     _in_front_end(
         "health-calls",
@@ -182,19 +159,19 @@ PATCHES = [
     _among_engines(
         "relay",
         "core_client:AsyncMPClient.collective_rpc_async",
-        "relay:collective_rpc",
+        "front_end:relay_collective_rpc",
         "Has an update reach every data-parallel engine, or none.",
     ),
     _among_engines(
         "halt",
         "core:DPEngineCoreProc._has_global_unfinished_reqs",
-        "lockstep:after_step",
+        "dp_barrier:after_step",
         "Engines that share their experts must halt after the same step to take an update.",
     ),
     _among_engines(
         "halt-asleep",
         "core:EngineCore.execute_dummy_batch",
-        "lockstep:dummy_batch",
+        "dp_barrier:dummy_batch",
         "A sleeping engine must not run its model on the way to that halt.",
     ),
 ]

@@ -10,15 +10,13 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from vllm_fl.devices import cuda
+from vllm_fl.settings import LOOPBACK
 
 TESTS = Path(__file__).parent
 INHERITED_PATH = filter(None, [os.getenv("PYTHONPATH")])
 
 os.environ.update(
-    VLLM_NO_USAGE_STATS="1",
-    DO_NOT_TRACK="1",
-    VLLM_HOST_IP="127.0.0.1",
-    GLOO_SOCKET_IFNAME="lo",
+    LOOPBACK,
     HF_HUB_DISABLE_TELEMETRY="1",
     RAY_USAGE_STATS_ENABLED="0",
     # Ray reads this as it is imported, takes it to mean one machine, and then stays on loopback.
@@ -32,7 +30,7 @@ os.environ.update(
 
 gc.set_threshold(50_000)  # as sitecustomize.py does for other processes
 
-NEEDS_VLLM = re.compile(r"^pytestmark = .*mark\.(vllm|engine)\b", re.MULTILINE)
+NEEDS_VLLM = re.compile(r"^pytestmark = (\[\s*)?pytest\.mark\.(vllm|engine)\b", re.MULTILINE)
 NOT_QUICK = ("vllm", "engine", "slow")
 
 try:
@@ -43,7 +41,7 @@ except PackageNotFoundError:
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the fast tests that need no vLLM")
-    parser.addoption("--full", action="store_true", help="the whole matrix, not CI's subset")
+    parser.addoption("--full", action="store_true", help="the nightly tests too")
     parser.addoption("--gpu", action="store_true", help="only the gpu tests, with or without a GPU")
 
 
@@ -52,7 +50,7 @@ def pytest_configure(config):
     private = tempfile.TemporaryDirectory(prefix="fl-")
     config.add_cleanup(private.cleanup)
     os.environ.update(VLLM_CACHE_ROOT=private.name, PATCHKIT_STATUS_DIR=private.name)
-    if cuda.has_gpu():  # beside the full wheel, we would stand aside
+    if cuda.has_gpu():  # beside the full wheel, vllm-fl would stay inactive
         os.environ.setdefault("VLLM_FL_PLATFORM", "cuda")
 
 
@@ -90,4 +88,5 @@ def wanted(item, config):
         not RELEASE or RELEASE not in SpecifierSet(*m.args) for m in item.iter_markers("releases")
     ):
         return False
-    return config.getoption("--full") or all(RELEASE in m.args for m in item.iter_markers("full"))
+    exceptions = [marker.kwargs.get("also_in_ci", ()) for marker in item.iter_markers("nightly")]
+    return config.getoption("--full") or all(RELEASE in releases for releases in exceptions)

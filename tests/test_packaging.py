@@ -20,7 +20,6 @@ ROOT = Path(__file__).parents[1]
 UV = shutil.which("uv") or ROOT / ".venvs" / "uv" / "bin" / "uv"
 FOLDERS = {"patchkit": "patchkit", "vllm_fl": "vllm_fl", "vllm_fl_patches": "patches"}
 FILES = ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore")
-RELEASES = sorted(path.parent for path in (ROOT / "tests" / "released").glob("*/files.txt"))
 OWN_SET = """
 from patchkit import Add, Engine, Patch, PatchSet
 patch = Patch(id="answer", target="packaging:ANSWER", change=Add(42), why="It is asked for.")
@@ -157,26 +156,26 @@ def test_doctor_names_a_mixture_of_the_two_builds(tmp_path, requirements):
     assert "patchkit are missing" in broken.stderr and "Traceback" not in broken.stderr
 
 
-def wheel_like(release, folder):
-    """A release's files and entry points, which are all that an upgrade sees of it."""
-    info = f"vllm_fl-{release.name}.dist-info"
-    files = dict.fromkeys((release / "files.txt").read_text().split(), "raise SystemExit('stale')")
-    files[f"{info}/entry_points.txt"] = (release / "entry_points.txt").read_text()
-    files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: vllm-fl\nVersion: {release.name}\n"
+def older_wheel(folder):
+    """One with a module that still exists, and with a package that has gone since."""
+    info = "vllm_fl-0.1.0.dist-info"
+    names = ("__init__", "worker", "shims/__init__", "shims/sleep/__init__")
+    files = {f"vllm_fl/{name}.py": "raise SystemExit('stale')" for name in names}
+    files[f"{info}/entry_points.txt"] = "[patchkit.sets]\nfl = patches:PATCHES\n"
+    files[f"{info}/METADATA"] = "Metadata-Version: 2.1\nName: vllm-fl\nVersion: 0.1.0\n"
     files[f"{info}/WHEEL"] = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{info}/RECORD"] = "".join(f"{name},,\n" for name in [*files, f"{info}/RECORD"])
-    wheel = folder / f"vllm_fl-{release.name}-py3-none-any.whl"
+    wheel = folder / "vllm_fl-0.1.0-py3-none-any.whl"
     wheel.write_bytes(wheel_bytes(files, zipfile.ZIP_DEFLATED))
     return wheel
 
 
 @pytest.mark.parametrize("installer", ["pip", "uv"])
-@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
-def test_an_upgrade_in_place_leaves_nothing_stale(tmp_path, requirements, release, installer):
+def test_an_upgrade_in_place_leaves_nothing_stale(tmp_path, requirements, installer):
     environment = Environment(tmp_path, "--seed")
     install = getattr(environment, installer)
-    install(wheel_like(release, tmp_path))
-    environment.run("python", "-m", "compileall", "-q", *(environment.site / p for p in FOLDERS))
+    install(older_wheel(tmp_path))
+    environment.run("python", "-m", "compileall", "-q", environment.site / "vllm_fl")
     assert environment.files() - shipped(*FOLDERS)
 
     install(requirements["vllm-fl", "wheel"])

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from patchkit._version import VERSION
-from vllm_fl.compat import release
+from vllm_fl.support import releases
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,8 +30,8 @@ def test_version_python_and_command_agree():
 
 
 def test_the_vllm_extra_is_the_supported_range():
-    oldest = ".".join(map(str, release.OLDEST))
-    assert PLUGIN["optional-dependencies"]["vllm"] == [f"vllm>={oldest},<{release.FIRST_UNKNOWN}"]
+    oldest = ".".join(map(str, releases.OLDEST))
+    assert PLUGIN["optional-dependencies"]["vllm"] == [f"vllm>={oldest},<{releases.FIRST_UNKNOWN}"]
 
 
 def test_the_plugin_requires_all_that_patchkit_does():

@@ -1,4 +1,4 @@
-"""Our log lines. vLLM runs most hooks several times, so each line is said once per process."""
+"""Logging helpers. vLLM runs most hooks several times, so each line is logged once per process."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from patchkit import get_logger
 
 @cache
 def info_once(message: str) -> None:
+    """Log a message at INFO level, unless this process has logged it before."""
     get_logger("vllm_fl").info(message)
 
 
 @cache
 def warning_once(message: str) -> None:
+    """Log a warning, unless this process has logged it before."""
     get_logger("vllm_fl").warning(message)

@@ -1,4 +1,4 @@
-"""What is installed here, found without importing vLLM or torch."""
+"""Lookups of installed packages and entry points, without importing vLLM or torch."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from packaging.version import InvalidVersion, Version
 
 
 def package_folder(name: str) -> Path | None:
+    """Return the folder of an installed package without importing it, or ``None``."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -19,6 +20,7 @@ def package_folder(name: str) -> Path | None:
 
 
 def installed_version(package: str) -> str | None:
+    """Return a distribution's version, or ``None`` if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -26,6 +28,7 @@ def installed_version(package: str) -> str | None:
 
 
 def parse_version(text: str | None) -> Version | None:
+    """Return a ``Version``, or ``None`` for a missing or invalid one."""
     try:
         return Version(text or "")
     except InvalidVersion:
@@ -33,6 +36,7 @@ def parse_version(text: str | None) -> Version | None:
 
 
 def entry_points(group: str) -> metadata.EntryPoints:
+    """Return the installed entry points of a group."""
     return _all_entry_points().select(group=group)
 
 
@@ -42,6 +46,6 @@ def _all_entry_points() -> metadata.EntryPoints | metadata.SelectableGroups:
 
 
 def vllm_has_kernels() -> bool:
-    """False for a vLLM built with ``VLLM_TARGET_DEVICE=empty``."""
+    """Whether vLLM has its compiled kernels. A ``VLLM_TARGET_DEVICE=empty`` build lacks them."""
     folder = package_folder("vllm")
     return folder is not None and any(folder.glob("_C*.so"))

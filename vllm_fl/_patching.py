@@ -24,15 +24,17 @@ _environment: list[str | None] = []
 _serves_a_worker = False
 
 
-def engine() -> Engine:
-    """The one for our own set."""
-    return _engines.get(_SET_NAME) or _engine_for(_SET_NAME)
+def engine(name: str = _SET_NAME) -> Engine:
+    """Return the engine of a patch set, by default of vllm-fl's own."""
+    if name not in _engines:
+        _engines[name] = Engine(_patch_set(name))
+    return _engines[name]
 
 
-def _engine_for(name: str) -> Engine:
-    """A Ray worker imports vLLM, and so lands the aliases, before it gets the driver's variables.
+def _revert_if_environment_changed() -> None:
+    """Revert the patches that were applied under other variables, unless a worker runs on them.
 
-    What landed under other variables is therefore taken back, unless a worker runs on it.
+    A Ray worker imports vLLM, and so applies the aliases, before it gets the driver's variables.
     """
     global _environment
     environment = [os.environ.get(each) for each in (*ENVIRONMENT_VARIABLES, settings.VERSION)]
@@ -40,9 +42,6 @@ def _engine_for(name: str) -> Engine:
         while _engines:
             _engines.popitem()[1].revert()
         _environment = environment
-    if name not in _engines:
-        _engines[name] = Engine(_patch_set(name))
-    return _engines[name]
 
 
 def _set_names() -> list[str]:
@@ -67,21 +66,28 @@ def _patch_set(name: str) -> PatchSet:
 
 
 def host_version() -> Version | None:
-    return _engine_for(_SET_NAME).host_version
+    """Return the version of vLLM that patch ranges are compared with, or ``None`` if unknown."""
+    return _host_version(os.environ.get(settings.VERSION))
+
+
+@cache
+def _host_version(override: str | None) -> Version | None:
+    return Engine(_patch_set(_SET_NAME)).host_version  # it reads that variable
 
 
 def platform_is_ours() -> bool:
+    """Whether vLLM's ``current_platform`` is one of vllm-fl's."""
     from vllm.platforms import current_platform
 
     return getattr(type(current_platform), "fl_device", None) is not None
 
 
 def apply_aliases() -> None:
-    """With them go the patches that a trainer meets, since it never loads vLLM's general plugins.
+    """Apply the patches that cannot wait for vLLM's general plugins.
 
-    Their modules cannot be imported without the platform, so they only start to wait here.
-    Under Ray so do the engine core's: an actor binds its methods before it loads any plugin.
-    The patches on Triton's decorators must be in effect before the first kernel is defined.
+    These are the module aliases; the trainer's patches, since a trainer never loads general
+    plugins; the patches on Triton's decorators, which must precede the first kernel; and under Ray
+    the engine core's, since an actor binds its methods before it loads any plugin.
     """
     ray = sys.modules.get("ray")
     is_on_ray = hasattr(ray, "is_initialized") and ray.is_initialized()  # type: ignore[union-attr]
@@ -91,15 +97,18 @@ def apply_aliases() -> None:
         is_core = is_on_ray and module == _ENGINE_CORE
         return is_core or module.startswith(_TRAINERS_IMPORT) or module == _KERNEL_DECORATORS
 
+    _revert_if_environment_changed()
     engine().apply_aliases(also=is_early)
     for name in _set_names()[1:]:
         with suppress(SetupError):  # vLLM would swallow it; the global phase raises it again
-            _engine_for(name).apply_aliases()
+            engine(name).apply_aliases()
 
 
 def apply(phase: str, role: str | None = None) -> None:
+    """Apply a phase of every patch set. ``role`` names this process in ``patchkit status``."""
     global _serves_a_worker
-    current = [_engine_for(name) for name in _set_names()]
+    _revert_if_environment_changed()
+    current = [engine(name) for name in _set_names()]
     _serves_a_worker |= phase == "worker"
     for each in current:
         if role is not None:
@@ -109,28 +118,30 @@ def apply(phase: str, role: str | None = None) -> None:
 
 def require(*features: str) -> None:
     """Raise ``RequiredPatchError`` if a patch that one of the features needs is not in effect."""
-    for each in [_engines.get(name) or _engine_for(name) for name in _set_names()]:
+    for each in map(engine, _set_names()):
         for feature in features:
             each.require(feature)
 
 
 def features() -> list[str]:
-    """Every feature that a patch is ``needed_for``."""
+    """Return every feature that some patch is ``needed_for``."""
     patches = (patch for name in _set_names() for patch in _patch_set(name))
     return list(dict.fromkeys(feature for patch in patches for feature in patch.needed_for))
 
 
 def left_out() -> list[Outcome]:
-    """The patches that have failed, been disabled or been displaced."""
+    """Return the outcomes of the patches that are failed, disabled or displaced."""
     reports = [each.report() for each in _engines.values()]
     return [o for report in reports for o in report if o.status in _LEFT_OUT]
 
 
 def digest() -> str:
-    return "+".join((_engines.get(name) or _engine_for(name)).digest() for name in _set_names())
+    """Return a hash of the patch plan, for vLLM's compile cache key."""
+    return "+".join(engine(name).digest() for name in _set_names())
 
 
 def log_summary(device: str) -> None:
+    """Log one line with the number of patches in each status."""
     theirs = "".join(f"; {name}: {_engines[name].report().summary()}" for name in _set_names()[1:])
     summary = f"vllm-fl on {device}, patches: {engine().report().summary()}{theirs}"
     get_logger("vllm_fl").info(summary)

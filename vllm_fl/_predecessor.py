@@ -1,4 +1,4 @@
-"""What someone who comes from vllm-plugin-FL must be told. It imports neither vLLM nor torch."""
+"""Warnings for users who switch from vllm-plugin-FL. Imports neither vLLM nor torch."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ _OUR_PREFIX = "VLLM_FL_"
 
 
 def unread_variables() -> Iterator[str]:
-    """A sentence for each variable that is set for a plugin called ``fl``, and that we ignore."""
+    """Yield a warning for each variable that is set for a plugin called ``fl`` and
+    that we ignore.
+    """
     for name in sorted(filter(env_list, os.environ)):
         if remedy := settings.UNREAD.get(name):
             yield f"vllm-fl does not read {name}: {remedy}"
@@ -29,7 +31,7 @@ def unread_variables() -> Iterator[str]:
 
 
 def kernel_requests() -> list[str]:
-    """The variables that ask for FlagGems or choose kernels, which needs our platform."""
+    """Return the set variables that choose kernels, and so have no effect without our platform."""
     names = (settings.PREFER, settings.PER_OP, settings.CONFIG, settings.OP_CONFIG)
     lists = (settings.ALLOW, settings.DENY, settings.DENY_MORE)
     switch = [settings.USE_FLAGGEMS] if env_flag(settings.USE_FLAGGEMS) else []
@@ -37,7 +39,7 @@ def kernel_requests() -> list[str]:
 
 
 def collision() -> Finding | None:
-    """Both install the package ``vllm_fl``, and each overwrites files of the other."""
+    """Detect an installed vllm-plugin-FL, which owns the same package name, ``vllm_fl``."""
     plugins = _machine.entry_points("vllm.platform_plugins")
     owners = [entry.dist.name for entry in plugins if entry.module == __package__ and entry.dist]
     shadow = Path(__file__).with_name("worker")

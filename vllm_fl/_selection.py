@@ -1,4 +1,4 @@
-"""Whether we drive vLLM, and on which device."""
+"""Platform selection: whether vllm-fl drives vLLM, and on which device."""
 
 from __future__ import annotations
 
@@ -13,14 +13,16 @@ from patchkit import env_list, get_logger
 from vllm_fl import _machine, _predecessor, _vendors, settings
 from vllm_fl.device import Vendor
 
-_REFUSED_CLASS = "vllm_fl.platforms.refused.RefusedPlatform"
+_REFUSED_CLASS = "vllm_fl.platforms.base.RefusedPlatform"
 _OUR_NAME = "fl"
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The result of platform selection, with its reason."""
+
     vendor: Vendor | None
-    """``None`` where we stand aside or refuse to start."""
+    """``None`` if vllm-fl stays inactive or refuses to start."""
 
     reason: str
     refused: bool = False
@@ -52,12 +54,14 @@ _deciding = False
 
 
 def current() -> Selection:
-    """What ``register()`` decided in this process, or else a forecast that imports nothing."""
+    """Return what ``register()`` decided in this process,
+    or else a forecast that imports nothing.
+    """
     return _decided or _select(rival=lambda: None, stock=_likely_stock_platform)
 
 
 def decide() -> Selection:
-    """Ask the other plugins and vLLM's own probes, then choose."""
+    """Select the platform, after asking the other plugins and vLLM's own platform probes."""
     global _decided, _deciding
     if _deciding:
         return Selection(None, "another platform plugin is being asked")
@@ -79,7 +83,7 @@ def _announce(selection: Selection) -> None:
     # Each process that vLLM starts comes here again, with the same environment.
     is_first = multiprocessing.current_process().name == "MainProcess"
     if selection.vendor is None and not selection.refused:
-        message = f"vllm-fl stands aside and patches nothing: {selection.reason}"
+        message = f"vllm-fl stays inactive and patches nothing: {selection.reason}"
         if is_first and _requested() != "off" and (names := _predecessor.kernel_requests()):
             log.warning(f"{message}. Until then, nothing reads {' or '.join(names)}")
         else:

@@ -1,4 +1,4 @@
-"""Finds the installed device packages. One that is broken is named, and the rest work."""
+"""The registry of installed device packages. A broken one is reported, and the rest work."""
 
 from __future__ import annotations
 
@@ -20,23 +20,26 @@ _broken: dict[str, str] = {}
 
 
 def working() -> dict[str, Vendor]:
-    """By name, in the order of their priority."""
+    """Return the usable vendors by name, highest priority first."""
     return {name: vendor for name, vendor in _load().items() if name not in _broken}
 
 
 def broken() -> dict[str, str]:
-    """A sentence for each."""
+    """Return an error message for each broken device package, by name."""
     _load()
     return dict(_broken)
 
 
 def transports(stands_for: str) -> list[Transport]:
-    """Those of every installed device, since a trainer may run on another than its engine."""
+    """Return all vendors' transports for a backend. A trainer's device may not be its engine's."""
     return [t for v in working().values() for t in v.transports if t.stands_for == stands_for]
 
 
 def ask(vendor: Vendor, question: Callable[[Vendor], T]) -> T | None:
-    """Its answer. One that raises counts as broken from then on."""
+    """Return ``question(vendor)``.
+
+    If that raises, mark the vendor as broken and return ``None``.
+    """
     try:
         return question(vendor)
     except Exception as error:

@@ -28,7 +28,7 @@ CHECKPOINT_IGNORE = "VLLM_FL_CHECKPOINT_IGNORE"
 REFUSAL_FILE = "FL_REFUSAL_FILE"
 
 READ = tuple(value for name, value in dict(vars()).items() if name.isupper())
-"""All of the above. vLLM is told of them, Ray forwards them, and ``doctor`` shows them."""
+"""All of the above. We declare them to vLLM, Ray forwards them, and ``doctor`` shows them."""
 
 _PER_LAYER = f"{PER_OP} chooses each operator's kernel, as in rms_norm=vendor|reference"
 UNREAD = {
@@ -39,7 +39,7 @@ UNREAD = {
     "VLLM_FL_LOG_LEVEL": "set PATCHKIT_LOG_LEVEL",
     "VLLM_FL_DISPATCH_DEBUG": "`vllm-fl ops --last` says which kernels an engine chose, and why",
     "VLLM_FL_HOPPER_LONG_CONTEXT_OPT": (
-        f"beside vLLM's kernels, attention is vLLM's own; {DENY}=mm keeps torch's product"
+        f"beside vLLM's kernels, attention is vLLM's own; {DENY}=mm keeps torch's matmul"
     ),
     "FLAGCX_PATH": "collectives use the device's own library, NCCL or HCCL, with no setting",
     "FLAGOS_DEVICE_CONTROL_ENV_VAR": "set the device's own variable, such as CUDA_VISIBLE_DEVICES",
@@ -48,14 +48,14 @@ UNREAD = {
 
 
 class Default(NamedTuple):
-    """Another program's variable that we set."""
+    """A default that we set for another program's variable."""
 
     name: str
     value: str
     why: str
 
     def apply(self) -> None:
-        """The user's own value stays."""
+        """Set the variable, unless the user has."""
         os.environ.setdefault(self.name, self.value)
 
 
@@ -67,7 +67,7 @@ NO_DLPACK_BUILD = Default(
     "1",
     "without vLLM's kernels, importing tvm_ffi would start a C++ build of several minutes",
 )
-FIRST_RUNNER = Default(
+V1_RUNNER = Default(
     "VLLM_USE_V2_MODEL_RUNNER",
     "0",
     "without vLLM's kernels, where a release has both model runners: the first needs less Triton",
@@ -89,11 +89,15 @@ LOG_TO_STDERR = Default(
 DEFAULTS = tuple(value for value in dict(vars()).values() if isinstance(value, Default))
 
 
+LOOPBACK = dict(
+    VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
+)
+"""For probes, tests and benchmarks.
+
+vLLM would post usage statistics, and probe a public address.
+"""
+
+
 def keep_engine_private() -> None:
-    """For a probe's engine: in this process, on loopback, and without usage statistics."""
-    os.environ.update(
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_NO_USAGE_STATS="1",
-        VLLM_HOST_IP="127.0.0.1",
-        GLOO_SOCKET_IFNAME="lo",
-    )
+    """Keep a probe's engine in this process, and on loopback."""
+    os.environ.update(LOOPBACK, VLLM_ENABLE_V1_MULTIPROCESSING="0")

@@ -1,4 +1,4 @@
-"""The one worker: vLLM's GPU worker and runner, on whichever device the platform describes."""
+"""The worker for every device: vLLM's GPU worker and model runner, on the platform's device."""
 
 from __future__ import annotations
 
@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
-from vllm_fl import _patching, _selection, features
+from vllm_fl import _patching, _selection
 from vllm_fl._log import info_once
-from vllm_fl.compat import speculation, trial_run
 from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
-from vllm_fl.layers import rehearsal
-from vllm_fl.layers.setup import WorkerOperators
-from vllm_fl.shims import loading, placement, refusals
-from vllm_fl.shims.sleep.worker import WEIGHTS_ASLEEP, Sleeper
+from vllm_fl.distributed import placement
+from vllm_fl.models import loading
+from vllm_fl.runner import startup_checks, warmup
+from vllm_fl.runner.operators import WorkerOperators
+from vllm_fl.sleep.worker import WEIGHTS_ASLEEP, Sleeper
+from vllm_fl.support import error_reporting, required_patches
 from vllm_fl.triton_fallbacks import interpreter
 from vllm_fl.weight_transfer.engine.worker import WeightTransferMixin
 from vllm_fl.weight_transfer.errors import WeightTransferError
@@ -30,14 +31,16 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 
-def _step_of_the_start(method: Callable[..., _Result]) -> Callable[..., _Result]:
+def _startup_step(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorate a start-up method, so that a failure reaches the front end with a clear cause."""
+
     @wraps(method)
     def run(*args: Any, **kwargs: Any) -> _Result:
         try:
             return method(*args, **kwargs)
         except Exception as error:
-            refusal = rehearsal.explain(error, not _selection.current().keeps_vllm_kernels)
-            refusals.leave_for_front_end(refusal or error)
+            refusal = startup_checks.explain(error, not _selection.current().keeps_vllm_kernels)
+            error_reporting.leave_for_front_end(refusal or error)
             if refusal:
                 raise refusal from error
             raise
@@ -46,18 +49,20 @@ def _step_of_the_start(method: Callable[..., _Result]) -> Callable[..., _Result]
 
 
 class FLWorker(WeightTransferMixin, Worker):
-    @_step_of_the_start
+    """vLLM's GPU worker, with our patches, kernels, sleep mode and weight transfer."""
+
+    @_startup_step
     def __init__(
         self, vllm_config: VllmConfig, local_rank: int, rank: int, *args: Any, **kwargs: Any
     ):
         _patching.apply("worker", role=f"worker {rank}")
         self.fl_device: Device = current_platform.fl_device
-        features.require_in_worker(vllm_config, interpreter.why_unavailable)
+        required_patches.require_in_worker(vllm_config, interpreter.why_unavailable)
         # Beside vLLM's kernels its own allocator sleeps, and this one objects to nothing.
         self.fl_sleeper = Sleeper(self)
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
-    @_step_of_the_start
+    @_startup_step
     def init_device(self) -> None:
         if not _selection.current().keeps_vllm_kernels:  # vLLM's platform places its own workers
             compat.keep_guards_in_python()
@@ -86,16 +91,16 @@ class FLWorker(WeightTransferMixin, Worker):
             self.requested_memory = compat.requested_memory(self.init_snapshot, self.cache_config)
         compat.build_model_runner(self)
 
-    @_step_of_the_start
+    @_startup_step
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         model = self.model_runner.get_model()
         loading.check_all_used(model, self.model_config)
-        for each in (model, *speculation.draft_models(self.model_runner)):
-            features.require_for_layers(each, self.model_config)
-            self.fl_operators.choose_products(each)
+        for each in (model, *compat.draft_models(self.model_runner)):
+            required_patches.require_for_layers(each, self.model_config)
+            self.fl_operators.choose_gemm_kernels(each)
         if not _selection.current().cuda_compatible:
-            rehearsal.check_backends(self.vllm_config)
+            startup_checks.check_backends(self.vllm_config)
         self.fl_device.after_loading(model, self.vllm_config)
         self.fl_operators.after_loading()
 
@@ -134,12 +139,12 @@ class FLWorker(WeightTransferMixin, Worker):
     def execute_dummy_batch(self) -> Any:
         return None if self.fl_sleeper.state.sleeps else super().execute_dummy_batch()
 
-    @_step_of_the_start
+    @_startup_step
     def compile_or_warm_up_model(self) -> Any:
         if not self.fl_device.memory_is_profiled:
-            trial_run.run(self.model_runner)
+            warmup.run(self.model_runner)
         if not _selection.current().cuda_compatible:
-            trial_run.serve_requests(self)
+            warmup.serve_requests(self)
         timings = super().compile_or_warm_up_model()
         # Only now has the model run, so that every lazy patch and operator has had its turn.
         self.fl_operators.report()
@@ -147,7 +152,7 @@ class FLWorker(WeightTransferMixin, Worker):
             _patching.log_summary(self.fl_device.type)
         return timings
 
-    @_step_of_the_start
+    @_startup_step
     def determine_available_memory(self) -> int:
         if self.fl_device.memory_is_profiled:
             share = 1 if self.cache_config.kv_cache_memory_bytes else self.fl_device.cache_share()
@@ -159,7 +164,7 @@ class FLWorker(WeightTransferMixin, Worker):
         return int(size)
 
     def _validate_triton(self) -> None:
-        if _selection.current().cuda_compatible:  # elsewhere its kernels have torch twins
+        if _selection.current().cuda_compatible:  # elsewhere its kernels have torch fallbacks
             super()._validate_triton()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:

@@ -4,13 +4,11 @@ import os
 import sys
 import tempfile
 
+from vllm_fl.settings import LOOPBACK
+
 with tempfile.TemporaryDirectory(prefix="fl-") as private:
     os.environ.update(
-        # vLLM would post usage statistics, and probe a public address for its own.
-        VLLM_NO_USAGE_STATS="1",
-        DO_NOT_TRACK="1",
-        VLLM_HOST_IP="127.0.0.1",
-        GLOO_SOCKET_IFNAME="lo",
+        LOOPBACK,
         HF_HUB_OFFLINE="1",
         HF_HUB_DISABLE_PROGRESS_BARS="1",
         OMP_NUM_THREADS="1",

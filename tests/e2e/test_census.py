@@ -48,7 +48,7 @@ def test_a_model_follows_until_its_window_is_one_token_too_wide(census, monkeypa
     assert census(MISTRAL) == (1, rows | {MISTRAL: "WRONG"})
 
 
-@pytest.mark.full
+@pytest.mark.nightly
 def test_the_models_that_have_patches_of_their_own_and_no_probe_follow(census):
     names = "GlmMoeDsa HrmText MiniCPM5Moe NemotronH OlmoHybrid"
     rows = {f"{name}ForCausalLM": "follows" for name in names.split()}

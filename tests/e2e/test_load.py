@@ -17,8 +17,8 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param("mp", marks=pytest.mark.full),
-        pytest.param("uni", marks=pytest.mark.full("0.20.2", NEWEST)),
+        pytest.param("mp", marks=pytest.mark.nightly),
+        pytest.param("uni", marks=pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])),
     ],
 )
 def server(request, tmp_path_factory):

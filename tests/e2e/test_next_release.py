@@ -148,19 +148,19 @@ def test_the_engine_follows_seven_changes_and_refuses_just_the_moved_model(tmp_p
     for name, weight in reference.model.state_dict().items():
         if ".mlp." in name and "down_proj" in name:
             weight *= 2  # of dense layers and shared experts for the gate, of others for the router
-    # Its drift is allowed, so that only the new argument can keep that twin out. vLLM's own
+    # Its drift is allowed, so that only the new argument can keep that fallback out. vLLM's own
     # router would spend a minute in torch.compile.
     variables |= dict(PATCHKIT_ALLOW_DRIFT="runner.twin-min-p", TORCHDYNAMO_DISABLE="1")
     (served, refusal), log = serve(variables, model, phimoe)
 
     assert_follows(served, favoured(reference.logits([3, 4, 5])[-1]), heat=1.4, min_p=0.05)
     assert "model:PhiMoEForCausalLM needs the patch models.phimoe-bias (failed: " in refusal
-    assert "the kernel takes SCALE, which the twin does not know" in log
+    assert "the kernel takes SCALE, which the fallback does not know" in log
     for kernel in ("_temperature_kernel", "_min_p_kernel", "_favour_kernel"):
         assert log.count(f"{kernel} runs under Triton's interpreter, which is slower") == 1
 
 
-@pytest.mark.full
+@pytest.mark.nightly
 def test_a_new_kernel_is_interpreted_also_where_vllm_has_the_real_triton(tmp_path):
     variables = later_release.changed(tmp_path, FAVOURS) | dict(CUDA_VISIBLE_DEVICES="")
     model = models.tiny("llama", tmp_path / "llama")
@@ -218,28 +218,28 @@ _machine.package_folder = lambda name: None if name == "triton" else found(name)
             "",
             "float64 Gumbel noise",
             id="a refused feature is on by default",
-            marks=pytest.mark.full,
+            marks=pytest.mark.nightly,
         ),
         pytest.param(
             [(f"{RUNNER}/block_table.py", "block_numbers * ", "(block_numbers + 1) * ")],
             "",
             "serving needs the patch runner.twin-slot-mappings (failed",
             id="a kernel that takes pointers changes",
-            marks=pytest.mark.full,
+            marks=pytest.mark.nightly,
         ),
         pytest.param(
             HOTTER,
             WITHOUT_TRITON,
             "sampling without Triton needs the patch runner.twin-temperature (failed",
             id="a kernel changes without Triton",
-            marks=pytest.mark.full,
+            marks=pytest.mark.nightly,
         ),
         pytest.param(
             FAVOURS,
             WITHOUT_TRITON,
             "_favour_kernel: it has no torch version in effect, and Triton",
             id="a kernel is new without Triton",
-            marks=pytest.mark.full,
+            marks=pytest.mark.nightly,
         ),
     ],
 )
@@ -249,16 +249,16 @@ def test_a_change_that_no_model_can_follow_is_refused(tmp_path, edits, prelude, 
     assert reason in refusal
 
 
-@pytest.mark.full
+@pytest.mark.nightly
 def test_verify_accepts_a_harmless_change_and_not_a_new_meaning(tmp_path):
     harmless = (f"{RUNNER}/sample/min_p.py", "BLOCK_SIZE = 1024", "BLOCK_SIZE = 512")
     variables = later_release.changed(tmp_path, [*HOTTER, harmless])
     shutil.copytree(Path(vllm_fl_patches.__file__).parent, tmp_path / "vllm_fl_patches")
-    twins = ("runner.twin-min-p", "runner.twin-temperature")
-    command = ("-m", "patchkit", "verify", "--accept", "--json", "--timeout", "400", *twins)
+    fallbacks = ("runner.twin-min-p", "runner.twin-temperature")
+    command = ("-m", "patchkit", "verify", "--accept", "--json", "--timeout", "400", *fallbacks)
     report = json.loads(processes.python(*command, **variables).stdout)
     verdicts = {row["id"]: row["verdict"] for row in report["results"]}
-    assert verdicts == dict(zip(twins, ("proven", "failed"), strict=True))
+    assert verdicts == dict(zip(fallbacks, ("proven", "failed"), strict=True))
 
     model = models.tiny("llama", tmp_path / "llama")
     (served,), log = serve(variables, model)

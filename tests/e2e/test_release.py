@@ -9,23 +9,23 @@ from vllm import LLM, SamplingParams, __version__
 from vllm.lora.request import LoRARequest
 
 from support import (
-    drafts,
     engines,
+    logprob_checks,
     models,
-    naps,
     processes,
     quantized,
     ranks,
+    sleep_helpers,
+    spec_decode,
     trainers,
     vision,
-    workout,
 )
 from support.trainers import PROMPTS, STEPS
 from vllm_fl import _machine
-from vllm_fl.compat import release
-from vllm_fl.probes import adapters
+from vllm_fl.probes import lora
+from vllm_fl.support import releases
 
-pytestmark = [pytest.mark.engine, pytest.mark.full]
+pytestmark = [pytest.mark.engine, pytest.mark.nightly]
 
 SUPPORTED = pytest.mark.releases(">=0.13")
 
@@ -98,13 +98,13 @@ class TestDense:
         llm, reference = dense.target, models.Reference(dense.model)
         llm.sleep(level=1)
         llm.wake_up()
-        workout.assert_follows(naps.answers(llm), reference.logits)
+        logprob_checks.assert_follows(sleep_helpers.answers(llm), reference.logits)
         llm.sleep(level=2)
         llm.wake_up()
         with pytest.raises(trainers.Refused, match="discarded the weights"):
             dense.tokens()
         llm.collective_rpc("reload_weights")
-        workout.assert_follows(naps.answers(llm), reference.logits)
+        logprob_checks.assert_follows(sleep_helpers.answers(llm), reference.logits)
 
     @pytest.mark.releases(">=0.16")
     def test_nccl(self, dense, tmp_path):
@@ -126,33 +126,33 @@ class TestMoE:
 @SUPPORTED
 def test_hybrid(tmp_path):
     model = models.tiny("qwen3-next", tmp_path / "base")
-    merged = adapters.adapter(model, tmp_path / "adapter", 1, ("q_proj", "o_proj", "out_proj"))
+    merged = lora.adapter(model, tmp_path / "adapter", 1, ("q_proj", "o_proj", "out_proj"))
     reference, adapter = models.Reference(model), LoRARequest("a", 1, str(tmp_path / "adapter"))
-    options = workout.OPTIONS | dict(enable_prefix_caching=True, enable_lora=True)
+    options = logprob_checks.OPTIONS | dict(enable_prefix_caching=True, enable_lora=True)
     with engines.running_tiny(model, **options) as llm:
-        workout.assert_follows(workout.run(llm), reference.logits)
+        logprob_checks.assert_follows(logprob_checks.run(llm), reference.logits)
         requests = [dict(prompt_token_ids=prompt) for prompt in PROMPTS]
-        adapted = llm.generate(requests, workout.params(STEPS), lora_request=adapter)
-    workout.assert_follows(workout.answers(adapted), merged.logits)
+        adapted = llm.generate(requests, logprob_checks.params(STEPS), lora_request=adapter)
+    logprob_checks.assert_follows(logprob_checks.answers(adapted), merged.logits)
 
 
 @SUPPORTED
 def test_images(tmp_path):
     model, cases = vision.tiny("gemma3", tmp_path), vision.prompts("gemma3")
     reference = vision.Reference(model)
-    with engines.running(model, **workout.OPTIONS) as llm:
-        found = workout.answers(llm.generate(vision.requests(cases), vision.params(4)))
+    with engines.running(model, **logprob_checks.OPTIONS) as llm:
+        found = logprob_checks.answers(llm.generate(vision.requests(cases), vision.params(4)))
     for answer, case in zip(found, cases, strict=True):
-        assert workout.errors([answer], reference.logits_for(*case)).max() <= 1e-3
+        assert logprob_checks.errors([answer], reference.logits_for(*case)).max() <= 1e-3
 
 
 @SUPPORTED
 def test_drafts(tmp_path):
-    model = drafts.target("llama", tmp_path)
-    config = drafts.eagle(model, tmp_path / "head")
-    with engines.running(model, speculative_config=config, **drafts.OPTIONS) as llm:
-        workout.assert_follows(drafts.answers(llm), models.Reference(model).logits)
-        drafted, kept = drafts.counted(llm).tolist()
+    model = spec_decode.target("llama", tmp_path)
+    config = spec_decode.eagle(model, tmp_path / "head")
+    with engines.running(model, speculative_config=config, **spec_decode.OPTIONS) as llm:
+        logprob_checks.assert_follows(spec_decode.answers(llm), models.Reference(model).logits)
+        drafted, kept = spec_decode.counted(llm).tolist()
     assert drafted / 4 < kept < drafted
 
 
@@ -168,7 +168,7 @@ def test_large(tmp_path):
         httpx.Client(base_url=server.target, timeout=120, trust_env=False) as http,
     ):
         found = [ranks.ask(http, prompt, engine) for prompt in PROMPTS for engine in (0, 1)]
-    workout.assert_follows(found, models.Reference(plain).logits)
+    logprob_checks.assert_follows(found, models.Reference(plain).logits)
 
 
 def test_listing():
@@ -180,6 +180,6 @@ def test_listing():
 
 @pytest.mark.releases("<0.13")
 def test_refusal(tmp_path):
-    sentence = f"^vllm-fl supports vLLM {release.SUPPORTED}, and this is vLLM {__version__}.$"
+    sentence = f"^vllm-fl supports vLLM {releases.SUPPORTED}, and this is vLLM {__version__}.$"
     with pytest.raises(ValueError, match=sentence):
         LLM(models.tiny("llama", tmp_path), skip_tokenizer_init=True)

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from support import models
@@ -14,7 +15,7 @@ from support.server import family, serving, survivors
 from support.toy_releases import write_files
 from vllm_fl_patches import PATCHES
 
-pytestmark = [pytest.mark.engine, pytest.mark.full("0.13.0", "0.20.2", NEWEST)]
+pytestmark = [pytest.mark.engine, pytest.mark.nightly(also_in_ci=["0.13.0", "0.20.2", NEWEST])]
 
 CHAT = dict(
     messages=[{"role": "user", "content": "What is the capital of France?"}],
@@ -58,8 +59,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def http(folder):
-    # The one flag gives the worker a process of its own.
-    options = ("--distributed-executor-backend", "mp")
+    options = ("--distributed-executor-backend", "mp")  # the worker gets a process of its own
+    options += ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
     spawned = dict(VLLM_WORKER_MULTIPROC_METHOD="spawn", PATCHKIT_STATUS_DIR=str(folder))
     spawned["PYTHONPATH"] = os.pathsep.join([os.environ["PYTHONPATH"], str(folder / "site")])
     with serving(models.published(models.SMOLLM), *options, log=folder / "log", **spawned) as http:
@@ -76,6 +77,45 @@ def test_a_chat_gets_a_sensible_answer_whole_and_streamed(http):
     pieces = [json.loads(event)["choices"][0]["delta"].get("content") or "" for event in events]
     assert len(pieces) > 2
     assert "".join(pieces) == whole
+
+
+CITY = dict(
+    type="object",
+    properties=dict(city=dict(enum=["Paris", "Rome"]), sunny=dict(type="boolean")),
+    required=["city", "sunny"],
+    additionalProperties=False,
+)
+
+
+def message(http, **options):
+    request = CHAT | dict(max_tokens=60) | options
+    response = http.post("/v1/chat/completions", json=request).raise_for_status()
+    return response.json()["choices"][0]["message"]
+
+
+def test_an_answer_keeps_to_a_json_schema(http):
+    schema = dict(type="json_schema", json_schema=dict(name="city", schema=CITY))
+    answer = json.loads(message(http, response_format=schema)["content"])
+    jsonschema.validate(answer, CITY)
+    assert answer["city"] == "Paris"
+
+
+def test_a_tool_is_called_with_valid_arguments(http):
+    tool = dict(type="function", function=dict(name="weather", parameters=CITY))
+    choice = dict(type="function", function=dict(name="weather"))
+    (call,) = message(http, tools=[tool], tool_choice=choice)["tool_calls"]
+    assert call["function"]["name"] == "weather"
+    jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)
+
+
+def test_the_metrics_count_the_generated_tokens(http):
+    def generated():
+        text = http.get("/metrics").raise_for_status().text
+        return float(re.search(r"^vllm:generation_tokens_total{.*} (\S+)$", text, re.MULTILINE)[1])
+
+    before = generated()
+    http.post("/v1/completions", json=dict(prompt=[5], max_tokens=7, ignore_eos=True))
+    assert generated() == before + 7
 
 
 def test_an_overlong_prompt_gets_a_400(http):
@@ -113,7 +153,7 @@ def test_global_patches_are_in_effect_in_every_process(http, folder):
     }
     assert set(applied) == {"front end", "EngineCore", "worker 0"}
     for role, ids in applied.items():
-        assert {"envs.use-v1", "envs.compile-cache-key", "cpu.accelerator-empty-cache"} <= ids
+        assert {"envs.use-v1", "envs.compile-cache-key", "device.accelerator-empty-cache"} <= ids
         assert any(id.startswith("attention.enum") for id in ids)
         ours = [PATCHES[id] for id in ids if id in PATCHES]
         assert any(patch.phase == "worker" for patch in ours) == (role == "worker 0")

@@ -14,7 +14,7 @@ from support import models
 from support.processes import python, result
 from support.releases import NEWEST
 
-pytestmark = [pytest.mark.engine, pytest.mark.full(NEWEST)]
+pytestmark = [pytest.mark.engine, pytest.mark.nightly(also_in_ci=[NEWEST])]
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "toy_vendor"

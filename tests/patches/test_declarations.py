@@ -72,7 +72,7 @@ def test_nothing_is_planned_where_we_stand_aside(environment, reason):
 
 def test_cuda_keeps_torch_and_the_runner_as_they_are():
     on_cpu, on_cuda = (planned("0.20.2", VLLM_FL_PLATFORM=device) for device in ("cpu", "cuda"))
-    assert {"cpu.cuda-stream-class", "runner.slot-mapping", "envs.use-v1"} <= on_cpu
+    assert {"device.cuda-stream-class", "runner.slot-mapping", "envs.use-v1"} <= on_cpu
     assert "envs.use-v1" in on_cuda
     assert [id for id in on_cuda if id.startswith(("cpu.", "runner."))] == []
 
@@ -108,7 +108,7 @@ def test_vllm_has_the_model_or_layer_that_a_patch_is_needed_for():
 
 @pytest.mark.vllm
 def test_vllm_imports_no_twinned_kernel_by_name():
-    """The twins' patches leave such copies alone."""
+    """The fallbacks' patches leave such copies alone."""
     kernels = {patch.targets[0].name for patch in PATCHES if patch.id.startswith("runner.twin-")}
     root = Path(importlib.util.find_spec("vllm").origin).parent
     lists = (

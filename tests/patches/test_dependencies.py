@@ -12,7 +12,7 @@ from support.releases import NEWEST
 from vllm_fl_patches import PATCHES
 
 RELEASES = (Path(__file__).parents[2] / "constraints" / "sweep.txt").read_text().split()
-CORE = "weights.coordinator weights.hold-* weights.health* weights.halt* weights.relay"
+CORE = "core.* weights.health* weights.halt* weights.relay"
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def matching(ids, globs):
 def test_no_tie_keeps_a_patch_out_of_its_own_range(plan, release):
     in_range = {patch.id for patch in PATCHES if release in SpecifierSet(patch.versions)}
     for device, own in (("cpu", "cpu.*"), ("ascend", "npu.*")):
-        tied = f"weights.* models.* runner.* {own}"
+        tied = f"weights.* models.* runner.* core.* device.[act]* {own}"
         assert matching(plan(release, device=device), tied) == matching(in_range, tied)
 
 
@@ -45,12 +45,12 @@ def test_no_tie_keeps_a_patch_out_of_its_own_range(plan, release):
     [
         ("weights.nccl-engine", "weights.nccl-*"),
         ("weights.ipc-engine", "weights.ipc-*"),
-        ("weights.coordinator", CORE),
-        ("weights.hold-queued-step", CORE),
+        ("core.calls", CORE),
+        ("core.queued-step", CORE),
         ("weights.health-calls", "weights.health*"),
         ("models.logits-processor", "models.logits-* models.compute-logits"),
-        ("cpu.cuda-stream-class", "cpu.cuda-*stream*"),
-        ("cpu.torch-stream-class", "cpu.torch-stream-class cpu.accelerator-set-stream"),
+        ("device.cuda-stream-class", "device.cuda-*stream*"),
+        ("device.torch-stream-class", "device.torch-stream-class device.accelerator-set-stream"),
         ("npu.sampler-batch", "npu.sampler-*"),
     ],
 )

@@ -15,8 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from support import pretend_gpu
-from support.pretend_gpu import CARDS, MIG
+from support import fake_gpu
+from support.fake_gpu import CARDS, MIG
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 FOLDER = tempfile.TemporaryDirectory()
@@ -133,7 +133,7 @@ def place(local_rank, options):
     groups = (get_world_group(), get_tp_group())
     return {
         "devices": sorted({str(x.device) for x in (worker, *groups)}),
-        "selected": sorted(set(pretend_gpu.selected)),
+        "selected": sorted(set(fake_gpu.selected)),
         "local_ranks": sorted({group.local_rank for group in groups}),
     }
 
@@ -189,7 +189,7 @@ def rotary_with_flashinfer():
 def on_the_host():
     from vllm.platforms import current_platform
 
-    from vllm_fl.layers import fused as layers
+    from vllm_fl.layers import custom_ops as layers
 
     with (
         mock.patch.object(layers, "resolve"),
@@ -220,7 +220,7 @@ def substitutions():
 
 def main(wheel):
     os.environ.update({VISIBLE: "", "VLLM_FL_PLATFORM": "cuda"})
-    pretend_gpu.install(kernels=wheel == "full")
+    fake_gpu.install(kernels=wheel == "full")
     from vllm import ModelRegistry
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.platforms import current_platform

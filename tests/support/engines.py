@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from vllm import LLM, SamplingParams
 
+from support import slow_scheduler
 from vllm_fl.devices import cuda
 from vllm_fl.probes.engines import generate, preload
 
@@ -22,13 +23,14 @@ def running(model, **options):
     preload(model)
     defaults = dict(dtype="float32", worker_extension_cls=PROBE, disable_log_stats=False)
     gc.freeze()  # vLLM collects a dozen times as it starts, for a second each
-    with forking():
-        llm = LLM(model, **(defaults | options))
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        gc.unfreeze()
+    with slow_scheduler.installed():  # to the end, for an engine core in this process
+        with forking():
+            llm = LLM(model, **(defaults | options))
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+            gc.unfreeze()
 
 
 def running_tiny(model, **options):

@@ -7,11 +7,11 @@ before_the_call = []
 if "torch_npu" in sys.modules:
     import torch_npu
 
-    from vllm_fl.devices.ascend import weights
+    from vllm_fl.devices.ascend import weight_format
 
-    def _noting(model, plain=weights.plain):
+    def _noting(model, plain=weight_format.plain):
         named = model.named_parameters()
         before_the_call[:] = [n for n, x in named if x.is_npu and torch_npu.get_npu_format(x) == 29]
         return plain(model)
 
-    weights.plain = _noting
+    weight_format.plain = _noting

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import httpx
 
 from support import models, trainers
-from vllm_fl.probes import adapters
+from vllm_fl.probes import lora
 
 CLIENTS = 64
 LONGEST = 48
@@ -54,7 +54,7 @@ def hybrid_with_adapters(folder, count):
     kinds = dict(a=((*attention, "out_proj"), 8), b=(attention, 4), c=(("out_proj",), 16))
     references = {None: models.Reference(model)}
     for seed, (name, kind) in enumerate(kinds.items(), 1):
-        references[name] = adapters.adapter(model, folder / name, seed, *kind)
+        references[name] = lora.adapter(model, folder / name, seed, *kind)
     flags = ("--dtype=float32", "--num-gpu-blocks-override=80", "--max-model-len=256")
     flags += ("--max-num-seqs=32", "--enable-lora", "--max-loras=2", "--max-cpu-loras=3")
     flags += ("--lora-modules", *(f"{name}={folder / name}" for name in kinds))

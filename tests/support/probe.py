@@ -14,7 +14,7 @@ class Probe:
         return {entry.id: str(entry.status) for report in reports for entry in report}
 
     def probe_attention(self):
-        from vllm_fl.compat.attention import AttentionImpl
+        from vllm_fl.compat.layers import AttentionImpl
 
         def shape(function):
             parameters = inspect.signature(function).parameters.values()
@@ -32,16 +32,16 @@ class Probe:
 
     def probe_cpu_kernels(self):
         """Whether every layer has decoded with our kernel, and whether both products build."""
-        from vllm_fl.devices.cpu import compiled as cpu
+        from vllm_fl.devices.cpu import jit as cpu
 
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         decoded = {
             "scoring" in vars(layer.impl._heads) for layer in layers if hasattr(layer, "impl")
         }
-        return [decoded == {True}, bool(cpu.load("narrow", 8)), bool(cpu.load("wide", 8, 6))]
+        return [decoded == {True}, bool(cpu.load("gemv", 8)), bool(cpu.load("gemm_tiled", 8, 6))]
 
-    def probe_tapes(self):
-        return len(getattr(vars(self.model_runner.get_model()).get("fl_replayer"), "tapes", ()))
+    def probe_graphs(self):
+        return len(getattr(vars(self.model_runner.get_model()).get("fl_replayer"), "graphs", ()))
 
     def probe_load(self, folder, moved):
         """``moved`` first gives each weight other memory, as some trainers' extensions do."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from support import models
-from vllm_fl.probes.quantized import (
+from vllm_fl.probes.quantization import (
     PROJECTIONS,
     compress,
     compressed,

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from support import trainers, workout
+from support import logprob_checks, trainers
 
 
 def ask(http, prompt, engine, steps=6):
@@ -23,14 +23,14 @@ def ask(http, prompt, engine, steps=6):
         {int(token.removeprefix("token_id:")): value for token, value in step.items()}
         for step in choice["logprobs"]["top_logprobs"]
     ]
-    return workout.Answer(prompt, choice["token_ids"], logprobs, 0)
+    return logprob_checks.Answer(prompt, choice["token_ids"], logprobs, 0)
 
 
 class Ranks:
     def _place(self):
         from vllm.distributed import get_pp_group, get_tp_group
 
-        from vllm_fl.compat import engines
+        from vllm_fl.compat import engine as engines
 
         groups = (get_pp_group(), get_tp_group())
         return [engines.index(self.vllm_config) or 0, *(group.rank_in_group for group in groups)]
@@ -48,15 +48,15 @@ class Ranks:
 
     def choose_with_a_skewed_clock(self):
         """Neighbouring stages and engines find different kernels faster."""
-        from vllm_fl.ops import current
-        from vllm_fl.ops.trial import Verdict
+        from vllm_fl.ops.manager import current
+        from vllm_fl.ops.trial import TrialResult
 
         is_odd = sum(self._place()[:2]) % 2
 
         def measure(trial):
-            return Verdict(microseconds=1 + (trial.module.endswith("reference") == is_odd))
+            return TrialResult(microseconds=1 + (trial.module.endswith("reference") == is_odd))
 
-        with patch.object(current.get(), "_try", measure):
+        with patch.object(current(), "_try", measure):
             current.resolve("grouped_linear", torch.float32, experts=3, rows=256, columns=256)
 
     def fail_once(self, step, place):

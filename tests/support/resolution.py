@@ -28,7 +28,7 @@ def watched_register():
 
 vllm_fl.register = watched_register
 platform = importlib.import_module("vllm.platforms").current_platform
-if "vllm_fl.platforms.refused" in sys.modules:
+if "vllm_fl.platforms.base" in sys.modules:
     platform.pre_register_and_update()
 vllm_fl.apply_global_patches()
 facts = {

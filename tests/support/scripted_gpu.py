@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 script, arguments = json.loads(os.environ["SCRIPT"]), sys.argv[1:]
-TESTS = [f"tests/e2e/test_cuda.py::test_{name}" for name in ("one", "two")]
+TESTS = [f"tests/vllm_fl/devices/cuda/test_engine.py::test_{name}" for name in ("one", "two")]
 
 
 def probe():

@@ -46,7 +46,7 @@ def serving(model, *options, log, python=sys.executable, **environment):
 @contextmanager
 def forked(model, *options, afresh=False, **environment):
     """Yields a client. Unless it starts ``afresh``, no process of the server imports vLLM again."""
-    from support import engines
+    from support import engines, slow_scheduler
 
     port = free_port()
     arguments = ["serve", str(model), *map(str, options), "--host=127.0.0.1", f"--port={port}"]
@@ -67,16 +67,13 @@ def forked(model, *options, afresh=False, **environment):
     if not afresh:
         engines.preload(model)
     process = multiprocessing.get_context("fork").Process(target=main)
-    with engines.forking():
+    with engines.forking(), slow_scheduler.installed():
         process.start()
     try:
         with _client(port, process.is_alive, lambda: "the server did not start") as http:
             yield http
     finally:
-        process.terminate()
-        process.join(30)
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        stop(process)
 
 
 @contextmanager
@@ -91,11 +88,11 @@ def _client(port, is_alive, complaint):
 def stop(process):
     """End a process that leads its own session, and whatever it started."""
     process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(30)
+    with suppress(psutil.NoSuchProcess):
+        survivors([psutil.Process(process.pid)])
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    process.wait() if isinstance(process, subprocess.Popen) else process.join()
 
 
 def family(process):

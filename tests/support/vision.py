@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from support import models, workout
+from support import logprob_checks, models
 
 _QWEN_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
 _GEMMA_TOKENS = dict(
@@ -136,6 +136,20 @@ def requests(cases):
     ]
 
 
+VIDEO_PROMPT = "<|vision_start|><|video_pad|><|vision_end|>what happens here? "
+_TIMING = dict(fps=2.0, duration=2.0, total_num_frames=4, frames_indices=[0, 1, 2, 3])
+
+
+def _frames():
+    return np.stack([np.asarray(image(seed)) for seed in range(4)])
+
+
+def video_request():
+    """For Qwen3-VL."""
+    video = _frames(), _TIMING | dict(video_backend="opencv", do_sample_frames=False)
+    return dict(prompt=VIDEO_PROMPT, multi_modal_data=dict(video=video))
+
+
 class Reference(models.Reference):
     def __init__(self, model, dtype=torch.float32):
         super().__init__(model, dtype)
@@ -146,7 +160,13 @@ class Reference(models.Reference):
 
     def logits_for(self, text, images):
         """The function from the prompt's tokens and any that follow them to their logits."""
-        inputs = self.inputs(text, images)
+        return self._logits(self.inputs(text, images))
+
+    def logits_for_video(self):
+        options = dict(video_metadata=[_TIMING], do_sample_frames=False, return_tensors="pt")
+        return self._logits(dict(self.processor(text=VIDEO_PROMPT, videos=[_frames()], **options)))
+
+    def _logits(self, inputs):
         prompt = inputs.pop("input_ids")[0].tolist()
         del inputs["attention_mask"]
 
@@ -165,6 +185,6 @@ class Reference(models.Reference):
 
 def params(steps):
     """A model that drew an image's token would leave transformers short of an image."""
-    found = workout.params(steps)
+    found = logprob_checks.params(steps)
     found.logit_bias = dict.fromkeys(range(3, 10), -100.0)
     return found

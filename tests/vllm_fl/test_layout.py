@@ -11,15 +11,14 @@ from support.releases import NEWEST
 from vllm_fl import settings
 
 ROOT = Path(__file__).parents[2]
-FORMER_PATHS = re.compile(r"vllm_fl\.(attention\b|platforms\.(cpu|npu|cuda|cuda_native)$)")
 ROWS = [
-    ("", "worker", "cli"),
+    ("", "worker", "engine_core", "cli", "probes"),
     ("devices",),
-    ("probes",),
-    ("platforms", "weight_transfer"),
-    ("layers", "triton_fallbacks", "shims"),
+    ("platforms", "runner", "sleep", "weight_transfer"),
+    ("layers", "triton_fallbacks", "distributed", "models"),
+    ("compat",),
     ("ops",),
-    ("compat", "features", "guards", "settings", "device", "_"),
+    ("support", "guards", "settings", "device", "_"),
 ]
 DEVICE_WORDS = re.compile(r"^(ascend|npu|cuda|cpu|hccl|npu_ipc|torch_npu)$", re.IGNORECASE)
 
@@ -33,7 +32,6 @@ def modules(package):
 
 
 OURS = modules("vllm_fl")
-CURRENT = {name: tree for name, tree in OURS.items() if not FORMER_PATHS.match(name)}
 
 
 def imports(tree):
@@ -47,11 +45,13 @@ def imports(tree):
                 yield full if full in OURS else node.module
 
 
-GRAPH = {name: set(imports(tree)) & set(OURS) for name, tree in CURRENT.items()}
+GRAPH = {name: set(imports(tree)) & set(OURS) for name, tree in OURS.items()}
 EDGES = [(name, other) for name, others in GRAPH.items() for other in others]
 
 
 def row(name):
+    if name.endswith(".probes"):  # a device's own
+        return 0
     top = re.sub("^_.*", "_", [*name.split("."), ""][1])
     (number,) = [number for number, names in enumerate(ROWS) if top in names]
     return number
@@ -68,13 +68,12 @@ def test_the_three_packages_import_one_way():
 
     heavy = ("vllm", "torch", "flag_gems", "patches")
     assert used("patchkit", *heavy) == set()
-    allowed = {"vllm_fl.guards", "vllm_fl.settings", "vllm_fl.compat.release"}
+    allowed = {"vllm_fl.guards", "vllm_fl.settings", "vllm_fl.support.releases"}
     assert used("patches", *heavy) <= allowed
     assert used("vllm_fl", "vllm_fl_patches") == set()
 
 
 def test_imports_run_down_the_rows():
-    assert [edge for edge in EDGES if not FORMER_PATHS.match(edge[1])] == EDGES
     assert [(name, other) for name, other in EDGES if row(name) > row(other)] == []
 
 
@@ -86,7 +85,7 @@ def test_no_import_closes_a_circle():
 
 def test_nothing_outside_a_device_imports_it_or_its_software():
     assert [(a, b) for a, b in EDGES if device(b) not in (None, device(a))] == []
-    shared = {name: tree for name, tree in CURRENT.items() if not device(name)}
+    shared = {name: tree for name, tree in OURS.items() if not device(name)}
     for name, tree in shared.items():
         assert not {module.partition(".")[0] for module in imports(tree)} & {"torch_npu", "numba"}
         texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
@@ -108,7 +107,7 @@ def branches(tree):
 
 def test_shared_code_branches_on_no_device():
     assert list(branches(ast.parse("a = x.is_cuda or d.type == 'npu' or name in ('cpu',)")))[2:]
-    found = {name: list(branches(tree)) for name, tree in CURRENT.items() if not device(name)}
+    found = {name: list(branches(tree)) for name, tree in OURS.items() if not device(name)}
     assert {name: texts for name, texts in found.items() if texts} == {}
 
 

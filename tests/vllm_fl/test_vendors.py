@@ -20,7 +20,7 @@ class Chip(Vendor):
     def present(self): return "an Acme chip is present"
 """
 CPU = "vllm_fl.devices.cpu.platform.CPUPlatform"
-REFUSED = "vllm_fl.platforms.refused.RefusedPlatform"
+REFUSED = "vllm_fl.platforms.base.RefusedPlatform"
 
 
 @pytest.fixture

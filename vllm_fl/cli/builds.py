@@ -1,6 +1,6 @@
-"""Whether ``patchkit`` is the one that came with vllm-fl. vllm-patchkit owns the same files.
+"""Detects a ``patchkit`` that vllm-patchkit has overwritten or removed. Both own its files.
 
-This imports no patchkit, so that it can speak when nothing else starts.
+This imports no patchkit, so that it still works when nothing else starts.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ REMEDY = (
 
 
 def mismatch() -> str | None:
+    """Return what is wrong with the installed ``patchkit``, or ``None`` if it is vllm-fl's own."""
     ours, other = map(_machine.installed_version, ("vllm-fl", "vllm-patchkit"))
     if ours is None:
         return None
@@ -37,7 +38,10 @@ def mismatch() -> str | None:
 
 
 def _recorded_files() -> dict[Path, str]:
-    """From the installer's record. ``Distribution.files`` leaves out what is missing."""
+    """Return patchkit's files and hashes from RECORD.
+
+    ``Distribution.files`` omits missing files.
+    """
     ours = metadata.distribution("vllm-fl")
     return {
         Path(str(ours.locate_file(name))): digest

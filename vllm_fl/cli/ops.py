@@ -1,19 +1,22 @@
-"""``vllm-fl ops``"""
+"""``vllm-fl ops``: shows which kernel each operator gets, and why."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vllm_fl import _selection
+from vllm_fl import _selection, settings
 from vllm_fl._errors import SetupError
-from vllm_fl.cli.device import current_device
+
+if TYPE_CHECKING:
+    from vllm_fl.device import Device
 
 _MODES = ("eager", "graphs", "compiled", "compiled+graphs")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     add = parser.add_argument
     add("--last", action="store_true", help="show what the engine that started last chose")
     add("--mode", choices=_MODES, help="default: the one that an engine on this device runs in")
@@ -23,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the choices, and return the exit status."""
     report = _last_engine() if args.last else _choose_now(args)
     print(json.dumps({"schema": 1, **report}, indent=2) if args.json else _text(report))
     return 0
@@ -67,3 +71,16 @@ def _text(report: dict[str, Any]) -> str:
         lines += ["", f"{choice['spec']}: {choice['backend']}, {choice['reason']}"]
         lines += [f"  {backend:<10} {note}" for backend, note in choice["backends"].items()]
     return "\n".join(lines)
+
+
+def current_device() -> Device:
+    """Return the device that a worker would get. Raises ``SetupError`` if vllm-fl is inactive."""
+    settings.LOG_TO_STDERR.apply()
+    try:
+        from vllm.platforms import current_platform
+    except ImportError as error:
+        raise SetupError(f"this needs vLLM and torch, which cannot be imported: {error}") from None
+    device: Device | None = getattr(type(current_platform), "fl_device", None)
+    if device is None:
+        raise SetupError(f"vllm-fl is not the active platform: {_selection.current().reason}")
+    return device

@@ -1,4 +1,4 @@
-"""``vllm-fl selftest``"""
+"""``vllm-fl selftest``: compares every kernel with the reference on this device."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_fl._errors import SetupError
-from vllm_fl.cli.device import current_device
+from vllm_fl.cli.ops import current_device
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Result(NamedTuple):
+    """The outcome of testing one kernel on one ``Spec``."""
+
     status: str
     backend: str
     spec: str
@@ -26,12 +28,14 @@ class Result(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     add = parser.add_argument
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: all of the device's")
     add("--hidden-size", type=int, default=1024, help="of the samples (default 1024)")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print a line for each kernel. Returns 1 if one failed."""
     if args.hidden_size < 64 or args.hidden_size % 64:
         raise SetupError(f"--hidden-size must be a multiple of 64, not {args.hidden_size}")
     device = current_device()

@@ -1,4 +1,4 @@
-"""vLLM's base class for weight transfer, which releases before 0.16 neither have nor ask for."""
+"""vLLM's ``WeightTransferEngine``, or ``object`` on releases before 0.16, which lack it."""
 
 try:
     from vllm.distributed.weight_transfer.base import WeightTransferEngine

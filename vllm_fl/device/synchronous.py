@@ -1,4 +1,4 @@
-"""Most of a counterpart of ``torch.cuda``, for a device whose work is done when a call returns.
+"""A stand-in for most of ``torch.cuda``, for a device whose work is done when a call returns.
 
 Nothing here ever waits. The device adds its memory statistics.
 """
@@ -27,6 +27,8 @@ __all__ = [
 
 
 class Event:
+    """An event that is always complete. It records the wall-clock time."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded_at = 0.0
 
@@ -47,6 +49,8 @@ class Event:
 
 
 class Stream:
+    """A stream on which nothing is ever pending."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -78,36 +82,39 @@ _ONLY_STREAM = Stream()
 
 
 def current_stream(device: object = None) -> Stream:
+    """Return the only stream."""
     return _ONLY_STREAM
 
 
 def stream(stream: object) -> AbstractContextManager[None]:
+    """Return a context manager that does nothing."""
     return nullcontext()
 
 
 def set_stream(stream: object) -> None:
-    pass
+    """Do nothing: there is only one stream."""
 
 
 def synchronize(device: object = None) -> None:
-    pass
+    """Do nothing: no work is ever pending."""
 
 
 def empty_cache() -> None:
-    pass
+    """Do nothing: there is no caching allocator."""
 
 
 def empty_host_cache() -> None:
-    pass
+    """Do nothing: there is no cache of pinned memory."""
 
 
 def reset_peak_memory_stats(device: object = None) -> None:
-    pass
+    """Do nothing: no peak is tracked."""
 
 
 def set_device(device: object) -> None:
-    pass
+    """Do nothing: there is only one device."""
 
 
 def manual_seed_all(seed: int) -> None:
+    """Seed torch's generator."""
     torch.manual_seed(seed)

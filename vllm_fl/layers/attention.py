@@ -1,4 +1,4 @@
-"""vLLM's attention interface over the kernel that the dispatcher chose."""
+"""Our vLLM attention backend. It calls the ``attention`` kernel that the dispatcher chose."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
-from vllm_fl.compat import attention as compat
-from vllm_fl.compat import unsupported
-from vllm_fl.ops import Spec, current
-from vllm_fl.ops.attention import encoder
-from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages, Repeat
-from vllm_fl.ops.attention.plan import Step
+from vllm_fl.compat import layers as compat
+from vllm_fl.ops import Spec
+from vllm_fl.ops.attention.metadata import AttentionMetadata
+from vllm_fl.ops.attention.pages import Heads, LayoutError, attend_encoder
+from vllm_fl.ops.manager import current
+from vllm_fl.support import unsupported
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class TorchAttentionBackend(compat.AttentionBackend):
+    """The attention backend for devices without vLLM's kernels."""
+
     accept_output_buffer = True
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -35,8 +37,8 @@ class TorchAttentionBackend(compat.AttentionBackend):
         return TorchAttention
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
+    def get_builder_cls() -> type[TorchAttentionMetadataBuilder]:
+        return TorchAttentionMetadataBuilder
 
     @staticmethod
     def get_kv_cache_shape(  # patchkit: ignore[override] Called up to 0.28.
@@ -75,7 +77,9 @@ class TorchAttentionBackend(compat.AttentionBackend):
         return attn_type in ("decoder", "encoder_only")
 
 
-class StepBuilder(compat.AttentionMetadataBuilder):
+class TorchAttentionMetadataBuilder(compat.AttentionMetadataBuilder):
+    """Builds a step's attention metadata from CPU-side lengths."""
+
     def __init__(
         self,
         kv_cache_spec: KVCacheSpec,
@@ -92,14 +96,13 @@ class StepBuilder(compat.AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Step:
+    ) -> AttentionMetadata:
         common = common_attn_metadata
-        query_starts = common.query_start_loc_cpu[: common.num_reqs + 1].tolist()
-        lengths = compat.host_sequence_lengths(common, self._has_drafts)[: common.num_reqs].tolist()
+        query_starts, lengths = compat.step_lengths(common, self._has_drafts)
         images = getattr(common, "mm_req_doc_ranges", None)
         if common.causal is False:  # the whole request is seen as an image is
             images = {request: [(0, length - 1)] for request, length in enumerate(lengths)}
-        return Step(
+        return AttentionMetadata(
             query_starts=query_starts,
             lengths=lengths,
             block_table=common.block_table_tensor,
@@ -111,26 +114,31 @@ class StepBuilder(compat.AttentionMetadataBuilder):
 
 
 class BoundCache:
-    """Has the chosen kernel take over whichever tensor vLLM now gives a layer as its cache."""
+    """Binds the chosen attention kernel to whichever tensor vLLM now gives a layer
+    as its KV cache.
+    """
 
     _allocated: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
-    """What was made for vLLM's meta tensors. Layers that share one of those share this too."""
+    """The caches allocated for vLLM's meta tensors. Layers that share a tensor share its cache."""
 
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
-        self._manager = current.get()
+        self._manager = current()
         self._manager.resolve(spec)
         self._given: torch.Tensor | None = None
         self.bound: Any = None
 
     def require(self, extra: str) -> None:
-        """Chooses again, for one of ``EXTRAS``. The cache must not be in use yet."""
+        """Choose the kernel again, now with one of ``EXTRAS``. The cache must not be in use yet."""
         if (extra, True) not in self._spec.shape:
             shape = dict(self._spec.shape) | {extra: True}
             self._spec, self._given = Spec.of(self._spec.op, self._spec.dtype, **shape), None
             self._manager.resolve(self._spec)
 
     def pages(self, given: torch.Tensor, device: torch.device) -> Any:
+        """Return the kernel's view of this cache tensor,
+        binding it anew if the tensor has changed.
+        """
         if given is not self._given and given.numel():
             self.bound = None  # free the old one first
             self._given, self.bound = given, self._bind(given, device)
@@ -152,6 +160,8 @@ class BoundCache:
 
 
 class TorchAttention(compat.AttentionImpl):
+    """The attention implementation: writes a step's keys and values to the cache, and attends."""
+
     def __init__(
         self,
         num_heads: int,
@@ -199,13 +209,6 @@ class TorchAttention(compat.AttentionImpl):
         )
         self._cache = BoundCache(spec)
 
-    def repeater(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
-    ) -> Repeat | None:
-        """``forward`` for these tensors, on the cache that it last had."""
-        pages: Pages | None = self._cache.bound if self._cache and self.owns_cache else None
-        return pages.repeater(query, key, value, self._heads, output) if pages else None
-
     @compat.with_vllm_defaults
     def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.
         self,
@@ -214,7 +217,7 @@ class TorchAttention(compat.AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: AttentionMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -234,7 +237,7 @@ class TorchAttention(compat.AttentionImpl):
             output[count:] = 0
         if pages is None:
             assert self._cache is None
-            encoder.attend(attn_metadata, query, key, value, self._heads, output)
+            attend_encoder(attn_metadata, query, key, value, self._heads, output)
             return output
         if self.owns_cache:
             if count < key.shape[0]:

@@ -1,4 +1,4 @@
-"""vLLM's unquantized matrix product, through the ``linear`` operator."""
+"""vLLM's unquantized matmul, through the ``linear`` operator."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl.ops import Spec, current
+from vllm_fl.ops import Spec
+from vllm_fl.ops.manager import current
 
 
 def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return getattr(layer, "fl_product", F.linear)(x, weight, bias)
+    """Replaces ``default_unquantized_gemm``: calls the kernel that was chosen for the layer."""
+    return getattr(layer, "fl_gemm", F.linear)(x, weight, bias)
 
 
 def is_dispatched() -> bool:
@@ -24,15 +26,17 @@ def is_dispatched() -> bool:
 
 
 def choose(model: torch.nn.Module) -> None:
+    """Choose a ``linear`` kernel for each linear layer and embedding of a model."""
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     # A tied embedding is also the model's head.
     for layer, spec in specs(model, LinearBase, VocabParallelEmbedding):
-        layer.fl_product = current.get().resolve(spec)
+        layer.fl_gemm = current().resolve(spec)
 
 
 def specs(model: torch.nn.Module, *kinds: type) -> Iterator[tuple[Any, Spec]]:
+    """Yield each layer of these classes that has a 2-D weight, with its ``Spec``."""
     for layer in model.modules():
         weight = getattr(layer, "weight", None) if isinstance(layer, kinds) else None
         if weight is not None and weight.dim() == 2:

@@ -1,9 +1,11 @@
-"""LoRA for several adapters in one batch: two matrix products for each, over its own tokens."""
+"""LoRA without vLLM's kernels: the Punica wrapper,
+and the refusal of layers that it cannot adapt.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -11,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from vllm.lora.punica_wrapper.punica_base import PunicaWrapperBase
+from vllm.platforms import current_platform
 
-from vllm_fl.device.copies import upload
-from vllm_fl.ops.attention.plan import Rows, put_rows, take_rows
+from vllm_fl.ops.tensors import Rows, put_rows, take_rows, upload
+from vllm_fl.support import unsupported
 
 if TYPE_CHECKING:
     from vllm.lora.layers import LoRAMapping
@@ -22,8 +25,11 @@ if TYPE_CHECKING:
 _WORTH_A_CALL = 32
 
 
-class Adapters(PunicaWrapperBase):
-    """The weights are vLLM's stacks of ``[slots, 1, rows, columns]``, one for each output slice."""
+class TorchPunicaWrapper(PunicaWrapperBase):
+    """The Punica wrapper: two matmuls for each adapter in the batch, over that adapter's tokens.
+
+    The weights are vLLM's stacks of ``[slots, 1, rows, columns]``, one for each output slice.
+    """
 
     _tokens: Sequence[tuple[int, Rows]] = ()
     _samples: Sequence[tuple[int, Rows]] = ()
@@ -120,7 +126,7 @@ class Adapters(PunicaWrapperBase):
         bias_stacked: Tensor,
         module_enabled: Tensor,
     ) -> None:
-        """For an adapter that brings a whole classification head."""
+        """Apply the adapters that bring a whole classification head."""
         for slot, rows in self._samples:
             weight = weight_stacked[slot, 0]
             own = take_rows(x, rows).to(weight.dtype) @ weight.T + bias_stacked[slot]
@@ -151,3 +157,48 @@ def _adapt(
 
 def _add(y: Tensor, rows: Rows, values: Tensor) -> None:
     put_rows(y, rows, take_rows(y, rows) + values)
+
+
+_FEATURES = {"experts": "LoRA on experts", "kv_b_proj": "LoRA on MLA's kv_b_proj"}
+
+
+def adaptable_modules(original: Callable[[Any], list[str]], model: Any) -> list[str]:
+    """Hook for ``get_supported_lora_modules``: leaves out experts and MLA's ``kv_b_proj``."""
+    has_mla = any(type(module).__name__ == "MLAAttention" for module in model.modules())
+    spared = {"experts", "kv_b_proj"} if has_mla else {"experts"}
+    return [name for name in original(model) if name not in spared]
+
+
+def adapts_experts(original: Callable[..., bool], name: str, targets: list[str] | None) -> bool:
+    """Hook for a MoE layer's ``is_in_target_modules``: experts take no adapter."""
+    if targets is not None and original(name, targets):
+        advice = "Take them out of --lora-target-modules"
+        unsupported.refuse([_FEATURES["experts"]], current_platform.device_name, advice)
+    return False
+
+
+def refuse_disabled_embeddings(original: Callable[..., None], self: Any, lora_model: Any) -> None:
+    """Hook that refuses an adapter whose embeddings or head vLLM would ignore."""
+    adapted = {name.rpartition(".")[2] for name in lora_model.loras}
+    if disabled := sorted(adapted & self.disabled_embedding_modules):
+        raise ValueError(
+            f"This LoRA adapter has weights for {', '.join(disabled)}, which vLLM would ignore. "
+            "Start with --enable-lora-embedding-modules."
+        )
+
+
+def load_adapter(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Hook for ``_load_adapter``: says why an adapter for experts or ``kv_b_proj`` is refused."""
+    try:
+        return original(*args, **kwargs)
+    except ValueError as error:
+        unexpected = str(error).partition("but received")[2]
+        used = [feature for name, feature in _FEATURES.items() if f".{name}" in unexpected]
+        advice = "Merge the adapter into the model's weights"
+        unsupported.refuse(used, current_platform.device_name, advice)
+        raise
+
+
+def embed(original: Callable[[Any, Tensor], Tensor], self: Any, x: Tensor) -> Tensor:
+    """Hook for the LoRA embedding: flattens the batch, so that each token gets its own adapter."""
+    return original(self, x.flatten()).view(*x.shape, -1)

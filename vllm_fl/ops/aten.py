@@ -39,7 +39,10 @@ COMMON = """
 def override_torch(
     manager: OpManager, dtype: torch.dtype, record: bool = True
 ) -> torch.library.Library | None:
-    """The overrides last as long as the library that is returned."""
+    """Register FlagGems' functions for torch's operators.
+
+    They last as long as the returned library.
+    """
     policy = manager.policy
     if not policy.overrides_torch:
         return None

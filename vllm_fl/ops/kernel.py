@@ -1,4 +1,4 @@
-"""The vocabulary of the dispatcher."""
+"""The dispatcher's data types: a use of an operator, a kernel, and the execution mode."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ EXTRAS = {
     "other_values": "values of another size than the keys",
     "overshoots": "a delta rule whose beta exceeds 1",
 }
-"""What a ``Spec`` names only where a layer has it, and a kernel gets only if it lists it."""
+"""Optional features of an operator. A kernel gets a ``Spec`` with one only if it lists it."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,21 @@ class Mode:
         return "+".join(name for name in ("compiled", "graphs") if getattr(self, name)) or "eager"
 
 
-Way = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+GemmKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Ways:
-    """A kernel of ``linear`` may have several, of which its trial measures the fastest."""
+class GemmKernels:
+    """The alternative GEMM kernels behind one ``linear`` kernel.
 
-    offer: Callable[[Spec], dict[str, Way]]
-    """In the order of the token counts that they suit."""
+    Its trial measures which is fastest.
+    """
+
+    offer: Callable[[Spec], dict[str, GemmKernel]]
+    """Returns the kernels by name, from the one for the fewest tokens to the one for the most."""
 
     follow: Callable[[Spec, tuple[str, ...]], None]
-    """Is told which to take for each of ``tuning.TOKENS``."""
+    """Receives the name of the fastest kernel for each count in ``tuning.TOKENS``."""
 
 
 @dataclass(frozen=True)
@@ -72,26 +75,30 @@ class Kernel:
     function: Callable[..., Any]
     dtypes: tuple[torch.dtype, ...] = FLOATS
     limits: Callable[[Spec], str | None] = lambda spec: None
-    """Why it does not take a shape, or ``None``."""
+    """Returns why the kernel does not take a shape, or ``None``."""
 
     in_place: bool = False
-    """Its results are the arguments that ``Operator.overwrites`` names."""
+    """Whether it leaves its results in the arguments that ``Operator.overwrites`` names."""
 
     disagreement: Callable[[Spec, torch.device], str | None] | None = None
-    """A trial of its own, where the operator's samples would not do. Gives what went wrong."""
+    """A trial of its own, in place of the operator's samples.
+
+    Returns what went wrong, or ``None``.
+    """
 
     extras: tuple[str, ...] = ()
-    """Those of ``EXTRAS`` that it computes."""
+    """The features in ``EXTRAS`` that it supports."""
 
     untimed: bool = False
-    """A vendor's kernel that is taken if it passes its trial, where timing would take too long."""
+    """Whether this vendor kernel is chosen as soon as it passes its trial, without being timed."""
 
     eager_only: bool = False
-    """It only saves calls, which the compiler does better."""
+    """Whether it only saves call overhead, so that torch.compile does better without it."""
 
-    ways: Ways | None = None
+    gemm_kernels: GemmKernels | None = None
 
     def refusal(self, spec: Spec) -> str | None:
+        """Return why the kernel does not take a ``Spec``, or ``None``."""
         if spec.dtype not in self.dtypes:
             return f"does not take {str(spec.dtype).removeprefix('torch.')}"
         for name, _ in spec.shape:

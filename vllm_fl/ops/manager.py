@@ -1,4 +1,4 @@
-"""Chooses a back end for each use of an operator, once."""
+"""The dispatcher: chooses a back end for each use of an operator, once."""
 
 from __future__ import annotations
 
@@ -13,21 +13,22 @@ from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once, warning_once
 from vllm_fl.ops import aten_trial, backends, tuning
 from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
-from vllm_fl.ops.operation import Operation
-from vllm_fl.ops.operators import OPERATORS
+from vllm_fl.ops.operators import OPERATORS, Operation
 from vllm_fl.ops.policy import Policy
-from vllm_fl.ops.store import VerdictStore
-from vllm_fl.ops.trial import Trial, Verdict
+from vllm_fl.ops.store import TrialCache
+from vllm_fl.ops.trial import Trial, TrialResult
 from vllm_fl.settings import PER_OP, STRICT
 
 if TYPE_CHECKING:
     from vllm_fl.device import Device
 
-Verdicts = dict[str, Verdict]
+TrialResults = dict[str, TrialResult]
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The back end that was chosen for a ``Spec``, and why."""
+
     spec: Spec
     backend: str
     reason: str
@@ -35,7 +36,7 @@ class Choice:
     """For each back end: its time, or why it was not used."""
 
     operation: Operation
-    passed: Verdicts
+    passed: TrialResults
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -48,7 +49,10 @@ class Choice:
 
 
 class OpManager:
-    """``gather`` collects a value from every rank, so that all of them choose alike."""
+    """Chooses a kernel for each ``Spec``, by the user's policy and by trials.
+
+    ``gather`` collects a value from every rank, so that all of them choose alike.
+    """
 
     def __init__(
         self,
@@ -57,7 +61,7 @@ class OpManager:
         mode: Mode | None = None,
         *,
         policy: Policy | None = None,
-        gather: Callable[[Verdicts], list[Verdicts]] = lambda verdicts: [verdicts],
+        gather: Callable[[TrialResults], list[TrialResults]] = lambda results: [results],
         remeasure: bool = False,
     ) -> None:
         self.mode = mode or Mode()
@@ -67,20 +71,22 @@ class OpManager:
         self._gather = gather
         setting = f"{device.name(place.index or 0)} {self.policy.overrides_torch}"
         setting += f" {torch.get_num_threads()}" if place.type == "cpu" else ""
-        self._store = VerdictStore(setting, refresh=remeasure)
+        self._store = TrialCache(setting, refresh=remeasure)
         self._choices: dict[Spec, Choice] = {}
 
     def resolve(self, spec: Spec) -> Operation:
+        """Return the chosen kernel for a ``Spec``, choosing it on first use."""
         if spec not in self._choices:
             self._choices[spec] = self._choose(spec)
         return self._choices[spec].operation
 
     def backend(self, spec: Spec) -> str:
+        """Return the name of the back end that was chosen for a ``Spec``."""
         self.resolve(spec)
         return self._choices[spec].backend
 
     def withdraw(self, spec: Spec, reason: str) -> Operation:
-        """Go over to the reference, for a cause that shows only later and alike on every rank."""
+        """Fall back to the reference, for a cause that shows only later and alike on every rank."""
         old = self._choices[spec]
         self.complain(f"{old.backend} is dropped for {spec}: {reason}")
         operation = Operation(spec.op, backends.module_of("reference", self._device))
@@ -89,19 +95,19 @@ class OpManager:
         return operation
 
     def problems(self, specs: Iterable[Spec], module: str) -> dict[Spec, str]:
-        """For trials that choose no kernel: those that fail on any rank, and how."""
+        """Run checks that choose no kernel, and return the failures of any rank by ``Spec``."""
         by_text = {str(spec): spec for spec in specs}
         place = str(self._place)
         ours = {text: self._try(Trial(spec, module, place, None)) for text, spec in by_text.items()}
         return {
-            by_text[text]: verdict.problem
-            for verdicts in self._gather(ours)
-            for text, verdict in verdicts.items()
-            if verdict.problem
+            by_text[text]: result.problem
+            for results in self._gather(ours)
+            for text, result in results.items()
+            if result.problem
         }
 
     def try_overrides(self, names: Iterable[str], dtype: torch.dtype) -> dict[str, str]:
-        """Those of FlagGems' functions that fail against torch's own on any rank, and how."""
+        """Test FlagGems' functions against torch's own, and return the failures by name."""
         specs = [Spec.of(aten_trial.OP, dtype, name=name) for name in names]
         found = self.problems(specs, backends.module_of("flagos", self._device))
         return {spec["name"]: problem for spec, problem in found.items()}
@@ -118,6 +124,7 @@ class OpManager:
         }
 
     def digest(self) -> str:
+        """Return a hash of the choices, for vLLM's compile cache key."""
         lines = sorted(f"{choice.spec} {choice.backend}" for choice in self.choices)
         return hashlib.sha256(f"{lines} {self.policy.overrides_torch}".encode()).hexdigest()[:16]
 
@@ -129,16 +136,16 @@ class OpManager:
         }
         untimed = OPERATORS[spec.op].for_layer or self._vendor_is_untimed(spec)
         timed = pinned is None and self.policy.trial and not untimed
-        passed: Verdicts = {}
+        passed: TrialResults = {}
         for backend in order:
             if passed and not timed:
                 notes[backend] = "not needed"
                 continue
             alone = backend == "reference" and not passed
-            verdict = self._agreed_verdict(spec, backend, timed and not alone)
-            if verdict.problem is None:
-                passed[backend] = verdict
-            notes[backend] = verdict.problem or _describe(verdict)
+            result = self._result_of_all_ranks(spec, backend, timed and not alone)
+            if result.problem is None:
+                passed[backend] = result
+            notes[backend] = result.problem or _describe(result)
 
         if not passed:
             causes = "; ".join(f"{name}: {notes[name]}" for name in order) or "none is for here"
@@ -147,7 +154,7 @@ class OpManager:
         elif len(passed) > 1:
             backend = min(passed, key=lambda name: _cost(passed[name]))
             reason = f"the fastest in {self.mode} mode"
-            if not passed[backend].stall and any(verdict.stall for verdict in passed.values()):
+            if not passed[backend].stall and any(result.stall for result in passed.values()):
                 reason += " that does not stall"
         else:
             (backend,) = passed
@@ -157,9 +164,9 @@ class OpManager:
             elif untimed and not pinned and backend != "reference":
                 reason = "the first that passes its trial"
         module = backends.module_of(backend, self._device)
-        ways = backends.kernels(module)[spec.op].ways
-        if ways and (plan := passed[backend].plan):
-            ways.follow(spec, plan)
+        gemm_kernels = backends.kernels(module)[spec.op].gemm_kernels
+        if gemm_kernels and (plan := passed[backend].plan):
+            gemm_kernels.follow(spec, plan)
         return Choice(spec, backend, reason, notes, Operation(spec.op, module), passed)
 
     def _vendor_is_untimed(self, spec: Spec) -> bool:
@@ -167,24 +174,24 @@ class OpManager:
             return False
         return backends.kernels(backends.module_of("vendor", self._device))[spec.op].untimed
 
-    def _agreed_verdict(self, spec: Spec, backend: str, timed: bool) -> Verdict:
-        """A kernel must pass on every rank, and is as slow as on the slowest."""
+    def _result_of_all_ranks(self, spec: Spec, backend: str, timed: bool) -> TrialResult:
+        """Return a kernel's trial result over all ranks: any failure, or else the slowest time."""
         refusal = self._refusal(spec, backend)
-        ours = {"refusal": Verdict(refusal)}
+        ours = {"refusal": TrialResult(refusal)}
         if refusal is None and self.policy.trial and (timed or backend != "reference"):
             module = backends.module_of(backend, self._device)
             ours["trial"] = self._try(
                 Trial(spec, module, str(self._place), self.mode if timed else None)
             )
         everyones = self._gather(ours)
-        for verdicts in everyones:
-            if verdicts["refusal"].problem:
-                return verdicts["refusal"]
-        trials = [verdicts.get("trial", Verdict()) for verdicts in everyones]
-        for verdict in trials:
-            if verdict.problem:
-                self.complain(f"{backend} is dropped for {spec}: it {verdict.problem}")
-                return verdict
+        for results in everyones:
+            if results["refusal"].problem:
+                return results["refusal"]
+        trials = [results.get("trial", TrialResult()) for results in everyones]
+        for result in trials:
+            if result.problem:
+                self.complain(f"{backend} is dropped for {spec}: it {result.problem}")
+                return result
         return max(trials, key=_cost)
 
     def _refusal(self, spec: Spec, backend: str) -> str | None:
@@ -208,32 +215,59 @@ class OpManager:
             return "gains nothing under torch.compile"
         return "has no such kernel" if kernel is None else kernel.refusal(spec)
 
-    def _try(self, trial: Trial) -> Verdict:
-        verdict = self._store.get(trial)
-        if verdict is None:
-            verdict = self._device.run_trial(trial)
-            self._store.put(trial, verdict)
-        return verdict
+    def _try(self, trial: Trial) -> TrialResult:
+        result = self._store.get(trial)
+        if result is None:
+            result = self._device.run_trial(trial)
+            self._store.put(trial, result)
+        return result
 
     def complain(self, message: str) -> None:
+        """Log a warning, or raise ``SetupError`` under ``VLLM_FL_STRICT``."""
         if self.policy.strict:
             raise SetupError(f"{message}, and {self.policy.origin(STRICT)} is on.")
         warning_once(message)
 
 
-def _cost(verdict: Verdict) -> tuple[bool, float]:
-    """A server meets thousands of token counts, so no warm speed makes up for a stall at each."""
-    return bool(verdict.stall), verdict.microseconds or 0
+def _cost(result: TrialResult) -> tuple[bool, float]:
+    """The sort key for kernels.
+
+    One that recompiles for each token count loses to any that does not.
+    """
+    return bool(result.stall), result.microseconds or 0
 
 
-def _describe(verdict: Verdict) -> str:
-    if verdict.plan:
-        return f"as measured, {tuning.describe(verdict.plan)}"
-    if verdict.microseconds is None:
+def _describe(result: TrialResult) -> str:
+    if result.plan:
+        return f"as measured, {tuning.describe(result.plan)}"
+    if result.microseconds is None:
         return "usable"
     stall = (
-        f", but stalls {verdict.stall / 1000:.0f} ms at each new token count"
-        if verdict.stall
-        else ""
+        f", but stalls {result.stall / 1000:.0f} ms at each new token count" if result.stall else ""
     )
-    return f"{verdict.microseconds:.1f} us{stall}"
+    return f"{result.microseconds:.1f} us{stall}"
+
+
+_current: OpManager | None = None
+
+
+def set_current(manager: OpManager | None) -> None:
+    """Make this the manager that the layers of this process ask."""
+    global _current
+    _current = manager
+
+
+def current() -> OpManager:
+    """Return the worker's ``OpManager``, or a default one outside a worker."""
+    global _current
+    if _current is None:
+        from vllm.platforms import current_platform
+
+        device = current_platform.fl_device
+        _current = OpManager(device, torch.device(device.type))
+    return _current
+
+
+def resolve(op: str, dtype: torch.dtype, **shape: Any) -> Operation:
+    """Return the chosen kernel for an operator, a dtype and a shape."""
+    return current().resolve(Spec.of(op, dtype, **shape))

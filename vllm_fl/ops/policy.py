@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import difflib
+import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
 
 from patchkit import env_flag, env_list
 from vllm_fl import _selection, settings
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
-from vllm_fl.ops import backends, policy_files
+from vllm_fl.ops import backends
 from vllm_fl.ops.operators import OPERATORS
 from vllm_fl.settings import ALLOW, DENY, PER_OP, PREFER, STRICT, TRIAL, USE_FLAGGEMS
 
@@ -21,6 +26,8 @@ _SPELLINGS = {"flaggems": "flagos", "default": "flagos"}
 
 @dataclass(frozen=True)
 class Policy:
+    """The user's settings for choosing kernels."""
+
     prefer: str | None = None
     per_op: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     use_flaggems: bool | None = None
@@ -36,7 +43,8 @@ class Policy:
 
     @classmethod
     def read(cls) -> Policy:
-        overrides = policy_files.read()
+        """Read the policy from the environment and the files that it names."""
+        overrides = read_files()
         values = {**os.environ, **{name: setting.text for name, setting in overrides.items()}}
         origins = {name: setting.origin for name, setting in overrides.items()}
 
@@ -72,10 +80,11 @@ class Policy:
         )
 
     def origin(self, variable: str) -> str:
+        """Return where a variable's value came from, for a message."""
         return self.origins.get(variable, variable)
 
     def order(self, op: str) -> tuple[tuple[str, ...], str] | None:
-        """The back ends that the user put first and the setting that says so, if any."""
+        """Return the user's order of back ends for an operator and its origin, or ``None``."""
         for name in (op, *OPERATORS[op].also_called):
             if name in self.per_op:
                 return self.per_op[name], self.origin(PER_OP)
@@ -85,6 +94,7 @@ class Policy:
         return (self.prefer, *rest), self.origin(PREFER)
 
     def flagos_refusal(self, op: str) -> str | None:
+        """Return why the settings rule FlagGems out for an operator, or ``None``."""
         names = {op, *OPERATORS[op].also_called}
         if self.use_flaggems is False:
             return f"{self.origin(USE_FLAGGEMS)} is off"
@@ -108,6 +118,7 @@ class Policy:
 
 
 def report_unknown(variable: str, names: Collection[str], known: Collection[str]) -> None:
+    """Warn about each name in a variable that is no operator."""
     for name in names:
         if name not in known:
             nearest = difflib.get_close_matches(name, sorted(known), n=1)
@@ -140,3 +151,73 @@ def _backend(variable: str, text: str) -> str:
             f"{variable} names {text!r}, which is none of {', '.join(backends.NAMES)}."
         )
     return name
+
+
+_OVERRIDING = {
+    "prefer": settings.PREFER,
+    "strict": settings.STRICT,
+    "allow_vendors": settings.ALLOW_VENDORS,
+    "deny_vendors": settings.DENY_VENDORS,
+}
+_ORDERS, _DENY = "op_backends", "flagos_blacklist"
+_KEYS = (*_OVERRIDING, _ORDERS, _DENY)
+
+
+class Setting(NamedTuple):
+    """A variable's value as a settings file gives it."""
+
+    text: str
+    origin: str
+    """What a message calls the place where it is written."""
+
+
+def read_files() -> dict[str, Setting]:
+    """Read vllm-plugin-FL's two settings files, as values that override environment variables."""
+    found = {}
+    if orders := _load(settings.OP_CONFIG, json.loads):
+        found[settings.PER_OP] = _orders(orders, settings.OP_CONFIG)
+    if (config := _load(settings.CONFIG, yaml.safe_load)) is None:
+        return found
+    for key in [key for key in config if key not in _KEYS]:
+        remedy = (
+            f"list those operators under {_ORDERS}, with reference or vendor"
+            if str(key).startswith("oot_")
+            else f"it reads {', '.join(_KEYS)}"
+        )
+        warning_once(f"vllm-fl does not read {key} in {settings.CONFIG}: {remedy}")
+    for key, variable in _OVERRIDING.items():
+        found[variable] = _words(config.get(key), f"{key} in {settings.CONFIG}")
+    if not found[settings.PREFER].text:
+        found[settings.PREFER] = Setting("flagos", settings.CONFIG)
+    found[settings.PER_OP] = _orders(config.get(_ORDERS) or {}, f"{_ORDERS} in {settings.CONFIG}")
+    if not (env_list(settings.ALLOW) or env_list(settings.DENY)):
+        found[settings.DENY] = _words(config.get(_DENY), f"{_DENY} in {settings.CONFIG}")
+    return found
+
+
+def _load(variable: str, parse: Callable[[bytes], Any]) -> dict[Any, Any] | None:
+    path = os.environ.get(variable, "").strip(" \t\r\n'\"")
+    if not path:
+        return None
+    try:
+        content = parse(Path(path).expanduser().read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise SetupError(f"{variable}={path} cannot be read: {cause}") from None
+    if not isinstance(content, dict | None):
+        raise SetupError(f"{variable}={path} must hold a mapping, not {content!r:.60}.")
+    return content or {}
+
+
+def _words(value: Any, origin: str, separator: str = ",") -> Setting:
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, dict | list) for item in items):
+        raise SetupError(f"{origin} must be a name or a list of names, not {value!r}.")
+    return Setting(separator.join(str(item) for item in items if item is not None), origin)
+
+
+def _orders(value: Any, origin: str) -> Setting:
+    if not isinstance(value, dict):
+        raise SetupError(f"{origin} must map operators to back ends, not {value!r}.")
+    orders = {op: _words(order, f"{op} of {origin}", "|").text for op, order in value.items()}
+    return Setting(";".join(f"{op}={order}" for op, order in orders.items() if order), origin)

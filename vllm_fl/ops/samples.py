@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_fl import _selection
 from vllm_fl.device import Device
-from vllm_fl.ops import quantized
+from vllm_fl.ops import quantization
 from vllm_fl.ops.kernel import Spec
 
 # Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
@@ -19,14 +19,14 @@ _EXPERT_BYTES = 2**30
 
 
 def mismatch(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
-    """A trial's complaint, if the error is over that share of the largest expected value."""
+    """Return a message if the error exceeds ``tolerance`` times the largest expected value."""
     found, expected = found.cpu().float(), expected.cpu().float()
     error = (found - expected).abs().max() / expected.abs().max()
     return None if error <= tolerance else f"disagrees with the reference by {float(error):.1%}"
 
 
 class Samples:
-    """Has one method per operator, which gives the arguments for a number of tokens."""
+    """Sample arguments for a ``Spec``. Each operator has a method that takes a token count."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._spec = spec
@@ -145,7 +145,7 @@ class Samples:
         return [*self._quantized(), self._spec.dtype]
 
     def _inputs(self, tokens: int) -> Tensor:
-        """Rounding a token to int8 does not change these, so a kernel may do that or not."""
+        """Return inputs that int8 holds exactly, so that a kernel may quantize them or not."""
         codes = (self._uniform(tokens, self._spec["columns"]) * 254 - 127).round()
         codes[:, 0] = 127
         steps = 2 ** -(self._uniform(tokens, 1) * 3 + 5).floor()
@@ -160,11 +160,13 @@ class Samples:
         if kind == "fp8":
             codes.masked_fill_(codes % 128 == 127, 0)  # NaN
         spread = 4 if kind == "int4" else 80
-        dtype = quantized.scale_dtype(kind, dict(spec.shape).get("round_inputs", False), spec.dtype)
+        dtype = quantization.scale_dtype(
+            kind, dict(spec.shape).get("round_inputs", False), spec.dtype
+        )
         scales = (self._uniform(*rows, spec["groups"]) + 0.5) * columns**-0.5 / spread
         offsets = ((self._uniform(*scales.shape) - 0.5) * spread).round()
         return [
-            codes.view(quantized.STORAGE[kind]).to(self._device),
+            codes.view(quantization.STORAGE[kind]).to(self._device),
             scales.to(dtype).to(self._device),
             offsets.to(dtype).to(self._device) if spec["offsets"] else None,
         ]
@@ -180,12 +182,12 @@ class Samples:
 
 
 def _requests(tokens: int) -> tuple[int, int]:
-    """A recurrent operator gets a few decodes together, or one prefill."""
+    """Return ``(requests, tokens)`` for a recurrent operator: a few decodes, or one prefill."""
     return (tokens, 1) if tokens < 16 else (1, tokens)
 
 
 def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """Every timed operator, as a model of this hidden size would use it."""
+    """Return a ``Spec`` for every timed operator, as a model of this hidden size would use it."""
     plain = dict(experts=128, top_k=8, renormalize=True)
     softmax = dict(scoring="softmax", biased=False, scaled=False)
     sigmoid = dict(scoring="sigmoid", biased=True, scaled=True)
@@ -209,7 +211,7 @@ def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
 
 
 def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """The other operators, where the device's layers go through the dispatcher."""
+    """Return the same for attention and ``linear``, where the device dispatches those."""
     heads = dict(heads=size // 64, kv_heads=1, head_size=64, adjusted=False)
     latent = dict(heads=max(1, size // 128), rank=512, rope_size=64, key_size=128, value_size=128)
     specs = [
@@ -221,7 +223,7 @@ def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Sp
 
 
 def quantized_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """As W8A8, AWQ and FP8 with block scales use their operators."""
+    """Return the same for the quantized operators, as W8A8, AWQ and block FP8 use them."""
     specs = []
     for kind in ("int8", "int4", "fp8"):
         weight = dict(rows=size, columns=size, kind=kind, offsets=kind == "int4")

@@ -1,4 +1,4 @@
-"""Keeps verdicts between starts. It is only a cache: what cannot be read is measured again."""
+"""The on-disk cache of trial results. What cannot be read is measured again."""
 
 from __future__ import annotations
 
@@ -19,23 +19,24 @@ from vllm_fl import _machine, _selection
 from vllm_fl.ops import backends
 from vllm_fl.ops.kernel import UnavailableError
 from vllm_fl.ops.operators import OPERATORS
-from vllm_fl.ops.trial import Trial, Verdict
+from vllm_fl.ops.trial import Trial, TrialResult
 
 _PACKAGES = ("vllm", "torch", "triton", "flag_gems")
 LAST_ENGINE = "last-engine.json"
 _DAY = 24 * 3600
-_BELIEVED = (0, _DAY, 7 * _DAY, 90 * _DAY)
-"""Seconds until a problem is tried again, by its strikes. Each time that it recurs adds one."""
+_RETRY_AFTER = (0, _DAY, 7 * _DAY, 90 * _DAY)
+"""Seconds until a failed kernel is tried again, by how often it has failed."""
 
 
 def folder() -> Path:
-    """Beside vLLM's own caches."""
+    """Return the cache's folder, which is beside vLLM's own caches."""
     cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = os.environ.get("VLLM_CACHE_ROOT") or os.path.join(cache_home, "vllm")
     return Path(root).expanduser() / "fl_ops"
 
 
 def read(name: str) -> Any:
+    """Return a cached JSON file's content, or ``None``."""
     try:
         return json.loads((folder() / name).read_text())
     except (OSError, ValueError):
@@ -43,6 +44,7 @@ def read(name: str) -> Any:
 
 
 def write(name: str, content: object) -> None:
+    """Write a JSON file to the cache atomically. A read-only cache is ignored."""
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=folder(), delete=False) as file:
@@ -50,33 +52,35 @@ def write(name: str, content: object) -> None:
         os.replace(file.name, folder() / name)
 
 
-class VerdictStore:
-    """One small file per trial, so that ranks and engines never overwrite each other's."""
+class TrialCache:
+    """The cached trial results, in a file each, so that ranks never overwrite each other's."""
 
     def __init__(self, setting: str, refresh: bool = False) -> None:
         self._setting = setting
         self._refresh = refresh
         self._made = time.time()
 
-    def get(self, trial: Trial) -> Verdict | None:
-        verdict, written = self._read(trial)
-        if self._refresh or verdict is None:
+    def get(self, trial: Trial) -> TrialResult | None:
+        """Return a trial's cached result, or ``None`` if it has to run."""
+        result, written = self._read(trial)
+        if self._refresh or result is None:
             return None
-        believed = 0 <= time.time() - written < _BELIEVED[verdict.strikes]
+        is_recent = 0 <= time.time() - written < _RETRY_AFTER[result.strikes]
         this_start = self._made <= written <= time.time()
-        return verdict if believed or this_start or not verdict.problem else None
+        return result if is_recent or this_start or not result.problem else None
 
-    def put(self, trial: Trial, verdict: Verdict) -> None:
-        if not verdict.lasting:
+    def put(self, trial: Trial, result: TrialResult) -> None:
+        """Cache a result. A failure that recurs on a later start is kept for longer."""
+        if not result.lasting:
             return
         earlier, written = self._read(trial)
-        if verdict.problem and earlier and earlier.problem:
+        if result.problem and earlier and earlier.problem:
             # One that is younger than this store is another rank's view of the same event.
-            strikes = min(earlier.strikes + (written < self._made), len(_BELIEVED) - 1)
-            verdict = replace(verdict, strikes=max(strikes, verdict.strikes))
-        write(self._name(trial), asdict(verdict) | {"time": time.time()})
+            strikes = min(earlier.strikes + (written < self._made), len(_RETRY_AFTER) - 1)
+            result = replace(result, strikes=max(strikes, result.strikes))
+        write(self._name(trial), asdict(result) | {"time": time.time()})
 
-    def _read(self, trial: Trial) -> tuple[Verdict | None, float]:
+    def _read(self, trial: Trial) -> tuple[TrialResult | None, float]:
         match read(self._name(trial)):
             case {
                 "problem": str() | None as problem,
@@ -85,9 +89,9 @@ class VerdictStore:
                 "strikes": int(strikes),
                 "time": float(written),
                 "plan": list(plan),
-            } if 0 <= strikes < len(_BELIEVED):
-                verdict = Verdict(problem, microseconds, strikes=strikes, stall=stall)
-                return replace(verdict, plan=tuple(plan)), written
+            } if 0 <= strikes < len(_RETRY_AFTER):
+                result = TrialResult(problem, microseconds, strikes=strikes, stall=stall)
+                return replace(result, plan=tuple(plan)), written
         return None, 0.0
 
     def _name(self, trial: Trial) -> str:
@@ -104,7 +108,7 @@ class VerdictStore:
 
 @cache
 def _beside(module: str) -> str:
-    """A digest of a back end's source, and of the modules of its package that it may call."""
+    """Return a hash of a back end's source, and of the other modules of its package."""
     spec = importlib.util.find_spec(module)
     if spec is None or not spec.has_location or spec.origin is None:
         return ""
@@ -113,7 +117,10 @@ def _beside(module: str) -> str:
 
 
 def _offered(trial: Trial) -> list[str]:
-    """The operators that a back end has here. A library that no longer imports takes some away."""
+    """Return the operators that a back end has now.
+
+    A library that no longer imports removes some.
+    """
     with suppress(UnavailableError):
         return sorted(backends.kernels(trial.module)) if trial.spec.op in OPERATORS else []
     return []

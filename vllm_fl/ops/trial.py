@@ -1,4 +1,4 @@
-"""Tries a kernel against the reference, and times it."""
+"""Kernel trials: compares a kernel with the reference on sample inputs, and times it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _REFERENCE = f"{backends.__name__}.reference"
 
 @dataclass(frozen=True)
 class Trial:
-    """Plain data, so that a device can hand it to another process."""
+    """One kernel to test on one ``Spec``.
+
+    It pickles, so that a device can run it in another process.
+    """
 
     spec: Spec
     module: str
@@ -43,60 +46,66 @@ class Trial:
     mode: Mode | None
     """The mode to time the kernel in, or ``None`` for no timing."""
 
-    def __call__(self) -> Verdict:
+    def __call__(self) -> TrialResult:
         return run(self)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrialResult:
+    """The result of a trial: what went wrong, or else the kernel's speed."""
+
     problem: str | None = None
     microseconds: float | None = None
     """Per call: the geometric mean over ``TIMED_TOKENS``."""
 
     lasting: bool = True
-    """False for a problem that says nothing about the kernel, such as a lack of memory."""
+    """Whether to cache it. False for a problem such as a lack of memory."""
 
     strikes: int = 1
-    """How well a problem is established, and so how long the store believes it."""
+    """How often the problem has been seen, which decides how long it stays cached."""
 
     stall: float | None = None
     """Microseconds lost at each new token count, by a kernel that compiles for each."""
 
     plan: tuple[str, ...] = ()
-    """For a kernel with several ways: the fastest for each of ``tuning.TOKENS``."""
+    """For a kernel with several GEMM kernels: the fastest for each count in ``tuning.TOKENS``."""
 
 
-def run(trial: Trial) -> Verdict:
+def run(trial: Trial) -> TrialResult:
+    """Run a trial. An exception becomes the result's ``problem``."""
     try:
         with torch.inference_mode():
             if trial.spec.op == aten_trial.OP:
-                return Verdict(aten_trial.disagreement(trial.spec, torch.device(trial.device)))
+                return TrialResult(aten_trial.disagreement(trial.spec, torch.device(trial.device)))
             if trial.spec.op not in OPERATORS:  # a device's own check
                 check = importlib.import_module(trial.module).disagreement
-                return Verdict(check(trial.spec, torch.device(trial.device)))
+                return TrialResult(check(trial.spec, torch.device(trial.device)))
             if trial.module != _REFERENCE and (problem := _disagreement(trial)):
-                return Verdict(problem)
-            if ways := backends.kernels(trial.module)[trial.spec.op].ways:
-                return Verdict(plan=tuning.plan(ways.offer(trial.spec), trial.spec))
+                return TrialResult(problem)
+            if gemm_kernels := backends.kernels(trial.module)[trial.spec.op].gemm_kernels:
+                return TrialResult(plan=tuning.plan(gemm_kernels.offer(trial.spec), trial.spec))
             if trial.mode is None:
-                return Verdict()
+                return TrialResult()
             microseconds = statistics.geometric_mean(timings(trial))
-            return Verdict(microseconds=microseconds, stall=_stall(trial))
+            return TrialResult(microseconds=microseconds, stall=_stall(trial))
     except Exception as error:
         return failure(error, trial.device)
 
 
-def failure(error: Exception, device: str) -> Verdict:
-    """One exception may be chance, unless it leaves the device unusable."""
+def failure(error: Exception, device: str) -> TrialResult:
+    """Return the result for an exception.
+
+    It is retried on the next start unless it broke the device.
+    """
     first_line = str(error).strip().partition("\n")[0]
     problem = f"raised {type(error).__name__}: {first_line}"
     if isinstance(error, _WANT) or "out of memory" in str(error).lower():
-        return Verdict(problem, lasting=False)
+        return TrialResult(problem, lasting=False)
     try:
         torch.get_device_module(torch.device(device)).synchronize()
     except Exception:
-        return Verdict(problem, strikes=2)  # trying it again may cost a start
-    return Verdict(problem, strikes=0)
+        return TrialResult(problem, strikes=2)  # trying it again may cost a start
+    return TrialResult(problem, strikes=0)
 
 
 def _disagreement(trial: Trial) -> str | None:
@@ -131,7 +140,7 @@ def _comparable(spec: Spec, results: Any) -> list[torch.Tensor]:
 
 
 def timings(trial: Trial, eager: Callable[..., Any] | None = None) -> list[float]:
-    """Microseconds per call for each of ``TIMED_TOKENS``; ``eager`` is called for the kernel."""
+    """Return microseconds per call for each of ``TIMED_TOKENS``, of ``eager`` if that is given."""
     assert trial.mode is not None
     device = torch.device(trial.device)
     function = backends.kernels(trial.module)[trial.spec.op].function
@@ -156,7 +165,7 @@ def timings(trial: Trial, eager: Callable[..., Any] | None = None) -> list[float
 
 
 def _stall(trial: Trial) -> float | None:
-    """What the first call at a token count costs beyond the second, if it always does."""
+    """Return the extra time of the first call at each new token count, if the kernel recompiles."""
     device = torch.device(trial.device)
     function = backends.kernels(trial.module)[trial.spec.op].function
     samples, stalls = Samples(trial.spec, device), []

@@ -9,10 +9,10 @@ from vllm.platforms.interface import PlatformEnum
 
 from vllm_fl import settings
 from vllm_fl._log import info_once
-from vllm_fl.compat import engines, release, speculation, unsupported
-from vllm_fl.compat.config import is_unset
-from vllm_fl.layers import quantized
+from vllm_fl.compat.engine import is_unset
+from vllm_fl.layers import quantization
 from vllm_fl.platforms.base import FLPlatform
+from vllm_fl.support import releases, unsupported
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 
 class PortablePlatform(FLPlatform):
-    """A subclass needs to set only ``fl_device``."""
+    """A platform for a device without vLLM's kernels.
+
+    A subclass needs to set only ``fl_device``.
+    """
 
     _enum = PlatformEnum.OOT
     simple_compile_backend = "eager"
     attention_backend = "vllm_fl.layers.attention.TorchAttentionBackend"
     attention_backend_name = "CUSTOM"
-    latent_attention_backend: str | None = "vllm_fl.layers.latent.LatentAttentionBackend"
+    latent_attention_backend: str | None = "vllm_fl.layers.mla.MLABackend"
     """With ``None``, a model with MLA runs on plain attention."""
 
     def __init_subclass__(cls) -> None:
@@ -48,14 +51,14 @@ class PortablePlatform(FLPlatform):
         if cls.latent_attention_backend is None:
             settings.NO_MLA.apply()
         settings.NO_DLPACK_BUILD.apply()
-        release.prefer_first_runner()
+        releases.prefer_v1_runner()
         super().pre_register_and_update(parser)
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
-        if engines.is_first_runner_pipeline(vllm_config):
+        if releases.is_v1_pipeline(vllm_config):
             # Scheduling ahead, its earlier stages can lose the rest of a half-prefilled prompt.
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.cache_config.block_size is None:
@@ -70,12 +73,12 @@ class PortablePlatform(FLPlatform):
         if (model := vllm_config.model_config) is None:
             return
         unsupported.check_config(vllm_config, cls.device_name)
-        quantized.refuse_online(model)
-        speculation.check_config(vllm_config, cls.device_name)
+        quantization.refuse_online(model)
+        unsupported.check_speculative_config(vllm_config, cls.device_name)
         if vllm_config.compilation_config.mode:
             # These plan on the host outside an opaque operator, so a graph would keep one plan.
             planned = {
-                "LoRA": vllm_config.lora_config and cls.get_punica_wrapper() == _ADAPTERS,
+                "LoRA": vllm_config.lora_config and cls.get_punica_wrapper() == _PUNICA_WRAPPER,
                 "sparse attention": hasattr(model.hf_text_config, "index_topk"),
             }
             used = [f"{name} with torch.compile" for name, is_on in planned.items() if is_on]
@@ -112,11 +115,11 @@ class PortablePlatform(FLPlatform):
 
     @classmethod
     def get_punica_wrapper(cls) -> str:
-        return _ADAPTERS
+        return _PUNICA_WRAPPER
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return "vllm_fl.shims.communicator.Communicator"
+        return "vllm_fl.distributed.communicator.Communicator"
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:
@@ -176,7 +179,7 @@ class PortablePlatform(FLPlatform):
             vllm_config.kernel_config.enable_jit_warmup = False
 
 
-_ADAPTERS = "vllm_fl.layers.lora.Adapters"
+_PUNICA_WRAPPER = "vllm_fl.layers.lora.TorchPunicaWrapper"
 _DEFAULT_LEVEL = 2
 # Some compile options turn these passes on, but vLLM imports them only beside its own kernels.
 _KERNEL_FUSIONS = ("fuse_norm_quant", "fuse_act_quant", "fuse_rope_kvcache_cat_mla")

@@ -193,7 +193,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def tiny(shape: str, folder: str | Path, seed: int = 0, **overrides: Any) -> str:
-    """Saves a random checkpoint of one of ``SHAPES``, and gives its folder."""
+    """Save a random checkpoint of one of ``SHAPES``, and return its folder."""
     model_type, settings = SHAPES[shape]
     config = own_class(CONFIG_MAPPING_NAMES, model_type)(**(settings | overrides))
     torch.manual_seed(seed)
@@ -217,12 +217,12 @@ def tiny(shape: str, folder: str | Path, seed: int = 0, **overrides: Any) -> str
 
 
 def own_class(names: Mapping[str, str], model_type: str) -> Any:
-    """Not through the Auto classes, in which vLLM registers configurations of its own."""
+    """Return a transformers class, bypassing the Auto classes, in which vLLM registers its own."""
     return getattr(transformers, names[model_type])
 
 
 def roughen(model: Any) -> Any:
-    """Norms and biases start at values that would hide an operator which ignores them."""
+    """Randomize norms and biases, whose initial values would hide an operator that ignores them."""
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # so that a state is still felt a block later
             tensor.copy_(torch.linspace(-7, 0, len(tensor)))
@@ -232,17 +232,19 @@ def roughen(model: Any) -> Any:
 
 
 def edit_config(folder: Path, **changes: object) -> None:
+    """Change fields of a checkpoint's ``config.json``."""
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def random_prompts(*lengths: int, seed: int = 0, vocab: int = VOCAB) -> list[list[int]]:
+    """Return seeded prompts of token ids, one of each length."""
     generator = random.Random(seed)
     return [[generator.randrange(3, vocab) for _ in range(length)] for length in lengths]
 
 
 class Reference:
-    """A checkpoint in transformers, by default in float32."""
+    """A checkpoint loaded in transformers, by default in float32, as the oracle for an engine."""
 
     def __init__(self, model: str | Path, dtype: torch.dtype = torch.float32) -> None:
         (architecture,) = transformers.PretrainedConfig.get_config_dict(model)[0]["architectures"]

@@ -1,6 +1,7 @@
-"""Runs an engine through what breaks a cache, and judges it by transformers' log probabilities.
+"""Runs an engine on a workload that stresses its caches, and checks its log probabilities.
 
-Tokens alone are too blunt: a wrong recurrent state has kept every one of them right.
+The oracle is transformers. Tokens alone would miss faults: a wrong Mamba state can leave all of
+them right.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ def scratch() -> Iterator[Path]:
 
 
 def start(model: str, **options: Any) -> LLM:
-    """An engine inside this process, which ``patchkit verify`` ends after the probe."""
+    """Start an engine in this process, which ``patchkit verify`` ends after the probe."""
     settings.keep_engine_private()
     preload(model)
     gc.freeze()  # vLLM collects a dozen times as it starts, for a second each
@@ -60,6 +61,7 @@ def preload(model: str) -> None:
 def generate(
     llm: LLM, prompts: list[list[int]], params: SamplingParams | list[SamplingParams]
 ) -> list[RequestOutput]:
+    """Run ``llm.generate`` on prompts of token ids."""
     return list(llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False))
 
 
@@ -76,12 +78,14 @@ class Answer:
 
 
 def params(steps: int) -> SamplingParams:
+    """Return greedy sampling parameters that ask for the top log probabilities."""
     return SamplingParams(
         temperature=0, max_tokens=steps, logprobs=TOP, ignore_eos=True, detokenize=False
     )
 
 
 def answers(requests: list[RequestOutput]) -> list[Answer]:
+    """Convert vLLM's outputs to ``Answer`` objects."""
     return [
         Answer(
             list(request.prompt_token_ids),
@@ -94,7 +98,7 @@ def answers(requests: list[RequestOutput]) -> list[Answer]:
 
 
 def run(llm: LLM, steps: int = 8) -> list[Answer]:
-    """Prefills in chunks beside decodes, then the same prompts again, and longer ones."""
+    """Run chunked prefills beside decodes, then the same prompts again, and a longer one."""
     prompts = random_prompts(1, 2, 15, 70, 130, 300)
     first = answers(generate(llm, prompts, params(steps)))
     again = [*prompts[-2:], prompts[-1] + first[-1].tokens + prompts[3]]
@@ -102,7 +106,7 @@ def run(llm: LLM, steps: int = 8) -> list[Answer]:
 
 
 def errors(found: list[Answer], logits_of: Callable[[list[int]], Tensor]) -> Tensor:
-    """``logits_of(tokens)`` gives the oracle's logits at each position."""
+    """Return the error of each log probability. ``logits_of(tokens)`` gives the oracle's logits."""
     gaps = []
     for answer in found:
         rows = logits_of(answer.prompt + answer.tokens[:-1])[len(answer.prompt) - 1 :]
@@ -114,6 +118,7 @@ def errors(found: list[Answer], logits_of: Callable[[list[int]], Tensor]) -> Ten
 def assert_follows(
     found: list[Answer], logits_of: Callable[[list[int]], Tensor], tolerance: float = 1e-3
 ) -> None:
+    """Assert that all log probabilities are within ``tolerance`` of the oracle's."""
     assert len({token for answer in found for token in answer.tokens}) > 4
     worst = errors(found, logits_of).max()
     assert worst <= tolerance, f"a log probability is off by {worst:.2g}"

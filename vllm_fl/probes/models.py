@@ -15,12 +15,15 @@ from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
-from vllm_fl.ops import current
-from vllm_fl.probes import adapters, checkpoints, engines, quantized
+from vllm_fl.ops.manager import current
+from vllm_fl.probes import checkpoints, engines, lora
+from vllm_fl.probes.quantization import compressed
 
 
 def _follows(shape: str, *operators: str, architecture: str | None = None) -> None:
-    """``operators`` are those of ours that must have done the work."""
+    """Assert that an engine follows transformers on a tiny model,
+    and that it used ``operators``.
+    """
     with engines.scratch() as folder:
         model = checkpoints.tiny(shape, folder)
         reference = checkpoints.Reference(model)
@@ -28,7 +31,7 @@ def _follows(shape: str, *operators: str, architecture: str | None = None) -> No
         if architecture:
             checkpoints.edit_config(folder, architectures=[architecture])
         engines.assert_follows(engines.run(engines.start(model)), reference.logits)
-    idle = set(operators) - {choice.spec.op for choice in current.get().choices}
+    idle = set(operators) - {choice.spec.op for choice in current().choices}
     assert not idle, f"the dispatcher was never asked for {', '.join(sorted(idle))}"
 
 
@@ -51,6 +54,7 @@ phimoe_router = partial(_follows, "phimoe")
 
 
 def apertus_activation() -> None:
+    """Probe: Apertus follows transformers in float32."""
     with engines.scratch() as folder:
         reference = checkpoints.Reference(model := checkpoints.tiny("apertus", folder))
         # transformers 4 rounds those parameters too.
@@ -59,6 +63,7 @@ def apertus_activation() -> None:
 
 
 def modernbert_window() -> None:
+    """Probe: ModernBERT's embedding matches transformers' past the local window."""
     sizes = {k: v for k, v in checkpoints.BASE.items() if k != "num_key_value_heads"}
     config = ModernBertConfig(**sizes, local_attention=16, global_attn_every_n_layers=2)
     (prompt,) = checkpoints.random_prompts(70)
@@ -75,6 +80,7 @@ def modernbert_window() -> None:
 
 
 def identity_experts() -> None:
+    """Probe: LongCat, whose experts include identities, follows transformers."""
     with engines.scratch() as folder:
         model, file = checkpoints.tiny("longcat", folder), folder / "model.safetensors"
         reference = checkpoints.Reference(model)
@@ -88,20 +94,22 @@ def identity_experts() -> None:
 
 
 def quantization() -> None:
-    """compressed-tensors writes W4A16, and transformers runs the weights that this stands for."""
+    """Probe: a W4A16 checkpoint from compressed-tensors follows transformers on
+    the same weights.
+    """
     scheme = dict(weights=dict(num_bits=4, strategy="group", group_size=32))
     with engines.scratch() as folder:
         plain = checkpoints.tiny("qwen2", folder / "plain")
-        model = quantized.compressed(plain, folder / "packed", scheme)
+        model = compressed(plain, folder / "packed", scheme)
         reference = checkpoints.Reference(plain)
         engines.assert_follows(engines.run(engines.start(model)), reference.logits)
 
 
 def lora_embeddings() -> None:
-    """Two requests share a batch, each with an adapter of its own for the embeddings."""
+    """Probe: two requests in one batch each get their own adapter's embeddings."""
     with engines.scratch() as folder:
         model, targets = checkpoints.tiny("llama", folder / "base"), ("embed_tokens", "o_proj")
-        references = [adapters.adapter(model, folder / str(n), n, targets) for n in (1, 2)]
+        references = [lora.adapter(model, folder / str(n), n, targets) for n in (1, 2)]
         newer = {"enable_lora_embedding_modules"} & EngineArgs.__dataclass_fields__.keys()
         switches = dict.fromkeys(["enable_lora", *newer], True)
         llm = engines.start(model, model_impl="transformers", max_loras=2, **switches)

@@ -1,4 +1,4 @@
-"""Probes for the twins of Model Runner V2's kernels. The oracle is the kernel itself.
+"""Probes for the fallbacks of Model Runner V2's kernels. The oracle is the kernel itself.
 
 An engine drives the kernels as vLLM really launches them. What it seldom reaches gets random
 inputs, on an alphabet so small that sequences often match.
@@ -17,15 +17,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm import SamplingParams
 
-from vllm_fl.probes import checkpoints, draft_heads, engines
-from vllm_fl.probes.comparing import ROUNDS, compare_function, integers, repeated, twin_probe
+from vllm_fl.probes import checkpoints, engines, spec_decode
+from vllm_fl.probes.compare import ROUNDS, compare_function, fallback_probe, integers, repeated
 
 _RUNNER = "vllm.v1.worker.gpu"
 _VOCAB = 1100  # more than one block of the sampling kernels, and no multiple of 32
 
 
 def _vllm(name: str) -> Any:
-    """Older releases lack these, and have no patch with these probes."""
+    """Resolve a name in Model Runner V2's package, which older releases lack."""
     return pkgutil.resolve_name(f"{_RUNNER}.{name}")
 
 
@@ -45,7 +45,7 @@ def _engine() -> None:
 
 
 def engine_with_drafts(method: str) -> None:
-    """The last request runs into the end of the context, where a head's positions stop."""
+    """Run an engine with speculative decoding. The last request reaches the end of the context."""
     options: list[dict[str, Any]] = [
         dict(temperature=0, logprobs=1),
         dict(seed=1, frequency_penalty=0.5),
@@ -54,11 +54,11 @@ def engine_with_drafts(method: str) -> None:
     params = [SamplingParams(max_tokens=7, ignore_eos=True, **each) for each in options]
     sizes = dict(max_model_len=48, max_num_seqs=4, max_num_batched_tokens=24)
     with engines.scratch() as folder:
-        model = draft_heads.target("llama", folder)
+        model = spec_decode.target("llama", folder)
         is_ngram = method == "ngram"
-        config = dict(draft_heads.NGRAM) if is_ngram else draft_heads.eagle(model, folder / "head")
+        config = dict(spec_decode.NGRAM) if is_ngram else spec_decode.eagle(model, folder / "head")
         llm = engines.start(model, speculative_config=config, **sizes)
-        prompts = checkpoints.random_prompts(1, 12, 41, vocab=len(draft_heads.PIECES))
+        prompts = checkpoints.random_prompts(1, 12, 41, vocab=len(spec_decode.PIECES))
         engines.generate(llm, prompts, params)
 
 
@@ -66,7 +66,9 @@ _ngrams, _eagle = partial(engine_with_drafts, "ngram"), partial(engine_with_draf
 
 
 class _Batch:
-    """Four of five requests, each with ``counts`` rows of logits: its own, and one a draft."""
+    """Random runner state: four of five requests, each with a row of logits for itself and each
+    draft.
+    """
 
     def __init__(self, most_drafts: int) -> None:
         self.requests, counts = torch.randperm(5)[:4], integers(1, most_drafts + 2, 4)
@@ -228,11 +230,14 @@ _DRIVERS: dict[str, list[Callable[[], object]]] = {
     "head_next_inputs": [_eagle],
 }
 
-twins = SimpleNamespace(**{name: twin_probe(name, *each) for name, each in _DRIVERS.items()})
-"""The probe of each twin, under its name in ``Twins``."""
+fallbacks = SimpleNamespace(
+    **{name: fallback_probe(name, *each) for name, each in _DRIVERS.items()}
+)
+"""The probe of each fallback, under its name in ``Fallbacks``."""
 
 
 def rope_positions_from_counts() -> None:
+    """Probe: the M-RoPE positions match those of vLLM 0.34's kernel."""
     torch.manual_seed(0)
     for batch in (_Batch(3) for _ in range(ROUNDS)):
         state = SimpleNamespace(

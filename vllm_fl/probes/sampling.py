@@ -17,14 +17,14 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from vllm_fl import _patching
-from vllm_fl.probes import checkpoints, draft_heads, engines
-from vllm_fl.probes.comparing import (
+from vllm_fl.probes import checkpoints, engines, spec_decode
+from vllm_fl.probes.compare import (
     ROUNDS,
     assert_nothing_interpreted,
     compare_function,
+    fallback_probe,
     integers,
     repeated,
-    twin_probe,
     unpatched,
 )
 from vllm_fl.triton_fallbacks import registry
@@ -34,20 +34,22 @@ _CHANCES = [[0.5, 0.3, 0.2, 0], [0.1, 0.2, 0.7, 0], [0, 0.6, 0, 0.4]]
 _GUESSES = [0, 2]
 
 _Verdict = Callable[[Tensor, list[list[int]], Tensor], list[list[int]]]
-"""From logits, each request's drafts and its temperature, to the tokens that each keeps."""
+"""From logits, each request's drafts and its temperature, to the tokens that each accepts."""
 
 
 def rejection_sampling_v2() -> None:
+    """Probe: rejection sampling matches Model Runner V2's."""
     target = "vllm.v1.worker.gpu.spec_decode.rejection_sampler:rejection_sample"
     _compare_verdicts(_v2_verdict, target)
 
 
 def rejection_sampling_v1() -> None:
+    """Probe: rejection sampling matches Model Runner V1's."""
     _compare_verdicts(_v1_verdict, f"{_V1_SAMPLER}:rejection_sample")
 
 
 def _compare_verdicts(call: Callable[..., list[list[int]]], target: str) -> None:
-    """Greedy tokens are vLLM's. The two draw differently, so others agree only in distribution."""
+    """Compare with vLLM's sampler: greedy tokens exactly, and sampled ones in distribution."""
     torch.manual_seed(0)
     _patching.apply("worker")
     ours: _Verdict = partial(call, pkgutil.resolve_name(target))
@@ -108,6 +110,7 @@ def _v1_verdict(
 
 
 def expand() -> None:
+    """Probe: ``expand_batch_to_tokens`` matches vLLM's."""
     torch.manual_seed(0)
     for ends in (integers(0, 4, 4).cumsum(0).int() for _ in range(ROUNDS)):
         target = f"{_V1_SAMPLER}:expand_batch_to_tokens"
@@ -115,7 +118,7 @@ def expand() -> None:
 
 
 def bad_words_with_drafts() -> None:
-    """The first request has no bad words, and two rows. The second's are banned in its own row."""
+    """Probe: a request's bad words are banned in its own row, also after a request without any."""
     logits, past, words = torch.zeros(3, 5), [[1], [1, 2], [3]], [[3, 4], [0]]
     ban = pkgutil.resolve_name(f"{_V1_SAMPLER}:apply_bad_words_with_drafts")
     ban(logits, {1: words}, past, [2, 1])
@@ -137,17 +140,18 @@ def _last_kept(name: str, outputs: int) -> None:
     registry.in_place_of_kernel(name)[4,](*state, 4)
 
 
-twins = SimpleNamespace(
-    next_tokens=twin_probe("next_tokens", repeated(_next_tokens)),
+fallbacks = SimpleNamespace(
+    next_tokens=fallback_probe("next_tokens", repeated(_next_tokens)),
     **{
-        name: twin_probe(name, repeated(partial(_last_kept, name, outputs)))
+        name: fallback_probe(name, repeated(partial(_last_kept, name, outputs)))
         for name, outputs in (("last_kept", 1), ("last_kept_and_rejected", 2))
     },
 )
-"""The probe of each twin of Model Runner V1, under its name in ``Twins``."""
+"""The probe of each fallback of Model Runner V1, under its name in ``Fallbacks``."""
 
 
 def advance() -> None:
+    """Probe: EAGLE's step update matches vLLM's."""
     torch.manual_seed(0)
     module = pkgutil.resolve_name(
         "vllm.v1.spec_decode.eagle:EagleProposer._get_positions"
@@ -159,12 +163,12 @@ def advance() -> None:
 
 
 def draft_head() -> None:
-    """An EAGLE head that is often right has many drafts kept, and the answers are transformers'."""
+    """Probe: a good EAGLE head has many drafts accepted, and the answers are transformers'."""
     with engines.scratch() as folder:
-        model = draft_heads.target("llama", folder)
-        reference, head = checkpoints.Reference(model), draft_heads.eagle(model, folder / "head")
+        model = spec_decode.target("llama", folder)
+        reference, head = checkpoints.Reference(model), spec_decode.eagle(model, folder / "head")
         llm = engines.start(model, speculative_config=head, disable_log_stats=False)
-        prompts = checkpoints.random_prompts(15, 70, 170, vocab=len(draft_heads.PIECES))
+        prompts = checkpoints.random_prompts(15, 70, 170, vocab=len(spec_decode.PIECES))
         found = engines.answers(engines.generate(llm, prompts, engines.params(20)))
         engines.assert_follows(found, reference.logits)
         counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
@@ -174,6 +178,7 @@ def draft_head() -> None:
 
 
 def slot_mapping() -> None:
+    """Probe: Model Runner V1's slot mapping matches vLLM's."""
     with engines.scratch() as folder:
         llm = engines.start(checkpoints.tiny("llama", folder))
         engines.run(llm, steps=2)
@@ -194,13 +199,14 @@ def slot_mapping() -> None:
 
 
 def named_logprobs() -> None:
+    """Probe: ``compute_token_logprobs`` matches vLLM's."""
     torch.manual_seed(0)
     target = "vllm.v1.sample.sampler:compute_token_logprobs"
     compare_function(target, torch.randn(4, 1100), integers(0, 1100, 4, 3))
 
 
 def grammar_bitmask() -> None:
-    """The oracle is xgrammar's own function, on the requests' rows."""
+    """Probe: the grammar bitmask matches xgrammar's own function."""
     import xgrammar
 
     torch.manual_seed(0)
@@ -220,7 +226,7 @@ def grammar_bitmask() -> None:
 
 
 def top_k_top_p() -> None:
-    """vLLM's function on the device, beside transformers', for each mixture of k and p."""
+    """Probe: top-k and top-p on the device match transformers'."""
     from vllm.v1.sample.ops import topk_topp_sampler
 
     torch.manual_seed(0)
@@ -236,6 +242,7 @@ def top_k_top_p() -> None:
 
 
 def repetition_penalties() -> None:
+    """Probe: the repetition penalty on the device matches transformers'."""
     from vllm import _custom_ops
 
     torch.manual_seed(0)

@@ -1,6 +1,6 @@
-"""Twins that keep block tables and slot mappings.
+"""Fallbacks for the kernels that keep block tables and slot mappings.
 
-Where a kernel takes a table of raw pointers, its twin takes the list of tensors that the
+Where a kernel takes a table of raw pointers, its fallback takes the list of tensors that the
 ``runner.pointer-tables`` patch puts there.
 """
 
@@ -26,6 +26,7 @@ PAD_SLOT = -1
 
 
 def hold_tensors(self: Any, x: Iterable[Tensor]) -> list[Tensor]:
+    """Replaces ``BlockTables._make_ptr_tensor``: keeps the tensors in place of their addresses."""
     return list(x)
 
 
@@ -38,6 +39,7 @@ def apply_write(
     write_cu_lens: Tensor,
     write_group_ids: Tensor | None = None,
 ) -> None:
+    """Write staged rows into one table, or into one for each KV cache group."""
     bounds = torch.nn.functional.pad(write_cu_lens, (1, 0))
     write, offset, _ = segments(bounds, write_contents.shape[0])
     rows, columns = write_indices[write].long(), write_starts[write] + offset
@@ -64,6 +66,7 @@ def gather_block_tables(
     sliding_window_reach: Any = None,
     block_sizes: Any = None,
 ) -> None:
+    """Collect the block tables of the batch's requests."""
     requests = batch_idx_to_req_idx[:num_reqs]
     tables = zip(src_block_table_ptrs, dst_block_table_ptrs, strict=True)
     for group, (source, target) in enumerate(tables):
@@ -90,6 +93,7 @@ def compute_slot_mappings(
     cp_size: int,
     slot_mapping_enabled: Tensor | None = None,
 ) -> None:
+    """Map each token to its KV cache slot, for each KV cache group."""
     require(cp_size == 1, "context parallelism")
     count = min(pos.shape[0], slot_mappings.shape[1])
     batch, _, real = segments(query_start_loc[: idx_mapping.shape[0] + 1], count)
@@ -105,7 +109,7 @@ def compute_slot_mappings(
 def compute_slot_mapping(
     self: Any, num_reqs: int, query_start_loc: Tensor, positions: Tensor
 ) -> None:
-    """The first runner's ``BlockTable`` method, which only launches such a kernel."""
+    """Replaces Model Runner V1's ``BlockTable.compute_slot_mapping``."""
     count = positions.shape[0]
     requests, _, real = segments(query_start_loc[: num_reqs + 1], count)
     slots = slots_of(self.block_table.gpu, requests, positions, self.block_size)
@@ -116,5 +120,6 @@ def compute_slot_mapping(
 def slots_of(
     table: Tensor, requests: Tensor, positions: Tensor, block_size: Tensor | int
 ) -> Tensor:
+    """Return the KV cache slot of each pair of request and position."""
     blocks = gather(table, requests, positions // block_size).long()
     return blocks * block_size + positions % block_size

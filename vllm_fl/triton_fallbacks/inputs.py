@@ -1,4 +1,4 @@
-"""Twins that assemble a step's inputs and record its outcome."""
+"""Fallbacks for the kernels that prepare a step's inputs and record its results."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def prepare_prefill_inputs(
     prefill_lens: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
+    """Copy the scheduled prompt tokens into the batch."""
     starts = query_start_loc[: idx_mapping.shape[0] + 1]
     computed, prefill = num_computed_tokens[idx_mapping], prefill_lens[idx_mapping]
     prefilling = computed < prefill
@@ -53,6 +54,7 @@ def prepare_pos_seq_lens(
     query_start_loc: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
+    """Compute positions and sequence lengths."""
     count = idx_mapping.shape[0]
     starts, computed = query_start_loc[: count + 1], num_computed_tokens[idx_mapping]
     seq_lens[:count] = computed + starts.diff()
@@ -74,6 +76,7 @@ def combine_sampled_and_draft_tokens(
     logits_indices: Tensor,
     num_new_sampled_tokens: int,
 ) -> None:
+    """Copy the last sampled token and the draft tokens into the batch."""
     count = idx_mapping.shape[0]
     ends, beyond = query_start_loc[1 : count + 1], seq_lens[:count] - prefill_len[idx_mapping]
     last = last_sampled_tokens.view(-1)[idx_mapping]
@@ -100,6 +103,7 @@ def get_num_sampled_and_rejected(
     prefill_len: Tensor,
     is_single_token: bool = False,
 ) -> None:
+    """Count each request's sampled and rejected tokens. An unfinished prefill has none."""
     if is_single_token:  # it comes uninitialised
         num_sampled.fill_(1)
     count = idx_mapping.shape[0]
@@ -121,6 +125,7 @@ def prepare_rope_positions(
     prefill_lens: Tensor,
     input_positions: Tensor,
 ) -> None:
+    """Compute the positions along each axis of M-RoPE."""
     axes, count = positions.shape[0], input_positions.shape[0]
     starts = query_start_loc[: idx_mapping.shape[0] + 1]
     batch, _, real = segments(starts, count)
@@ -139,6 +144,7 @@ def rope_positions_from_counts(
     prefill_lens: Tensor,
     num_computed_tokens: Tensor,
 ) -> None:
+    """Replaces ``RopeState.prepare_positions`` of vLLM 0.34, which gets token counts."""
     batch, offset, _ = segments(query_start_loc[: len(idx_mapping) + 1], self.positions.shape[1])
     plain = (num_computed_tokens[idx_mapping][batch] + offset).long()
     tables = (self.positions, self.prefill_positions.gpu, self.prefill_delta.gpu)
@@ -148,6 +154,7 @@ def rope_positions_from_counts(
 def count_computed_tokens(
     idx_mapping: Tensor, num_computed_tokens: Tensor, query_start_loc: Tensor
 ) -> None:
+    """Count the tokens of a step that samples none, as in pooling."""
     num_computed_tokens.index_add_(0, idx_mapping, query_start_loc[: len(idx_mapping) + 1].diff())
 
 
@@ -168,6 +175,7 @@ def post_update(
     draft_tokens: Tensor | None,
     draft_tokens_out: Tensor | None,
 ) -> None:
+    """Record a step's tokens in each request's state."""
     real, requests = idx_mapping >= 0, idx_mapping.clamp(min=0)
     if draft_tokens is not None and draft_tokens_out is not None:
         scatter_where(draft_tokens_out, (requests,), real[:, None], draft_tokens[: len(requests)])

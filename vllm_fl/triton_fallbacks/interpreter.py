@@ -1,8 +1,8 @@
 """Runs the model runner's own Triton kernels under Triton's interpreter, which is slow but right.
 
-That is what a kernel does where no twin has taken its place. ``TRITON_INTERPRET`` would not do: it
-is read at import, and vLLM swaps Triton for a placeholder where there is no GPU. So each kernel's
-source is run again with the real ``triton.language``. Importing this loads neither vLLM nor Triton.
+This serves a kernel whose fallback is not in effect. ``TRITON_INTERPRET`` would not do: it is read
+at import, and vLLM swaps Triton for a placeholder where there is no GPU. So each kernel's source is
+run again with the real ``triton.language``. Importing this loads neither vLLM nor Triton.
 """
 
 from __future__ import annotations
@@ -26,13 +26,16 @@ _RUNNER_PACKAGES = ("vllm.v1.worker.", "vllm.v1.sample.", "vllm.v1.spec_decode."
 _JIT = re.compile(r"^\s*@triton\.jit\b", re.MULTILINE)
 
 launched: set[str] = set()
-"""The names of the kernels that have run here for want of a twin."""
+"""The names of the kernels that have run here for want of a fallback."""
 
 _is_launching = ContextVar("is_launching", default=False)
 
 
 class RunnerKernel:
-    """What ``@triton.jit`` gives in the runner's packages. A model's own kernels are too heavy."""
+    """An interpreted kernel: what ``@triton.jit`` returns in the model runner's packages.
+
+    A model's own kernels are too slow to interpret.
+    """
 
     def __init__(self, function: FunctionType) -> None:
         update_wrapper(self, function)
@@ -64,7 +67,7 @@ class RunnerKernel:
 
 @cache
 def why_unavailable() -> str | None:
-    """Why no kernel can be interpreted in this process; ``None`` where they can."""
+    """Return why no kernel can be interpreted in this process, or ``None``."""
     from vllm.platforms import current_platform
 
     if _machine.package_folder("triton") is None:
@@ -79,7 +82,10 @@ def why_unavailable() -> str | None:
 
 
 def interpret(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-    """``kernel[grid](*args, **kwargs)``. Triton copies a device's tensors to the host and back."""
+    """Run ``kernel[grid](*args, **kwargs)``.
+
+    Triton copies a device's tensors to the CPU and back.
+    """
     import numpy
 
     token = _is_launching.set(True)

@@ -1,4 +1,4 @@
-"""Makes a torch function answer to ``kernel[grid](...)``."""
+"""Makes a torch function launchable as a Triton kernel is, by ``kernel[grid](...)``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., None])
 
 
 def kernel_arguments(ignored: str = "", optional: str = "") -> Callable[[_Function], _Function]:
-    """Names the kernel's arguments that a torch function leaves unread, such as strides.
+    """A decorator that names the kernel's arguments which a fallback ignores, such as strides.
 
     ``optional`` names the function's own parameters that some releases' kernels lack.
     """
@@ -25,7 +25,7 @@ def kernel_arguments(ignored: str = "", optional: str = "") -> Callable[[_Functi
     return note
 
 
-class Twin:
+class TritonFallback:
     """A torch function in a Triton kernel's place. It gets the launch arguments that it names.
 
     It spells them in lower case and without ``_ptr``, and may also ask for ``grid``. It does not
@@ -43,10 +43,14 @@ class Twin:
         # A default is no excuse: it would quietly take the place of a renamed argument.
         offered = {"grid", *self._parameter_for.values(), *getattr(function, "optional", ())}
         if missing := [name for name in wanted if name not in offered]:
-            raise SetupError(f"the twin needs {', '.join(missing)}, which the kernel does not take")
+            raise SetupError(
+                f"the fallback needs {', '.join(missing)}, which the kernel does not take"
+            )
         known = {*wanted, *getattr(function, "ignored", ())}
         if unknown := [name for name in names if _plain(name) not in known]:
-            raise SetupError(f"the kernel takes {', '.join(unknown)}, which the twin does not know")
+            raise SetupError(
+                f"the kernel takes {', '.join(unknown)}, which the fallback does not know"
+            )
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         return partial(self.launch, grid)

@@ -1,4 +1,4 @@
-"""Twins that shape the logits before a token is drawn."""
+"""Fallbacks for the kernels that change the logits before sampling."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from vllm_fl.device.copies import upload
-from vllm_fl.triton_fallbacks.drafts.rows import draft_steps, seen_tokens
+from vllm_fl.ops.tensors import upload
 from vllm_fl.triton_fallbacks.launch import kernel_arguments
+from vllm_fl.triton_fallbacks.spec_decode import draft_steps, seen_tokens
 from vllm_fl.triton_fallbacks.tensors import (
     add_at,
+    assign_where,
     bit_values,
     first,
+    gather,
     known_all_false,
     membership,
     passed,
@@ -28,12 +30,14 @@ if TYPE_CHECKING:
 
 @kernel_arguments(ignored="logits_stride vocab_size block_size")
 def scale_by_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> None:
+    """Divide the logits by the temperature."""
     divisor = temperature[expanded_idx_mapping][:, None]
     logits.div_(torch.where(divisor == 0, 1, divisor))
 
 
 @kernel_arguments(ignored="logits_stride vocab_size block_size")
 def keep_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> None:
+    """Apply ``min_p``."""
     floor = logits.amax(dim=1).float() + min_p[expanded_idx_mapping].log()
     logits.masked_fill_(logits < floor[:, None], -torch.inf)
 
@@ -49,6 +53,7 @@ def bincount(
     output_bin_counts: Tensor,
     block_size: int,
 ) -> None:
+    """Count each request's prompt and output tokens, for the penalties."""
     requests = expanded_idx_mapping
     tokens = all_token_ids[:, : grid[1] * block_size][requests]
     in_prompt = first(prompt_len[requests], tokens.shape[1])
@@ -73,6 +78,7 @@ def penalties(
     prompt_bin_mask: Tensor,
     output_bin_counts: Tensor,
 ) -> None:
+    """Apply the repetition, frequency and presence penalties."""
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
     counts = output_bin_counts.index_select(0, requests)[:, :vocab_size]
     rows, steps = row_numbers(logits), draft_steps(expanded_local_pos)
@@ -105,6 +111,7 @@ def bias_logits(
     check_all_masked_rows: bool = False,
     restore_when_all_masked: Any = None,
 ) -> None:
+    """Apply ``allowed_token_ids``, ``logit_bias`` and ``min_tokens``."""
     requests, vocab_size = expanded_idx_mapping, logits.shape[1]
 
     def listed(ids: Tensor, counts: Tensor) -> Tensor:
@@ -176,7 +183,10 @@ def bad_words(
 def apply_grammar_bitmask(
     logits: Tensor, logits_indices: Tensor, cu_num_logits: Tensor, bitmask: Tensor, mask_stride: int
 ) -> None:
-    """Each request has ``mask_stride`` masks. One without a row repeats the request's first."""
+    """Mask the tokens that a grammar forbids. Each request has ``mask_stride`` masks.
+
+    A mask without a row of logits repeats the request's first.
+    """
     requests = logits_indices // mask_stride
     starts, offsets = cu_num_logits[requests], logits_indices - requests * mask_stride
     spare = torch.where(starts + offsets < cu_num_logits[requests + 1], 0, offsets)
@@ -196,7 +206,9 @@ def mask_by_grammar(
     input_batch: Any,
     logits: Tensor,
 ) -> None:
-    """The first runner's function, which needs pinned memory or a kernel of xgrammar's."""
+    """Replaces Model Runner V1's ``apply_grammar_bitmask``,
+    which needs pinned memory or a kernel.
+    """
     drafts = scheduler_output.scheduled_spec_decode_tokens
     counts = {request: 1 + len(drafts.get(request, ())) for request in input_batch.req_ids}
     starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
@@ -211,3 +223,102 @@ def mask_by_grammar(
         masks += range(at, at + counts[request])
     given = (torch.tensor(rows), torch.tensor(bitmask[masks]))
     _mask_rows(logits, *(upload(tensor, logits.device) for tensor in given))
+
+
+_CERTAIN = 1e9
+
+
+@kernel_arguments(ignored="all_token_ids_stride start_len natural_end_len block")
+def update_reasoning_markers(
+    req_ids: Tensor,
+    thinking_token_budget: Tensor,
+    all_token_ids: Tensor,
+    total_len: Tensor,
+    cached_last_start: Tensor,
+    cached_last_end: Tensor,
+    cached_scan_pos: Tensor,
+    reasoning_start_token_ids: Tensor,
+    natural_reasoning_end_token_ids: Tensor,
+    max_len: int,
+) -> None:
+    """Find where reasoning last began and ended.
+
+    The kernel scans new tokens; this scans them all.
+    """
+    tokens, length = all_token_ids[req_ids], total_len[req_ids]
+    budgeted = thinking_token_budget[req_ids] >= 0
+    for cached, found in (
+        (cached_last_start, _last_match(tokens, length, reasoning_start_token_ids)),
+        (cached_last_end, _last_match(tokens, length, natural_reasoning_end_token_ids)),
+        (cached_scan_pos, (length - max_len + 1).clamp(min=0)),
+    ):
+        cached[req_ids] = torch.where(budgeted, found, cached[req_ids]).to(cached.dtype)
+
+
+@kernel_arguments(ignored="logits_stride all_token_ids_stride natural_end_len end_len")
+def end_reasoning(
+    logits: Tensor,
+    expanded_idx_mapping: Tensor,
+    thinking_token_budget: Tensor,
+    all_token_ids: Tensor,
+    total_len: Tensor,
+    input_ids: Tensor,
+    expanded_local_pos: Tensor,
+    cached_last_start: Tensor,
+    cached_last_end: Tensor,
+    reasoning_start_token_ids: Tensor,
+    natural_reasoning_end_token_ids: Tensor,
+    reasoning_end_token_ids: Tensor,
+    start_len: int,
+) -> None:
+    """Force the end-of-reasoning tokens once ``thinking_token_budget`` is spent."""
+    requests, marker = expanded_idx_mapping, reasoning_end_token_ids
+    budget, length = thinking_token_budget[requests], total_len[requests] + expanded_local_pos
+    history = (requests, all_token_ids, total_len, input_ids, expanded_local_pos)
+
+    def end_with(ends: Tensor, tokens: Tensor) -> Tensor:
+        places = ends[:, :, None] + torch.arange(-len(tokens), 0, device=ends.device)
+        seen = seen_tokens(places.flatten(1), *history).view(places.shape)
+        return (seen == tokens).all(dim=2) & (ends >= len(tokens))
+
+    def latest(cached: Tensor, tokens: Tensor) -> Tensor:
+        """Return a marker's last position, including the draft tokens,
+        which the cache leaves out.
+        """
+        ends = total_len[requests][:, None] + draft_steps(expanded_local_pos)
+        found = torch.where(end_with(ends, tokens) & (ends <= length[:, None]), ends, 0)
+        return torch.cat([cached[requests][:, None], found.int() - len(tokens)], dim=1).amax(dim=1)
+
+    began = latest(cached_last_start, reasoning_start_token_ids)
+    reasoning = (began >= 0) & (began > latest(cached_last_end, natural_reasoning_end_token_ids))
+    over = (budget >= 0) & reasoning & (length - began - start_len >= budget)
+    if known_all_false(over):
+        return
+
+    written = torch.zeros_like(length)
+    for count in range(1, marker.shape[0]):
+        written = torch.where(end_with(length[:, None], marker[:count])[:, 0], count, written)
+    tokens = torch.arange(logits.shape[1], dtype=marker.dtype, device=logits.device)
+    logits.masked_fill_(over[:, None] & (tokens == marker[written][:, None]), _CERTAIN)
+
+
+@kernel_arguments(ignored="trace_token_ids_stride")
+def replay_trace(
+    sampled: Tensor,
+    idx_mapping: Tensor,
+    trace_token_ids: Tensor,
+    trace_len: Tensor,
+    total_len: Tensor,
+    prompt_len: Tensor,
+) -> None:
+    """Force the tokens of a trace, for ``--enable-trace-replay``."""
+    step = total_len[idx_mapping] - prompt_len[idx_mapping]
+    replaying = (idx_mapping >= 0) & (step >= 0) & (step < trace_len[idx_mapping])
+    assign_where(sampled, replaying, gather(trace_token_ids, idx_mapping, step))
+
+
+def _last_match(tokens: Tensor, length: Tensor, marker: Tensor) -> Tensor:
+    windows = tokens.unfold(1, marker.shape[0], 1)
+    places = torch.arange(windows.shape[1], device=tokens.device)
+    matches = (windows == marker).all(dim=2) & (places + marker.shape[0] <= length[:, None])
+    return torch.where(matches, places, -1).amax(dim=1)

@@ -1,4 +1,4 @@
-"""Masked and ragged operations that read nothing back from the device.
+"""Masked and ragged tensor operations that never sync.
 
 Over the vocabulary they use only operators that an NPU has on its AI core, which rules out
 scatters, indexed assignments, shifts and sums of int32.
@@ -11,14 +11,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vllm_fl.device.copies import upload
+from vllm_fl.ops.tensors import upload
 
 has_index_add = True
-"""A device whose ``index_add_`` fails its trial turns this off."""
+"""Whether to use ``index_add_``. A device on which it fails its trial turns this off."""
 
 
 def segments(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each of ``size`` items: its segment, its offset there, and whether it lies in one.
+    """Return, for each of ``size`` items, its segment, its offset there, and whether it is in one.
 
     ``starts`` holds where each segment begins, and then where the last one ends.
     """
@@ -28,7 +28,7 @@ def segments(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def passed(bounds: Tensor, size: int) -> Tensor:
-    """``[rows, size]``: how many of a row's bounds are at or below each place.
+    """Return ``[rows, size]``: how many of a row's bounds are at or below each index.
 
     ``searchsorted`` would give the same, but an NPU runs that on its slow AI CPU.
     """
@@ -64,10 +64,12 @@ def add_at(table: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> None
 
 
 def outside(table: Tensor, columns: Tensor) -> Tensor:
+    """Return a mask of the columns that are out of the table's range."""
     return (columns < 0) | (columns >= table.shape[1])
 
 
 def row_numbers(table: Tensor) -> Tensor:
+    """Return the table's row indices, as a column."""
     return torch.arange(len(table), device=table.device)[:, None]
 
 
@@ -79,6 +81,7 @@ def _flat(table: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]
 
 
 def assign_where(target: Tensor, mask: Tensor, values: Tensor) -> None:
+    """``target[mask] = values[mask]``, without a sync."""
     target.copy_(torch.where(mask, values, target))
 
 
@@ -112,12 +115,12 @@ def unpack_bits(words: Tensor, count: int) -> Tensor:
 
 @cache
 def bit_values(device: torch.device) -> Tensor:
-    """The int32 words with one bit set. An NPU shifts on its slow AI CPU, and cannot broadcast."""
+    """Return the 32 words with one bit set. An NPU would run shifts on its slow AI CPU."""
     return upload(1 << torch.arange(32, dtype=torch.int32, device="cpu"), device)
 
 
 def known_all_false(mask: Tensor) -> bool:
-    """Lets work be skipped on the CPU, where looking costs nothing."""
+    """Whether a mask is on the CPU and all false. Elsewhere, looking would sync."""
     return mask.is_cpu and not mask.any()
 
 
@@ -130,10 +133,13 @@ def highest(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def known_max(values: Tensor, bound: int) -> int:
-    """The largest value on the CPU, and elsewhere a bound on it."""
+    """Return the largest value on the CPU, and elsewhere ``bound``, to avoid a sync."""
     return int(values.max()) if values.is_cpu else bound
 
 
 def require(condition: bool, feature: str) -> None:
+    """Raise ``NotImplementedError`` for a feature that a fallback does not cover, unless
+    ``condition``.
+    """
     if not condition:
         raise NotImplementedError(f"vllm-fl's torch kernels do not cover {feature}")

@@ -1,10 +1,9 @@
-"""How a weight update fails, and how long it may wait before it does."""
+"""Weight transfer's exceptions and time limit."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable
 
 from vllm_fl.settings import TRANSFER_TIMEOUT
 
@@ -18,6 +17,10 @@ ENGINE_REMEDY = (
     "run the engine on vllm-fl, on Ascend or the CPU; or, for an engine on CUDA, use vLLM's own "
     "trainer calls with VLLM_FL_PLATFORM=off"
 )
+BYPASS_REMEDY = (
+    "vllm-fl takes weights only through vLLM's own update_weights call or route, where it checks "
+    "them and holds requests; send them there, and not through a worker extension"
+)
 
 
 class WeightTransferError(RuntimeError):
@@ -28,12 +31,12 @@ class Disconnected(WeightTransferError):
     """The two sides are out of step, and must connect again."""
 
 
-class Stranger(Disconnected):
+class ProtocolMismatchError(Disconnected):
     """The other side speaks another protocol."""
 
 
 def time_limit(given: object = None) -> float:
-    """The seconds that one side waits for the other's next move."""
+    """Return the seconds that one side waits for the other: ``given``, or the environment's."""
     origin, value = "timeout", given
     if given is None:
         origin, value = TRANSFER_TIMEOUT, os.environ.get(TRANSFER_TIMEOUT) or DEFAULT_TIMEOUT
@@ -47,16 +50,12 @@ def time_limit(given: object = None) -> float:
 
 
 def within(seconds: float) -> str:
+    """Return a phrase that names a time limit and the variable which sets it."""
     return f"within {seconds:g} s ({TRANSFER_TIMEOUT} sets the limit)"
 
 
 def describe(error: BaseException) -> str:
+    """Return an exception as a message."""
     if isinstance(error, WeightTransferError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def some(names: Iterable[object]) -> str:
-    """The first few names, for a message."""
-    ordered = sorted(map(str, names))
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

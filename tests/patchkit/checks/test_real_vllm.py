@@ -10,7 +10,7 @@ import pytest
 
 from support.releases import NEWEST
 
-pytestmark = [pytest.mark.vllm, pytest.mark.full("0.13.0", NEWEST)]
+pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])]
 
 
 @pytest.fixture(scope="module")

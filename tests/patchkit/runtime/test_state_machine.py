@@ -158,7 +158,7 @@ class Machine(RuleBasedStateMachine):
         assert not [name for name in sys.modules if name.startswith("toy.old")]
 
 
-@pytest.mark.parametrize("examples", [100, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [100, pytest.param(1000, marks=pytest.mark.nightly)])
 def test_every_namespace_returns_to_what_it_was(toy, monkeypatch, examples):
     monkeypatch.setenv("PATCHKIT_LOG_LEVEL", "critical")
     monkeypatch.setenv("PATCHKIT_STATUS", "off")

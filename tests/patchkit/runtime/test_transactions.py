@@ -57,7 +57,7 @@ def test_a_method_patch_is_displaced_when_its_class_is_swapped_for_a_stranger(to
     engine = toy.apply(patch("p", "toy.core:Thing.method", Wrap(tag("a"))))
     core.Thing = type("Heir", (core.Thing,), {})
     assert statuses(engine) == {"p": "applied"}
-    core.Thing = type("Stranger", (), {"method": lambda self: "other"})
+    core.Thing = type("ProtocolMismatchError", (), {"method": lambda self: "other"})
     assert statuses(engine) == {"p": "displaced"}
 
 

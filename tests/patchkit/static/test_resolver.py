@@ -178,7 +178,7 @@ def test_a_file_whose_closing_all_lacks_the_name_is_not_parsed(tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.full("0.20.2")
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
 def test_the_names_that_transformers_lists_lazily():
     import transformers
 

@@ -12,7 +12,7 @@ from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.ops import Mode, OpManager, Spec, store
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.samples import Samples, typical_specs
-from vllm_fl.ops.trial import Verdict
+from vllm_fl.ops.trial import TrialResult
 
 pytestmark = pytest.mark.vllm
 
@@ -35,7 +35,7 @@ class Toy(CPU):
         if verdict.microseconds is None:
             return verdict
         vendor_time = self._vendor_time / (100 if trial.mode.compiled else 1)
-        return Verdict(microseconds=vendor_time if "toy" in trial.module else 5.0)
+        return TrialResult(microseconds=vendor_time if "toy" in trial.module else 5.0)
 
 
 @pytest.fixture(autouse=True)
@@ -108,10 +108,10 @@ def test_declared_limits_spare_the_trial():
     assert device.trials == []
 
 
-@pytest.mark.parametrize("theirs", [Verdict("raised X"), Verdict(microseconds=50.0)])
+@pytest.mark.parametrize("theirs", [TrialResult("raised X"), TrialResult(microseconds=50.0)])
 def test_a_kernel_that_fails_or_lags_on_another_rank_is_not_used_here(theirs):
     def gather(ours):
-        is_vendors = ours.get("trial") == Verdict(microseconds=1.0)
+        is_vendors = ours.get("trial") == TrialResult(microseconds=1.0)
         return [ours, ours | {"trial": theirs} if is_vendors else ours]
 
     assert choose("rms_norm", gather=gather).backend == "reference"

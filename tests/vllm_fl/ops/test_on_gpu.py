@@ -5,7 +5,7 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding
 
-from vllm_fl.layers import fused as layers
+from vllm_fl.layers import custom_ops as layers
 from vllm_fl.ops import Mode, Spec, aten_trial, trial
 from vllm_fl.ops.backends import flagos
 

@@ -8,8 +8,8 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 
 from vllm_fl.devices.cuda import reference as cuda
-from vllm_fl.layers import fused as layers
-from vllm_fl.layers import router
+from vllm_fl.layers import custom_ops as layers
+from vllm_fl.layers import moe_router
 from vllm_fl.ops import Spec
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.samples import Samples
@@ -97,7 +97,7 @@ def test_grouped_routing(groups):
             expected = by_expert(scores.gather(1, ids), ids)
             expected /= expected.sum(dim=1, keepdim=True) if renormalize else 1
             expected *= 1 if bias is None else scale
-        weights, ids = router.compute_routing(None, layer, hidden, logits, torch.int64)
+        weights, ids = moe_router.compute_routing(None, layer, hidden, logits, torch.int64)
         assert (weights.dtype, ids.dtype) == (torch.float32, torch.int64)
         # bfloat16 logits can tie, so a row's weights are compared in order of size.
         torch.testing.assert_close(by_expert(weights, ids).sort().values, expected.sort().values)
@@ -108,4 +108,4 @@ def test_grouped_routing(groups):
 def test_an_unknown_scoring_is_left_to_vllm():
     layer, original = vllms_router(num_expert_group=4, topk_group=2, scoring_func="tanh")
     with pytest.raises(ValueError, match="Unsupported scoring function: tanh"):
-        router.compute_routing(original, layer, torch.zeros(2, 4), torch.randn(2, 12), None)
+        moe_router.compute_routing(original, layer, torch.zeros(2, 4), torch.randn(2, 12), None)

@@ -40,7 +40,7 @@ class Machine(CPU):
         try:
             return super().run_trial(job)
         except SystemExit:  # as Ascend's child process reports it
-            return trial.Verdict("ended its process: RopeOperation setup failed")
+            return trial.TrialResult("ended its process: RopeOperation setup failed")
 
     def start(self, after=1, **options):
         self.now += after
@@ -109,12 +109,12 @@ def test_one_that_leaves_the_device_unusable_is_not_tried_at_the_next_start(mach
 
 def test_ranks_that_fail_together_count_once(machine):
     job = trial.Trial(SPEC, "scripted", "cpu", None)
-    for rank in [store.VerdictStore("card") for _ in range(2)]:
+    for rank in [store.TrialCache("card") for _ in range(2)]:
         machine.now += 1
         rank.put(job, trial.failure(RuntimeError("busy"), "cpu"))
         assert "busy" in rank.get(job).problem
     machine.now += 1
-    assert store.VerdictStore("card").get(job) is None
+    assert store.TrialCache("card").get(job) is None
 
 
 def compiling_for_each(machine, key):

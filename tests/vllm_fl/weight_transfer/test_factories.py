@@ -9,7 +9,7 @@ import pytest
 import vllm_fl
 from support import processes
 from support.releases import NEWEST
-from vllm_fl.weight_transfer import fields
+from vllm_fl.weight_transfer import protocol
 
 pytestmark = pytest.mark.vllm
 
@@ -71,10 +71,10 @@ def test_an_npu_backend_on_the_cpu_names_the_remedy():
 @pytest.mark.parametrize(
     ("module", "theirs", "ours"),
     [
-        ("nccl_engine", "NCCLWeightTransferInitInfo", fields.CollectiveInitInfo),
-        ("nccl_engine", "NCCLWeightTransferUpdateInfo", fields.CollectiveUpdateInfo),
-        ("ipc_engine", "IPCWeightTransferInitInfo", fields.InitInfo),
-        ("ipc_engine", "IPCWeightTransferUpdateInfo", fields.IPCUpdateInfo),
+        ("nccl_engine", "NCCLWeightTransferInitInfo", protocol.CollectiveInitInfo),
+        ("nccl_engine", "NCCLWeightTransferUpdateInfo", protocol.CollectiveUpdateInfo),
+        ("ipc_engine", "IPCWeightTransferInitInfo", protocol.InitInfo),
+        ("ipc_engine", "IPCWeightTransferUpdateInfo", protocol.IPCUpdateInfo),
     ],
 )
 def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
@@ -86,7 +86,7 @@ def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
 
 def test_start_up_loads_no_engine():
     script = (
-        "import sys, json, vllm_fl.weight_transfer.engine.names;"
+        "import sys, json, vllm_fl.weight_transfer.registry;"
         "import vllm_fl.weight_transfer.engine.core;"
         "print('RESULT', json.dumps([m for m in ('torch', 'vllm') if m in sys.modules]))"
     )

@@ -11,12 +11,16 @@ import torch
 from vllm_fl.settings import TRANSFER_TIMEOUT
 from vllm_fl.weight_transfer import WeightTransferError
 from vllm_fl.weight_transfer.errors import time_limit
-from vllm_fl.weight_transfer.fields import CollectiveInitInfo, IPCUpdateInfo
-from vllm_fl.weight_transfer.specs import Spec, as_bytes, columns
+from vllm_fl.weight_transfer.protocol import (
+    CollectiveInitInfo,
+    IPCUpdateInfo,
+    Spec,
+    as_bytes,
+    columns,
+)
 from vllm_fl.weight_transfer.transport import broadcasts, control, ipc
-from vllm_fl.weight_transfer.transport.buffers import Buffers
 from vllm_fl.weight_transfer.transport.collective import TrainerGroup, WorkerGroup
-from vllm_fl.weight_transfer.transport.memory import SharedMemory, attach
+from vllm_fl.weight_transfer.transport.memory import Buffers, SharedMemory, attach
 
 pytestmark = pytest.mark.vllm
 

@@ -1,27 +1,43 @@
-"""``vllm-fl doctor``. Only ``probe``, in a process of its own, imports torch."""
+"""``vllm-fl doctor``: describes the installation. Only its ``child`` process imports torch."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from vllm_fl.cli.doctor import traps
-from vllm_fl.cli.doctor.facts import collect
+from vllm_fl import _machine, _selection, _vendors, settings
+from vllm_fl.cli.doctor import checks
 from vllm_fl.device import Facts, Finding
+
+_PACKAGES = ("vllm-fl", "vllm", "torch", "triton", "flag_gems", "transformers")
+# Named one by one, so that no key or token reaches a bug report.
+_PREFIXES = ("VLLM_FL_", "PATCHKIT_")
+_OTHERS = ("VLLM_PLUGINS", "VLLM_TARGET_DEVICE", "TORCH_DEVICE_BACKEND_AUTOLOAD")
+_VARIABLES = (*settings.READ, *settings.UNREAD, *_OTHERS)
+_TIMEOUT = 300
+_INDENT = 19
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options of its own."""
+    """Add nothing: the command has no options of its own."""
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the report. Returns 1 if it names a problem."""
     facts = collect()
-    findings = traps.find(facts)
+    findings = checks.find(facts)
     if args.json:
         report: dict[str, Any] = {
             "schema": 1,
@@ -36,57 +52,120 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _text(facts: Facts, findings: list[Finding]) -> str:
-    sections: dict[str, Mapping[str, object]] = {
-        "Versions": {name: found or "not found" for name, found in facts.versions.items()},
-        "Device and platform": {
-            "device": facts.device or "unknown",
-            **{name: value for name, value in facts.hardware.items() if value is not False},
-            "platform": facts.platform or "unknown",
-            "because": facts.reason,
-            "other plugins": ", ".join(facts.other_platform_plugins) or None,
-            "failure": facts.stage and f"could not {facts.stage}: {facts.error}",
+    """Return the report for one screen. ``--json`` has the rest."""
+    statuses = Counter(row["status"] for row in facts.patches)
+    hardware = {name: value for name, value in facts.hardware.items() if value}
+    yours = {row["name"]: row["yours"] for row in facts.defaults if row["yours"] is not None}
+    ours = {name: value for name, value in facts.applied_defaults.items() if name not in yours}
+    operators = defaultdict(list)
+    for op, backend in facts.operators.items():
+        operators[backend].append(op)
+    rows = {
+        "versions": _pairs({name: found for name, found in facts.versions.items() if found}, " "),
+        "device": ", ".join(filter(None, [facts.device or "unknown", _pairs(hardware, " ")])),
+        "dtype": ", or else ".join(facts.dtypes),
+        "platform": f"{facts.platform or 'unknown'}: {facts.reason}",
+        "other plugins": ", ".join(facts.other_platform_plugins),
+        "failure": facts.stage and f"could not {facts.stage}: {facts.error}",
+        "device packages": _pairs(facts.devices, " "),
+        "variables": _pairs(facts.variables | yours, "="),
+        "set by vllm-fl": _pairs(ours, "="),
+        "patches": ", ".join(f"{count} {status}" for status, count in statuses.items()),
+        **{f"{backend} kernels": ", ".join(ops) for backend, ops in operators.items()},
+    }
+    lines = [_row(name, value) for name, value in rows.items() if value]
+    lines.append("`patchkit list` explains the patches, and `vllm-fl ops` tests the kernels.")
+    problems = [f"Problem: {finding.problem}\n Remedy: {finding.remedy}" for finding in findings]
+    return "\n\n".join(["\n".join(lines), *(problems or ["No problem found."])])
+
+
+def _pairs(values: Mapping[str, object], separator: str) -> str:
+    return ", ".join(f"{name}{separator}{value}" for name, value in values.items())
+
+
+def _row(name: str, value: str) -> str:
+    return textwrap.fill(
+        value,
+        min(100, shutil.get_terminal_size((100, 24)).columns),
+        initial_indent=name.ljust(_INDENT),
+        subsequent_indent=" " * _INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def collect() -> Facts:
+    """Collect the versions, variables, devices and patches of this installation."""
+    forecast = _selection.current()
+    plugins = _machine.entry_points("vllm.platform_plugins")
+    versions = {name: _machine.installed_version(name) for name in _PACKAGES}
+    shown, devices = set(_VARIABLES), {}
+    hardware: dict[str, Any] = {}
+    for name, vendor in _vendors.working().items():
+        versions |= _vendors.ask(vendor, lambda v: dict(v.versions())) or {}
+        shown |= _vendors.ask(vendor, lambda v: set(v.variables)) or set()
+        hardware |= _vendors.ask(vendor, lambda v: dict(v.facts)) or {}
+        devices[name] = "present" if _vendors.ask(vendor, lambda v: v.present()) else "absent"
+    known: dict[str, Any] = dict(
+        versions={
+            "system": f"{platform.system()} {platform.machine()}",
+            "python": platform.python_version(),
+            **versions,
         },
-        "Device packages": facts.devices,
-        "Variables": facts.variables,
-        "Variables that vllm-fl sets": {row["name"]: _default(**row) for row in facts.defaults},
-        "Patches (`patchkit list` says why)": _grouped(
-            (row["status"], row["id"]) for row in facts.patches
-        ),
-        "Operators, before any trial (`vllm-fl ops` tries them)": _grouped(
-            (backend, op) for op, backend in facts.operators.items()
-        ),
-    }
-    parts = [_section(title, rows) for title, rows in sections.items()]
-    parts += [f"Problem: {finding.problem}\n Remedy: {finding.remedy}" for finding in findings]
-    return "\n\n".join(parts if findings else [*parts, "No problem found."])
+        variables={
+            name: value
+            for name, value in sorted(os.environ.items())
+            if name in shown or name.startswith(_PREFIXES)
+        },
+        defaults=[
+            {**default._asdict(), "yours": os.environ.get(default.name)}
+            for default in settings.DEFAULTS
+        ],
+        devices=devices | _vendors.broken(),
+        other_platform_plugins=sorted({p.name for p in plugins if p.module != "vllm_fl"}),
+        patches=_patches(),
+        reason=forecast.reason,
+        refused=forecast.refused,
+    )
+    found = _probe()
+    faults = found.pop("faults", {})
+    known["devices"] |= faults
+    for name in set(found) - set(Facts.__dataclass_fields__):
+        hardware[name] = found.pop(name)
+    return Facts(**known | found, hardware=hardware)
 
 
-def _default(name: str, value: str, why: str, yours: str | None) -> str:
-    return f"{value}, {why}" + (f"; you have set it to {yours!r}" if yours is not None else "")
-
-
-def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    groups = defaultdict(list)
-    for group, name in pairs:
-        groups[group].append(name)
-    return {
-        group: str(len(names)) if group == "skipped" else ", ".join(names)
-        for group, names in groups.items()
-    }
-
-
-def _section(title: str, rows: Mapping[str, object]) -> str:
-    width = max(map(len, rows), default=0) + 4
-    lines = [
-        textwrap.fill(
-            str(value) or '""',
-            100,
-            initial_indent=f"  {name}".ljust(width),
-            subsequent_indent=" " * width,
-            break_long_words=False,
-            break_on_hyphens=False,
+def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
+    # Elsewhere than in the working folder, whose files `-m` would let shadow the packages.
+    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
+    with tempfile.TemporaryDirectory() as folder:
+        return subprocess.run(
+            [sys.executable, "-m", *arguments],
+            cwd=folder,
+            env={**os.environ, "PYTHONPATH": paths},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_TIMEOUT,
         )
-        for name, value in rows.items()
-        if value is not None
-    ]
-    return "\n".join([title, *(lines or ["  none"])])
+
+
+def _patches() -> list[dict[str, Any]]:
+    listed = _python("patchkit", "list", "--json")
+    rows: list[dict[str, Any]] = [] if listed.returncode else json.loads(listed.stdout)["patches"]
+    return [{key: row[key] for key in ("id", "status", "reason")} for row in rows]
+
+
+def _probe() -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile("r") as file:
+        found: dict[str, Any] = {}
+        try:
+            process = _python(f"{__package__}.child", file.name)
+            if process.returncode:
+                last_lines = " ".join(process.stderr.strip().splitlines()[-3:])[-600:]
+                found["error"] = f"the process ended with status {process.returncode}: {last_lines}"
+        except subprocess.TimeoutExpired:
+            found["error"] = f"no answer in {_TIMEOUT} s"
+        for line in Path(file.name).read_text().splitlines():
+            found |= json.loads(line)
+        return found

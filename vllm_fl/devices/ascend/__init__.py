@@ -1,4 +1,4 @@
-"""Ascend NPUs. The kernels import no vLLM, so that the child which tries them starts quickly."""
+"""Ascend NPUs. The kernels import no vLLM, so that the process which tests them starts quickly."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from typing import Any, ClassVar
 
 from vllm_fl import _machine
 from vllm_fl.device import Facts, Finding, Transport, Vendor
-from vllm_fl.devices.ascend import machine
+from vllm_fl.devices.ascend import chips
 
 
 class AscendVendor(Vendor):
+    """Detects Ascend NPUs and their software."""
+
     priority = 2
-    own_stand_ins = True
-    variables = ("ASCEND_HOME_PATH", machine.VISIBLE, "SOC_VERSION")
+    variables = ("ASCEND_HOME_PATH", chips.VISIBLE, "SOC_VERSION")
     transports = (
         Transport(
             "nccl",
             "hccl",
             engine=f"{__name__}.weight_engines:HCCLWeightTransferEngine",
-            carrier=f"{__name__}.transports:HCCL",
+            carrier=f"{__name__}.weight_transports:HCCL",
         ),
         Transport(
             "ipc",
             "npu_ipc",
             engine=f"{__name__}.weight_engines:NPUIPCWeightTransferEngine",
-            carrier=f"{__name__}.transports:NPUMemory",
+            carrier=f"{__name__}.weight_transports:NPUMemory",
         ),
     )
     facts: ClassVar[Mapping[str, Any]] = {"npus": None, "soc": None, "atb_missing": False}
@@ -36,7 +37,7 @@ class AscendVendor(Vendor):
         return f"{__name__}.platform.NPUPlatform"
 
     def present(self) -> str | None:
-        return "an Ascend NPU is present" if machine.npu_nodes() and not self.lack() else None
+        return "an Ascend NPU is present" if chips.npu_nodes() and not self.lack() else None
 
     def lack(self) -> str | None:
         return None if _machine.package_folder("torch_npu") else "torch_npu is not installed"
@@ -44,7 +45,7 @@ class AscendVendor(Vendor):
     def versions(self) -> dict[str, str | None]:
         return {
             "torch_npu": _machine.installed_version("torch_npu"),
-            "CANN": machine.cann_version(),
+            "CANN": chips.cann_version(),
         }
 
     def probe(self) -> Iterator[dict[str, Any]]:
@@ -60,6 +61,6 @@ class AscendVendor(Vendor):
         yield {"atb_missing": getattr(atb, "NNAL_EX", None) is not None}
 
     def traps(self, facts: Facts) -> Iterator[Finding]:
-        from vllm_fl.devices.ascend import traps
+        from vllm_fl.devices.ascend import doctor
 
-        return traps.find(facts)
+        return doctor.find(facts)

@@ -1,11 +1,18 @@
-"""The families of Ascend chips, and which one this machine has. Importing this loads no torch."""
+"""The families of Ascend chips, and this machine's chip and toolkit.
+
+Importing this loads no torch.
+"""
 
 from __future__ import annotations
 
+import glob
 import importlib
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from patchkit import env_list
@@ -16,9 +23,11 @@ from vllm_fl.settings import ASCEND_CHIP
 
 @dataclass(frozen=True)
 class Chip:
+    """A family of Ascend chips, with what it supports."""
+
     family: str
     names: str
-    """Matches the start of the driver's name for it."""
+    """A regular expression for the start of the driver's name for the chip."""
 
     soc_versions: range
     bfloat16: bool = True
@@ -31,19 +40,19 @@ class Chip:
     index_fill: bool = True
 
     cache_share: float = 1.0
-    """How much of the memory that profiling leaves free goes to the KV cache."""
+    """The fraction of the memory that profiling leaves free which goes to the KV cache."""
 
     fractal: bool = False
     """Whether weights, masks and the KV cache are kept in the FRACTAL_NZ format."""
 
     def page_sizes(self, head_size: int) -> tuple[int, ...]:
-        """The blocks that its attention operators are given, the preferred one first."""
+        """The block sizes that its attention operators take, the preferred one first."""
         if not self.fractal:
             return (128,)
         return (64,) if 128 < head_size <= 256 else (128, 64)
 
     def page_size(self, head_size: int, block_size: int) -> int | None:
-        """A block of vLLM's is one page or several: it grows to hold a recurrent layer's state."""
+        """The page size that divides vLLM's block size, which grows to hold a Mamba state."""
         return next((size for size in self.page_sizes(head_size) if block_size % size == 0), None)
 
 
@@ -60,11 +69,12 @@ KNOWN = (P310, A2, A3, A5)
 
 
 def by_name(name: str) -> Chip | None:
+    """Return the chip family for the driver's name of a chip, or ``None``."""
     return next((chip for chip in KNOWN if re.match(chip.names, name, re.IGNORECASE)), None)
 
 
 def npu() -> Any:
-    """``torch.npu``"""
+    """Return ``torch.npu``. Raises ``SetupError`` if torch_npu cannot be imported."""
     try:
         return importlib.import_module("torch_npu").npu
     except (ImportError, OSError, RuntimeError) as error:
@@ -74,6 +84,7 @@ def npu() -> Any:
 
 
 def soc_name() -> str:
+    """Return the driver's name for the first NPU. Raises ``SetupError`` if there is none."""
     if not npu().device_count():
         raise SetupError(
             "torch_npu finds no NPU: check ASCEND_RT_VISIBLE_DEVICES, whose numbers must ascend, "
@@ -84,6 +95,7 @@ def soc_name() -> str:
 
 @cache
 def current() -> Chip:
+    """Return this machine's chip family, or the one that ``VLLM_FL_ASCEND_CHIP`` names."""
     if asked := ",".join(env_list(ASCEND_CHIP)):
         chips = {chip.family: chip for chip in (*KNOWN, CAREFUL)}
         for family, chip in chips.items():
@@ -103,3 +115,28 @@ def current() -> Chip:
         f"float16, torch's own operators and emulated collectives; {ASCEND_CHIP} chooses another"
     )
     return CAREFUL
+
+
+VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+
+
+def npu_nodes() -> list[str]:
+    """Return the NPUs' device files."""
+    return sorted(glob.glob("/dev/davinci[0-9]*"))
+
+
+def cann_folder() -> Path | None:
+    """Return CANN's folder, as its ``set_env.sh`` exports it."""
+    home = os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME")
+    return Path(home) if home and os.path.isdir(home) else None
+
+
+def cann_version() -> str | None:
+    """Return the installed CANN's version, or ``None``."""
+    folder = cann_folder()
+    # The record lies in a folder that is named after the processor.
+    for record in sorted(folder.glob("*-linux/ascend_*_install.info")) if folder else ():
+        with suppress(OSError):
+            if found := re.search(r"^version=(\S+)", record.read_text(errors="replace"), re.M):
+                return found[1]
+    return None

@@ -1,4 +1,4 @@
-"""An Ascend NPU as a device."""
+"""The ``Device`` for Ascend NPUs."""
 
 from __future__ import annotations
 
@@ -12,28 +12,34 @@ from vllm_fl import _machine
 from vllm_fl._errors import SetupError
 from vllm_fl._log import warning_once
 from vllm_fl.device import Device
-from vllm_fl.devices.ascend import child, chips, formats, integer_trial, machine
-from vllm_fl.ops import current
+from vllm_fl.devices.ascend import chips, integer_trial, kv_cache_format, trial_process
 from vllm_fl.ops.kernel import Spec
-from vllm_fl.ops.trial import Verdict
+from vllm_fl.ops.manager import current
+from vllm_fl.ops.trial import TrialResult
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
 class NPU(Device):
+    """An Ascend NPU, through torch_npu."""
+
     type = "npu"
     dispatch_key = "PrivateUse1"
     collectives = "hccl"
     vendor_kernels = "vllm_fl.devices.ascend.kernels"
 
     def __init__(self) -> None:
-        self._child = child.Child()
+        self._trials = trial_process.TrialProcess()
         self._loaded = False
 
     @property
     def module(self) -> Any:
-        return chips.npu()
+        chips.npu()  # it names the remedy if torch_npu does not import
+
+        from vllm_fl.devices.ascend import torch_module
+
+        return torch_module
 
     def dtypes(self) -> list[torch.dtype]:
         # float32 is for the models that vLLM will not run in float16, such as Gemma.
@@ -41,8 +47,8 @@ class NPU(Device):
         return [*newer, torch.float16, torch.float32]
 
     def name(self, index: int = 0) -> str:
-        """Cached verdicts are kept under it, so it has all that they depend on."""
-        cann = machine.cann_version()
+        """The chip, its profile and the CANN version: all that a cached trial result depends on."""
+        cann = chips.cann_version()
         toolkit = f", CANN {cann}" if cann else ""
         return f"{chips.soc_name()} ({chips.current().family} profile{toolkit})"
 
@@ -50,26 +56,26 @@ class NPU(Device):
         if not 0 <= index < (count := self.module.device_count()):
             raise SetupError(
                 f"a worker needs an NPU of its own, number {index}, and torch_npu sees {count}: "
-                f"check --tensor-parallel-size, --device-ids and {machine.VISIBLE}."
+                f"check --tensor-parallel-size, --device-ids and {chips.VISIBLE}."
             )
-        child.activate(index)
-        formats.note_model(getattr(vllm_config, "model_config", None))
+        trial_process.activate(index)
+        kv_cache_format.note_model(getattr(vllm_config, "model_config", None))
         return torch.device(self.type, index)
 
     def after_loading(self, model: torch.nn.Module, vllm_config: VllmConfig) -> None:
-        from vllm_fl.devices.ascend import weights
+        from vllm_fl.devices.ascend import weight_format
 
         if chips.current() in (chips.P310, chips.CAREFUL):
             _try_bookkeeping()
         if chips.current().fractal:
-            weights.make_fractal(model, vllm_config.model_config.use_mla)
+            weight_format.make_fractal(model, vllm_config.model_config.use_mla)
         self._loaded = True
-        self._child.close()
+        self._trials.close()
 
     def writing_weights(self, model: torch.nn.Module) -> AbstractContextManager[None]:
-        from vllm_fl.devices.ascend import weights
+        from vllm_fl.devices.ascend import weight_format
 
-        return weights.plain(model)
+        return weight_format.plain(model)
 
     def cache_share(self) -> float:
         return chips.current().cache_share
@@ -88,27 +94,30 @@ class NPU(Device):
         installed = triton is not None and (triton / "backends" / "ascend").is_dir()
         return installed and chips.current() not in (chips.P310, chips.CAREFUL)
 
-    def run_trial(self, trial: Any) -> Verdict:
-        verdict = self._child.run(trial)
+    def run_trial(self, trial: Any) -> TrialResult:
+        result = self._trials.run(trial)
         if self._loaded:  # vLLM is about to count the memory that the child holds
-            self._child.close()
-        return verdict
+            self._trials.close()
+        return result
 
 
 def _try_bookkeeping() -> None:
+    """Test the integer arithmetic behind positions and cache slots,
+    and refuse a chip that fails.
+    """
     from vllm_fl.triton_fallbacks import tensors
 
-    manager = current.get()
+    manager = current()
     if not manager.policy.trial:
         return
     for spec, problem in manager.problems(integer_trial.SPECS, integer_trial.__name__).items():
         if spec.dtype.is_floating_point:
             tensors.has_index_add = False
             manager.complain(f"index_add_ is dropped for {spec}: it {problem}")
-        elif problem.startswith(integer_trial.SPOILS):
+        elif problem.startswith(integer_trial.WRONG_VALUE):
             raise SetupError(
                 f"this NPU cannot be trusted with positions and cache slots: the trial of {spec} "
                 f"{problem}. Install a newer CANN; VLLM_FL_TRIAL=0 starts regardless."
             )
         else:
-            warning_once(f"the trial of {spec} gave no verdict: it {problem}")
+            warning_once(f"the trial of {spec} gave no result: it {problem}")

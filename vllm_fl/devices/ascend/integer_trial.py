@@ -1,4 +1,4 @@
-"""Tries the integer work that places each token, against the host.
+"""Tests the NPU's integer arithmetic for positions and cache slots against the CPU's.
 
 vllm-ascend moved it off the 310P after a short copy changed the element behind it. A wrong
 position or slot raises nothing: the model just answers wrongly.
@@ -12,12 +12,12 @@ from torch import Tensor
 from vllm_fl.ops.kernel import Spec
 
 SPECS = [Spec.of("integers", dtype) for dtype in (torch.int32, torch.int64, torch.float32)]
-SPOILS = "spoils"
-"""How the complaint about a wrong value begins. Any other failure is no silent one."""
+WRONG_VALUE = "spoils"
+"""The start of the message for a wrong value. Any other failure raises by itself."""
 
 
 def disagreement(spec: Spec, device: torch.device) -> str | None:
-    """For float32, which only counts, it tries ``index_add_``."""
+    """Return what the device gets wrong, or ``None``. For float32 it tests ``index_add_``."""
     if spec.dtype.is_floating_point:
         places = torch.tensor([5, 0, 5, 150_000, 5], device="cpu")
         counts = torch.zeros(150_001, dtype=spec.dtype, device=device)
@@ -29,7 +29,7 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
         expected, found = _work(values, count), _work(values.to(device), count)
         for name in expected:
             if not found[name].cpu().equal(expected[name]):
-                return f"{SPOILS} {name}"
+                return f"{WRONG_VALUE} {name}"
     return None
 
 

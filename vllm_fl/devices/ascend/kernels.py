@@ -1,35 +1,43 @@
-"""Adapters for torch_npu's kernels, each within the limits that the vendor documents."""
+"""Ascend's ``vendor`` back end: adapters for torch_npu's kernels,
+within their documented limits.
+"""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 import torch_npu
 from torch import Tensor
 
-from vllm_fl.devices.ascend import chips, latent, pages, quantized, recurrent
-from vllm_fl.devices.ascend import weights as fractal
+from vllm_fl.devices.ascend import attention, chips, mamba, mla, quantization
+from vllm_fl.devices.ascend import weight_format as fractal
 from vllm_fl.ops.backends import reference
 from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm by ``npu_rms_norm``."""
     return torch_npu.npu_rms_norm(x, weight, eps)[0]
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Residual add and RMS norm by ``npu_add_rms_norm``."""
     normed, _, total = torch_npu.npu_add_rms_norm(x, residual, weight, eps)
     return normed, total
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Gemma's RMS norm, by ``npu_gemma_rms_norm`` on the chips that have it."""
     if chips.current() in (chips.A2, chips.A3) and x.numel():
         return torch_npu.npu_gemma_rms_norm(x.contiguous(), weight, eps)[0]
     return rms_norm(x, 1 + weight, eps)
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
+    """The SiLU gate by ``npu_swiglu``."""
     # Checked at each call, because a gate is chosen before its size is known.
     if chips.current() is chips.P310 and x.shape[-1] % 32:
         return reference.silu_and_mul(x)
@@ -42,7 +50,7 @@ _atb_table: Tensor | None = None
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
 ) -> tuple[Tensor, Tensor]:
-    """Gives the kernels only the features that rotate: they take those for the whole head."""
+    """RoPE. The kernels rotate whole heads, so they get only the features that rotate."""
     global _atb_table
     chip, width = chips.current(), cos_sin.shape[1]
     # The ATB operator keeps the first table that it sees for the life of the process, and Gemma 3
@@ -82,6 +90,7 @@ def _rotate(query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool) -> tuple[Te
 def topk_routing(
     logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
+    """Top-k MoE routing by ``npu_moe_gating_top_k_softmax``, or as one group."""
     if bias is not None or scoring != "softmax":
         return grouped_topk(logits, bias, top_k, scoring, renormalize, scale, 1, 1)
     weights, ids, _ = torch_npu.npu_moe_gating_top_k_softmax(logits, k=top_k)
@@ -98,6 +107,7 @@ def grouped_topk(
     groups: int,
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
+    """Grouped top-k MoE routing by ``npu_moe_gating_top_k``."""
     weights, ids, _ = torch_npu.npu_moe_gating_top_k(
         logits,
         top_k,
@@ -123,16 +133,14 @@ def _weigh(weights: Tensor, renormalize: bool, scale: float) -> Tensor:
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
-    """The group sizes stay on the device, so nothing waits for it."""
-    rows, order, ends = reference.sort_by_expert(x, ids, len(w13))
-    hidden = grouped_linear(rows, w13, ends)
-    hidden = (
-        silu_and_mul(hidden) if activation == "silu" else reference.activate(hidden, activation)
-    )
-    return reference.sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
+    """MoE experts as two grouped matmuls. The group sizes stay on the device, so nothing syncs."""
+    plain = partial(reference.activate, activation=activation)
+    gate = silu_and_mul if activation == "silu" else plain
+    return reference.grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """A grouped matmul by ``npu_grouped_matmul``."""
     return torch_npu.npu_grouped_matmul(
         [rows], [weights.mT], group_list=ends, split_item=2, group_type=0
     )[0]
@@ -168,6 +176,7 @@ def _expert_limits(spec: Spec) -> str | None:
 
 
 def load() -> list[Kernel]:
+    """Return the kernels that this chip has."""
     chip = chips.current()
     if chip is chips.CAREFUL:
         raise UnavailableError("the careful profile uses no vendor operator")
@@ -175,23 +184,23 @@ def load() -> list[Kernel]:
     floats = (half, single, torch.bfloat16) if chip.bfloat16 else (half, single)
     narrowed = (half,) if chip is chips.P310 else floats
     halves = tuple(dtype for dtype in floats if dtype != single)
-    # The product is torch's. Choosing it has the layer's weight kept in FRACTAL_NZ.
-    product = Kernel(
+    # The matmul is torch's. Choosing it has the layer's weight kept in FRACTAL_NZ.
+    matmul = Kernel(
         "linear", reference.linear, (half,), fractal.refusal, disagreement=fractal.disagreement
     )
     return [
-        *([product] if chip.fractal else []),
+        *([matmul] if chip.fractal else []),
         Kernel(
             "attention",
-            pages.bind,
+            attention.bind,
             halves,
-            pages.refusal,
-            disagreement=pages.disagreement,
+            attention.refusal,
+            disagreement=attention.disagreement,
             extras=() if chip.fractal else ("sinks", "images"),
         ),
-        Kernel("latent_attention", latent.bind, halves, latent.refusal),
-        *recurrent.kernels(),
-        *quantized.kernels(halves),
+        Kernel("latent_attention", mla.bind, halves, mla.refusal),
+        *mamba.kernels(),
+        *quantization.kernels(halves),
         Kernel("rms_norm", rms_norm, floats),
         Kernel("fused_add_rms_norm", fused_add_rms_norm, floats),
         Kernel("gemma_rms_norm", gemma_rms_norm, floats),

@@ -1,4 +1,4 @@
-"""Ascend NPUs."""
+"""The vLLM platform for Ascend NPUs."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ import torch
 from vllm_fl import settings
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once
-from vllm_fl.compat import release, unsupported
-from vllm_fl.compat.config import setting
 from vllm_fl.devices.ascend import chips
+from vllm_fl.devices.ascend.chips import VISIBLE
 from vllm_fl.devices.ascend.device import NPU
-from vllm_fl.devices.ascend.machine import VISIBLE
 from vllm_fl.platforms.portable import PortablePlatform
+from vllm_fl.support import releases, unsupported
+from vllm_fl.support.releases import setting
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, ModelConfig, VllmConfig
 
 
 class NPUPlatform(PortablePlatform):
+    """The platform for Ascend: it chooses the block size, and refuses what the chip cannot run."""
+
     fl_device = NPU()
     ray_device_key = "NPU"
     device_control_env_var = VISIBLE
@@ -52,7 +54,7 @@ class NPUPlatform(PortablePlatform):
                 unsupported.refuse([feature], f"Ascend {chips.P310.family}", advice)
             _choose_block_size(vllm_config.cache_config, model.get_head_size())
             choices = _describe(model, vllm_config.cache_config.block_size)
-        if not _may_schedule_ahead():
+        if not _allows_async_scheduling():
             vllm_config.scheduler_config.async_scheduling = False
         super().check_and_update_config(vllm_config)
         if chips.current().fractal and setting(
@@ -74,13 +76,13 @@ class NPUPlatform(PortablePlatform):
 
     @classmethod
     def check_max_model_len(cls, max_model_len: int) -> int:
-        """The context that a model gets where the user has not chosen one."""
+        """Return the default context length, which on the 310P is at most 65,504."""
         is_limited = chips.current() is chips.P310
         return min(max_model_len, _LAST_ANGLE) if is_limited else max_model_len
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """vLLM may raise the size that we chose to a multiple, but must not choose its own."""
+        """Let vLLM raise our block size to a multiple, but not choose its own."""
         cache = vllm_config.cache_config
         asked = cache.user_specified_block_size  # patchkit: ignore[attribute] Called from 0.18.
         cache.user_specified_block_size = True
@@ -130,7 +132,10 @@ _LAST_ANGLE = 65_504  # the 310P promises no sine or cosine beyond it
 def resolve_auto_dtype(
     original: Callable[..., torch.dtype], model_type: str, *args: Any, **kwargs: Any
 ) -> torch.dtype:
-    """vLLM gives float32 only to the models whose activations outgrow float16."""
+    """Hook for ``_resolve_auto_dtype``: on the 310P, refuses a model that overflows float16.
+
+    Those are the models for which vLLM picks float32.
+    """
     dtype = original(model_type, *args, **kwargs)
     if dtype is torch.float32 and chips.current() is chips.P310:
         feature = f"{model_type}, which overflows the float16 that this chip multiplies in"
@@ -138,9 +143,12 @@ def resolve_auto_dtype(
     return dtype
 
 
-def _may_schedule_ahead() -> bool:
-    """For that, the first runner copies token ids on the device, which has gone wrong on a 310P."""
-    return chips.current() is not chips.P310 or not release.has_first_runner()
+def _allows_async_scheduling() -> bool:
+    """Whether async scheduling is safe.
+
+    Model Runner V1's device copies have gone wrong on a 310P.
+    """
+    return chips.current() is not chips.P310 or not releases.has_v1_runner()
 
 
 def _choose_block_size(cache: CacheConfig, head_size: int) -> None:
@@ -169,7 +177,7 @@ def _describe(model: ModelConfig, block_size: int) -> list[str]:
         f"keeps {fractal} in FRACTAL_NZ": chip.fractal and name == "float16",
         "emulates broadcast and int64 all-reduce with all-gather": not chip.every_collective,
         "keeps half of the free memory out of the KV cache, for workspace": chip.cache_share < 1,
-        "schedules no step ahead, so that token ids come from the host": not _may_schedule_ahead(),
+        "has no async scheduling, so token ids come from the host": not _allows_async_scheduling(),
         "multiplies float32 matrices as float16": chip is chips.P310 and name == "float32",
         f"serves at most {_LAST_ANGLE} positions": (
             chip is chips.P310 and model.max_model_len == _LAST_ANGLE

@@ -45,6 +45,7 @@ def _on_ai_core() -> Iterator[None]:
 
 
 def top_k_top_p() -> None:
+    """Probe: top-k and top-p match transformers."""
     from vllm_fl.probes import sampling
 
     with _on_ai_core():
@@ -52,6 +53,7 @@ def top_k_top_p() -> None:
 
 
 def token_counts() -> None:
+    """Probe: the penalties' token counts match ``torch.bincount``."""
     count = pkgutil.resolve_name("vllm.model_executor.layers.utils:get_token_bin_counts_and_mask")
     with _on_ai_core():
         tokens = torch.randint(0, 11, (3, 20))  # 10 is padding
@@ -61,7 +63,7 @@ def token_counts() -> None:
 
 
 def _processed(name: str, **state: object) -> torch.Tensor:
-    """What one of vLLM's logits processors makes of zeros, at tokens 1 and 4 of the second row."""
+    """Apply one of vLLM's logits processors to zeros, at tokens 1 and 4 of the second row."""
     processor = pkgutil.resolve_name(f"vllm.v1.sample.logits_processor.builtin:{name}")
     with _on_ai_core():
         places = tuple(torch.tensor([[1, 1], [1, 4]], dtype=torch.int32).to("npu"))
@@ -74,25 +76,28 @@ def _processed(name: str, **state: object) -> torch.Tensor:
 
 
 def logit_bias() -> None:
+    """Probe: ``logit_bias`` matches transformers."""
     theirs = transformers.SequenceBiasLogitsProcessor({(1,): 2.0, (4,): -0.5})
     found = _processed("LogitBiasLogitsProcessor", bias_tensor=[2.0, -0.5])
     torch.testing.assert_close(found, theirs(torch.tensor([[0]]), torch.zeros(1, 6)))
 
 
 def min_tokens() -> None:
+    """Probe: ``min_tokens`` matches transformers."""
     theirs = transformers.MinLengthLogitsProcessor(9, [1, 4])
     found = _processed("MinTokensLogitsProcessor", neg_inf_tensor=-torch.inf)
     torch.testing.assert_close(found, theirs(torch.tensor([[0]]), torch.zeros(1, 6)))
 
 
 def random_sample() -> None:
+    """Probe: Model Runner V1's sampler draws from the right distribution."""
     sample = pkgutil.resolve_name("vllm.v1.sample.ops.topk_topp_sampler:random_sample")
     with _on_ai_core():
         _assert_fair(sample(_chances().to("npu").repeat(_DRAWS, 1), {}))
 
 
 def gumbel_sample() -> None:
-    """Through the sampler's own entry, with a stand-in for all that it does before the draw."""
+    """Probe: Model Runner V2's sampler draws from the right distribution."""
     sampler = pkgutil.resolve_name("vllm.v1.worker.gpu.sample.sampler")
     from vllm_fl.devices.ascend.sampling import note_batch
 
@@ -114,7 +119,7 @@ _DRAWS = 1000
 
 
 def _chances() -> torch.Tensor:
-    """A few likely tokens, in different blocks and at both ends, among impossible ones."""
+    """Return a distribution with a few likely tokens, in different blocks and at both ends."""
     tokens = torch.tensor([0, 1, 63, 65, 128, 129])
     return torch.zeros(130).index_copy_(0, tokens, torch.tensor([1, 2, 3, 4, 5, 25]) / 40)
 
@@ -127,12 +132,14 @@ def _assert_fair(drawn: torch.Tensor) -> None:
 
 
 def exact_gelu() -> None:
+    """Probe: float32 GELU matches the CPU's."""
     x = torch.linspace(-4, 4, 99)
     with _on_ai_core():
         torch.testing.assert_close(F.gelu(x.to("npu")).cpu(), F.gelu(x))
 
 
 def image_rows() -> None:
+    """Probe: image embeddings are merged into the right rows."""
     merge = pkgutil.resolve_name("vllm.model_executor.models.utils:_merge_multimodal_embeddings")
     with _on_ai_core():
         text, image, mask = torch.randn(6, 4), torch.randn(3, 4), torch.arange(6) % 2 == 1

@@ -1,7 +1,8 @@
-"""Draws tokens with noise from the host, and little of it.
+"""Sampling on Ascend, in operators that stay on the AI core.
 
-vLLM's ways need a random number for each token of the vocabulary. Its hash shifts integers, which
-only the slow AI CPU can, and ``exponential_`` has hung a 310P.
+A scatter, an indexed assignment or a shift over the vocabulary goes to the slow AI CPU: always on
+the 310P, and for int64 on every chip. vLLM's noise needs such shifts, and ``exponential_`` has hung
+a 310P. So we sample with a little noise from the host.
 """
 
 from __future__ import annotations
@@ -16,19 +17,59 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl.device.copies import upload
 from vllm_fl.devices.ascend import chips
-from vllm_fl.triton_fallbacks.gumbel import exponential_noise
+from vllm_fl.ops.tensors import upload
+from vllm_fl.triton_fallbacks.sampler import exponential_noise
+from vllm_fl.triton_fallbacks.tensors import add_at, row_numbers, take
+
+
+def top_k_top_p(
+    logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True
+) -> Tensor:
+    """Apply top-k and top-p by a threshold.
+
+    A token that ties with the last one kept is kept too.
+    """
+    if k is None and p is None:
+        return logits
+    size = logits.shape[1]
+    ascending = logits.sort(dim=1).values
+    least = ascending[:, :1] if k is None else take(ascending, size - k[:, None])
+    if p is not None:
+        below = ascending.masked_fill(ascending < least, -torch.inf).softmax(dim=1).cumsum(dim=1)
+        dropped = (below <= 1 - p[:, None]).sum(dim=1, keepdim=True, dtype=torch.float32)
+        least = take(ascending, dropped.int())
+    return logits.masked_fill_(logits < least, -torch.inf)
+
+
+def count_tokens(tokens: Tensor, vocab_size: int, num_seqs: int) -> tuple[Tensor, Tensor]:
+    """vLLM's ``get_token_bin_counts_and_mask``.
+
+    The padding token, ``vocab_size``, is not counted.
+    """
+    counts = torch.zeros(num_seqs, vocab_size, dtype=torch.float32, device=tokens.device)
+    add_at(counts, row_numbers(tokens), tokens, counts.new_ones(()))
+    return counts, counts > 0
+
+
+def count_in_floats(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Hook for ``PenaltiesState.__init__``: keeps the token counts in float32, for the AI core."""
+    original(self, *args, **kwargs)
+    self.output_bin_counts = self.output_bin_counts.float()
+
 
 _WIDTH = 64
 _STEP = 4  # a generator's offset is a multiple of this
 
 _batch: ContextVar[tuple[Tensor, Tensor, Tensor]] = ContextVar("batch")
-"""On the host: whether each request is greedy, its seed, and its position."""
+"""CPU tensors for the current batch: whether each request is greedy, its seed, and its position."""
 
 
 def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """One token a row. It depends on nothing but the row, its seed and its position."""
+    """Sample one token for each row.
+
+    The result depends only on the row, its seed and its position.
+    """
     size, levels = probabilities.shape[1], 1
     while _WIDTH**levels < size:
         levels += 1
@@ -37,7 +78,7 @@ def draw(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def _race(weights: Tensor, noise: tuple[Tensor, ...]) -> Tensor:
-    """The least of exponential times wins in proportion to its rate: first a block, then within."""
+    """Multi-level Gumbel-max sampling: pick a block of 64 tokens, then a token in it."""
     if padding := -weights.shape[1] % _WIDTH:
         weights = F.pad(weights, (0, padding))
     if len(noise) == 1:
@@ -52,7 +93,7 @@ def _race(weights: Tensor, noise: tuple[Tensor, ...]) -> Tensor:
 def random_sample(
     probs: Tensor, generators: dict[int, torch.Generator], use_fp64_gumbel: bool = False
 ) -> Tensor:
-    """The first runner's. A generator is read only for its seed and its offset."""
+    """Model Runner V1's ``random_sample``. It reads only a generator's seed and offset."""
     shared = chips.npu().default_generators[probs.device.index]
     states = [_advance(generators.get(row, shared)) for row in range(len(probs))]
     return draw(probs, *torch.tensor(states, device="cpu").T)
@@ -65,7 +106,9 @@ def _advance(generator: torch.Generator) -> tuple[int, int]:
 
 
 def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_batch: Any) -> Any:
-    """The second runner hands ``gumbel_sample`` only what is on the device."""
+    """Hook for Model Runner V2's ``Sampler.__call__``:
+    keeps the batch's CPU-side sampling state.
+    """
     states, requests = self.sampling_states, input_batch.idx_mapping_np
     positions = input_batch.seq_lens_cpu_upper_bound[: len(requests)] - 1
     with _noted(states, requests, positions):
@@ -73,7 +116,7 @@ def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_ba
 
 
 def note_draft_rows(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only the device knows how many drafts were rejected, and so each row's position."""
+    """The same for the rejection sampler. It syncs, since only the device knows the positions."""
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments
     requests = given["expanded_idx_mapping"].cpu().numpy()
     with _noted(self.sampler.sampling_states, requests, given["pos"].cpu()):
@@ -93,7 +136,7 @@ def _noted(states: Any, requests: Any, positions: Tensor) -> Iterator[None]:
 def gumbel_sample(
     original: Callable[..., Tensor], logits: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """The sampler calls this with logits that it has divided by their temperature."""
+    """Hook for ``gumbel_sample``. The logits are already divided by the temperature."""
     if (batch := _batch.get(None)) is None:
         return original(logits, *args, **kwargs)
     greedy, seeds, positions = batch

@@ -8,7 +8,7 @@ from vllm.platforms import current_platform
 
 from vllm_fl._log import info_once
 from vllm_fl.devices.ascend import chips
-from vllm_fl.devices.ascend.transports import HCCL, NPUMemory
+from vllm_fl.devices.ascend.weight_transports import HCCL, NPUMemory
 from vllm_fl.weight_transfer.engine import engines
 from vllm_fl.weight_transfer.errors import WeightTransferError
 from vllm_fl.weight_transfer.transport.broadcasts import Broadcasts, Gloo
@@ -26,6 +26,8 @@ class _OnAscend(engines.Engine):
 
 
 class HCCLWeightTransferEngine(engines.GlooWeightTransferEngine, _OnAscend):
+    """Receives weights over HCCL, or over gloo on a chip without HCCL broadcast."""
+
     def _transport(self) -> type[Broadcasts]:
         if chips.current().every_collective:
             return HCCL
@@ -34,4 +36,6 @@ class HCCLWeightTransferEngine(engines.GlooWeightTransferEngine, _OnAscend):
 
 
 class NPUIPCWeightTransferEngine(engines.SharedMemoryWeightTransferEngine, _OnAscend):
+    """Receives weights through NPU IPC handles, or through shared host memory."""
+
     transports = (NPUMemory, SharedMemory)

@@ -7,8 +7,9 @@ from vllm_fl.device import Vendor
 
 
 class CPUVendor(Vendor):
+    """The CPU, which is always present and has the lowest priority."""
+
     priority = 0
-    own_stand_ins = True
     variables = ("OMP_NUM_THREADS",)
 
     def platform(self) -> str:

@@ -1,4 +1,4 @@
-"""The CPU as a device."""
+"""The ``Device`` for the CPU."""
 
 from __future__ import annotations
 
@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_fl.device import Device
-from vllm_fl.devices.cpu import heap, host, torch_module
+from vllm_fl.devices.cpu import host, torch_module
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, VllmConfig
 
 THREADS_KEY = "fl_cpu_threads"
-"""In ``additional_config``: threads per worker."""
+"""The key in ``additional_config`` for the number of threads per worker."""
 
 _COMFORTABLE_TOKENS = 32_768
 _COMFORTABLE_STATES = 32
 
 
 class CPU(Device):
+    """The CPU. Its workers share the cores, and it sizes the KV cache without profiling."""
+
     type = "cpu"
     dispatch_key = "CPU"
     collectives = "gloo"
@@ -49,23 +51,28 @@ class CPU(Device):
         return torch.device("cpu")
 
     def run_trial(self, trial: Callable[[], Any]) -> Any:
-        """On as many threads as the model will have, also while vLLM has cut them down."""
+        """Run the trial on as many threads as the model will have,
+        even while vLLM has set fewer.
+        """
         torch.set_num_threads(self._threads or torch.get_num_threads())
         return trial()
 
     def after_loading(self, model: torch.nn.Module, vllm_config: VllmConfig) -> None:
         self.activate(0, vllm_config)  # vLLM cuts a loaded worker down to one thread
-        heap.keep_freed_memory()
+        host.keep_freed_memory()
         from vllm_fl.devices.cpu import replay  # which imports vLLM
 
         replay.prepare(model, vllm_config)
 
     def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-        """The addresses stay valid, and a page comes back when it is written."""
+        """Drop the tensors' pages.
+
+        The addresses stay valid, and a page returns when it is written.
+        """
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            heap.drop_pages(storage.data_ptr(), storage.nbytes())
-        heap.trim()
+            host.drop_pages(storage.data_ptr(), storage.nbytes())
+        host.trim()
         return lambda: None
 
     def kv_cache_bytes(self, vllm_config: VllmConfig) -> int:
@@ -96,10 +103,9 @@ def default_kv_cache_bytes(
     utilization: float,
     state_bytes: int = 0,
 ) -> int:
-    """Room for two full contexts or 32,768 tokens, whichever is more, and for 32 recurrent states.
+    """Return the KV cache size: the larger of two full contexts and 32,768 tokens, plus 32 states.
 
-    The machine has other work, so the cache takes more than half of the free memory only where
-    one context needs that.
+    The cache uses at most half of the free memory, unless one full context needs more.
     """
     tokens = min((requests + 1) * context, max(2 * context, _COMFORTABLE_TOKENS))
     wanted = tokens * token_bytes + (min(requests, _COMFORTABLE_STATES) + 1) * state_bytes
@@ -129,3 +135,14 @@ def _state_bytes(layer: Any, cache_config: CacheConfig) -> int:
 def _local_workers(vllm_config: VllmConfig) -> int:
     parallel = vllm_config.parallel_config
     return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))
+
+
+def resolve_auto_dtype(
+    original: Callable[..., torch.dtype], model_type: str, config_dtype: torch.dtype, **more: Any
+) -> torch.dtype:
+    """Hook for ``_resolve_auto_dtype``: picks a dtype that does not round the
+    checkpoint's weights.
+    """
+    if config_dtype is torch.bfloat16 and host.has_fast_bfloat16():
+        return original(model_type, config_dtype, **more)
+    return torch.float32

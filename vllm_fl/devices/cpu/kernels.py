@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import torch
 
-from vllm_fl.devices.cpu import attention, compiled, experts, linear, quantized
+from vllm_fl.devices.cpu import attention, jit, linear, quantization
 from vllm_fl.ops import Kernel
 
 
 def load() -> list[Kernel]:
+    """Return the CPU's kernels."""
     single = (torch.float32,)
-    small = compiled.load("small") or {}
+    small = jit.load("elementwise") or {}
     return [
         *(Kernel(op, function, single, eager_only=True) for op, function in small.items()),
-        Kernel("linear", linear.linear, single, linear.limits, ways=linear.WAYS),
-        Kernel("fused_experts", experts.fused_experts, single, experts.limits, untimed=True),
-        Kernel("grouped_linear", experts.grouped_linear, single, linear.limits, untimed=True),
-        Kernel("quantized_linear", quantized.quantized_linear, limits=quantized.limits),
+        Kernel("linear", linear.linear, single, linear.limits, gemm_kernels=linear.GEMM_KERNELS),
+        Kernel("fused_experts", linear.fused_experts, single, linear.expert_limits, untimed=True),
+        Kernel("grouped_linear", linear.grouped_linear, single, linear.limits, untimed=True),
+        Kernel("quantized_linear", quantization.quantized_linear, limits=quantization.limits),
         Kernel(
-            "quantized_grouped_linear", quantized.quantized_grouped_linear, limits=quantized.limits
+            "quantized_grouped_linear",
+            quantization.quantized_grouped_linear,
+            limits=quantization.limits,
         ),
-        Kernel("dequantize", quantized.dequantize, limits=quantized.limits),
+        Kernel("dequantize", quantization.dequantize, limits=quantization.limits),
         Kernel(
             "attention",
             attention.InPlacePages,
             single,
-            lambda spec: compiled.lack(),
+            lambda spec: jit.lack(),
             extras=("images",),
         ),
     ]

@@ -1,25 +1,158 @@
-"""Lets a forked engine use several threads after its parent has."""
+"""Compiles kernels with numba, and runs them on torch's OpenMP threads.
+
+numba's own threads would be a second pool, and the two would spin against each other.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
-from functools import cache
+import struct
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from vllm_fl import settings
+import numba
+import numpy as np
+import torch
+from llvmlite import binding, ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from torch import Tensor
 
-_PAUSE_HARD = 2
+from vllm_fl.devices.cpu import graphs
+
+# Sums may be reordered, and so vectorized.
+_OPTIONS = dict(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+_SIGNATURE = "void(CPointer(int64))"
+_WORTH_THREADS = 2**15
+# The series of 2 ** x, highest power first. It is exact in float32 from -0.5 to 0.5.
+_SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
+_LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
+
+inlined = numba.njit(forceinline=True, **_OPTIONS)
+
+_OPENMP = ctypes.CDLL(torch._C.__file__)
+_parallel = _OPENMP.GOMP_parallel
+_parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
+_parallel.restype = None
 
 
-@cache
-def make_fork_safe() -> None:
-    """GNU OpenMP's threads do not survive a fork, and the child then waits for them forever.
+class Compiled:
+    """A numba kernel. Its function gets the caller's integers and tensor addresses as one array.
 
-    Releasing them first makes both processes start new ones when they next need them.
+    ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
-    try:
-        release = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
-    except (OSError, AttributeError):
-        settings.SPAWN.apply()
-    else:
-        os.register_at_fork(before=lambda: release(_PAUSE_HARD))
+
+    def __init__(self, function: Callable[[Any], None], *constants: int, exact: bool = False):
+        # numba names its files after the function, and processes that build variants of one at the
+        # same time could swap them. Nor does it notice a change to the helpers here.
+        variant = f"{constants} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
+        function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
+        options = _OPTIONS | dict(fastmath=False) if exact else _OPTIONS
+        try:
+            self._code = numba.cfunc(_SIGNATURE, cache=True, **options)(function)
+        except Exception:  # no folder to keep it in, or a damaged file there
+            self._code = numba.cfunc(_SIGNATURE, **options)(function)
+        self._address = self._code.address
+        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._address)
+
+    def __call__(self, *arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
+        """Run the kernel. Given ``work``, the number of values, a small call runs on one thread."""
+        prepare = self.alone if work < _WORTH_THREADS else self._together
+        prepare(*arguments)()
+        if recorder := graphs.recorder.get():
+            recorder.note("kernel", prepare, *arguments)
+
+    def alone(self, *arguments: Tensor | int) -> graphs.Call:
+        """Return a call of the kernel on this thread only."""
+        return partial(self._function, _pack(arguments))
+
+    def _together(self, *arguments: Tensor | int) -> graphs.Call:
+        return partial(_parallel, self._address, _pack(arguments), torch.get_num_threads(), 0)
+
+
+def _pack(arguments: tuple[Any, ...]) -> bytes:
+    integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+    return struct.pack("q" * len(integers), *integers)
+
+
+def _linked(name: str) -> Any:
+    """Declare an OpenMP function by name. numba cannot cache code that holds an address."""
+    binding.add_symbol(f"fl_{name}", ctypes.cast(_OPENMP[name], ctypes.c_void_p).value)
+    return numba.types.ExternalFunction(f"fl_{name}", numba.int32())
+
+
+_thread, _threads = _linked("omp_get_thread_num"), _linked("omp_get_num_threads")
+
+
+@inlined
+def share(count: int) -> Any:
+    """Return the calling thread's part of ``range(count)``."""
+    return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
+
+
+def _values_of(kind: Any) -> Any:
+    pointer = numba.types.CPointer(kind)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(builder.inttoptr(args[0], context.get_value_type(pointer)), args[1:])
+
+    @intrinsic
+    def values(_: Any, address: Any, skipped: Any) -> Any:
+        """The values from ``skipped`` places after an address."""
+        return pointer(address, skipped), emit
+
+    return values
+
+
+floats, integers = _values_of(numba.float32), _values_of(numba.int64)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Emit a prefetch into the L2 cache. Any address will do: a prefetch never faults."""
+    word, place = ir.IntType(32), ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [place, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(address, place), word(0), word(2), word(1)])
+
+
+@intrinsic
+def prefetch(_: Any, values: Any) -> Any:
+    """Prefetch an address from inside a kernel."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return numba.void(values), emit
+
+
+@inlined
+def four_dots(rows: Any, x: Any, size: int) -> Any:
+    """Return the dot products of four rows with ``x``."""
+    p, q, r, s = rows
+    a = b = c = d = numba.float32(0)
+    for i in range(size):
+        a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
+    return a, b, c, d
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """A vectorizable ``exp`` for ``x <= 0``. The C library's is not vectorized."""
+    power = x * _LOG2_E
+    power = _LEAST_POWER if power < _LEAST_POWER else power
+    whole = np.rint(power)
+    result = np.float32(0)
+    for factor in _SERIES:
+        result = result * (power - whole) + factor
+    return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
+
+
+# The sums of four rows for so many tokens fill half of the registers, and their totals one.
+LANES, TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
+FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+FUSED = ["contract"]

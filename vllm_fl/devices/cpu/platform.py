@@ -1,4 +1,4 @@
-"""The default platform: it runs anywhere that torch does."""
+"""The vLLM platform for the CPU. It is the default, and runs anywhere that torch does."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from vllm_fl import settings
 from vllm_fl._log import info_once, warning_once
-from vllm_fl.compat import engines
-from vllm_fl.devices.cpu import host, openmp
+from vllm_fl.compat import engine
+from vllm_fl.devices.cpu import host
 from vllm_fl.devices.cpu.device import CPU, THREADS_KEY
 from vllm_fl.platforms.portable import PortablePlatform
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class CPUPlatform(PortablePlatform):
+    """The platform for the CPU: it shares the cores out among workers and engines."""
+
     fl_device = CPU()
     # vLLM places a Ray worker only by a resource that Ray numbers, which its CPUs are not.
     ray_device_key = "GPU"
@@ -25,7 +27,7 @@ class CPUPlatform(PortablePlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         super().check_and_update_config(vllm_config)
-        openmp.make_fork_safe()
+        host.make_fork_safe()
         parallel = vllm_config.parallel_config
         if parallel.use_ray:
             info_once(
@@ -42,7 +44,7 @@ class CPUPlatform(PortablePlatform):
         # Read here, in the front end: vLLM overwrites the variable for its workers.
         threads = os.environ.get("OMP_NUM_THREADS", "")
         share = None
-        if (count := engines.on_this_machine(vllm_config)) > 1:
+        if (count := engine.on_this_machine(vllm_config)) > 1:
             share = max(1, host.cores() // (count * parallel.local_world_size))
         vllm_config.additional_config.setdefault(
             THREADS_KEY, int(threads) if threads.isdigit() else share

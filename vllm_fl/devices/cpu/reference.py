@@ -1,4 +1,4 @@
-"""The reference operators that torch has a faster way for on the CPU."""
+"""The CPU's versions of the reference operators, where torch has a faster way there."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from vllm_fl.ops.backends import reference
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm, as one torch operator in float32."""
     if x.dtype == weight.dtype == torch.float32:  # the reference's own steps, without Python
         return F.rms_norm(x, weight.shape, weight, eps)
     return reference.rms_norm(x, weight, eps)
@@ -19,9 +20,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Residual add and RMS norm."""
     total = x + residual
     return rms_norm(total, weight, eps), total
 
 
 def load() -> list[Kernel]:
+    """Return the reference kernels, with these in place of the general ones."""
     return reference.load(rms_norm, fused_add_rms_norm)

@@ -12,10 +12,13 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def has_gpu() -> bool:
+    """Whether this machine has an NVIDIA GPU, going by its device files."""
     return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/dxg"))  # the second is WSL's
 
 
 class CUDAVendor(Vendor):
+    """Detects NVIDIA GPUs, and whether vLLM has its own kernels for them."""
+
     priority = 1
     cuda_compatible = True
     stock_platform = "cuda"

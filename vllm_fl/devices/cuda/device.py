@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device."""
+"""The ``Device`` for NVIDIA GPUs."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class Card(NamedTuple):
+    """A GPU's properties, as NVML reports them."""
+
     name: str
     capability: tuple[int, int]
     memory: int
@@ -29,7 +31,10 @@ class Card(NamedTuple):
 
 @contextmanager
 def _nvml() -> Iterator[Any]:
-    """Not CUDA: a process that has initialised that can no longer fork a worker."""
+    """Open NVML.
+
+    We avoid CUDA, since a process that has initialised it can no longer fork a worker.
+    """
     from vllm.utils.import_utils import import_pynvml
 
     nvml = import_pynvml()
@@ -42,6 +47,7 @@ def _nvml() -> Iterator[Any]:
 
 @cache
 def physical_card(id: int) -> Card:
+    """Return the GPU with this driver index."""
     with _nvml() as nvml:
         if not 0 <= id < (count := nvml.nvmlDeviceGetCount()):
             raise SetupError(f"there is no GPU {id}: this machine has {count}.")
@@ -57,7 +63,9 @@ def physical_card(id: int) -> Card:
 
 @cache
 def physical_id(entry: str) -> int:
-    """For a number, a UUID or the start of one, as ``CUDA_VISIBLE_DEVICES`` takes them."""
+    """Return the driver index for an entry of ``CUDA_VISIBLE_DEVICES``: a number,
+    or a UUID prefix.
+    """
     entry = entry.strip()
     if entry.removeprefix("-").isdigit():
         return int(entry)
@@ -78,7 +86,7 @@ def physical_id(entry: str) -> int:
 
 
 def card(index: int = 0) -> Card:
-    """The one that torch numbers ``index``. Ray sets the variable late, so it is read each time."""
+    """Return the GPU that torch numbers ``index``. Not cached, since Ray sets the variable late."""
     visible = os.environ.get(VISIBLE)
     if not visible:  # empty in a Ray driver, whose workers will see the cards
         return physical_card(index)
@@ -89,6 +97,8 @@ def card(index: int = 0) -> Card:
 
 
 class CUDA(Device):
+    """An NVIDIA GPU, through ``torch.cuda``."""
+
     type = "cuda"
     dispatch_key = "CUDA"
     collectives = "nccl"

@@ -1,4 +1,4 @@
-"""Adapters for vLLM's own CUDA kernels."""
+"""CUDA's ``vendor`` back end: adapters for vLLM's own kernels."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from vllm_fl.ops.kernel import Kernel, Spec, UnavailableError
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """vLLM's RMS norm kernel."""
     output = x.new_empty(x.shape)
     ops.rms_norm(output, x, weight, eps)
     return output
@@ -22,15 +23,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """vLLM's residual add and RMS norm kernel, which works in place."""
     ops.fused_add_rms_norm(x, residual, weight, eps)
     return x, residual
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
+    """vLLM's SiLU gate kernel."""
     return _gate(torch.ops._C.silu_and_mul, x)
 
 
 def gelu_and_mul(x: Tensor, approximate: str) -> Tensor:
+    """vLLM's GELU gate kernels."""
     kernels = torch.ops._C
     return _gate(kernels.gelu_tanh_and_mul if approximate == "tanh" else kernels.gelu_and_mul, x)
 
@@ -44,6 +48,7 @@ def _gate(kernel: Any, x: Tensor) -> Tensor:
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
 ) -> tuple[Tensor, Tensor]:
+    """vLLM's RoPE kernel, which works in place."""
     ops.rotary_embedding(positions, query, key, query.shape[-1], cos_sin, neox)
     return query, key
 
@@ -51,6 +56,7 @@ def rotary_embedding(
 def topk_routing(
     logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
+    """vLLM's ``topk_softmax``, or with a bias its grouped kernel on one group."""
     if bias is not None:
         return grouped_topk(logits, bias, top_k, scoring, renormalize, scale, 1, 1)
     weights = logits.new_empty(logits.shape[0], top_k)
@@ -69,6 +75,7 @@ def grouped_topk(
     groups: int,
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
+    """vLLM's grouped top-k routing kernel."""
     kernel_scores = scoring == "sigmoid"
     scores = logits.contiguous() if kernel_scores else score(logits, scoring)
     weights, ids = ops.grouped_topk(
@@ -80,6 +87,7 @@ def grouped_topk(
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
+    """vLLM's Triton MoE kernel."""
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
     return fused_experts(x.contiguous(), w13, w2, weights, ids)
@@ -99,6 +107,7 @@ def _silu_only(spec: Spec) -> str | None:
 
 
 def load() -> list[Kernel]:
+    """Return these kernels. Raises ``UnavailableError`` if vLLM was built without them."""
     if not _machine.vllm_has_kernels():
         raise UnavailableError("this vLLM was built without its kernels")
     return [

@@ -1,11 +1,11 @@
-"""NVIDIA GPUs with the full wheel: vLLM's own platform, plus our patches and operators."""
+"""The platform for NVIDIA GPUs with vLLM's full wheel."""
 
 from __future__ import annotations
 
 from vllm.platforms.cuda import CudaPlatform
 
-from vllm_fl.devices.cuda.base_platform import BaseCUDAPlatform
+from vllm_fl.devices.cuda.platform import BaseCUDAPlatform
 
 
 class NativeCUDAPlatform(BaseCUDAPlatform, CudaPlatform):
-    pass
+    """vLLM's own CUDA platform, plus our patches and operators."""

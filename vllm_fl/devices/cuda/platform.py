@@ -1,24 +1,45 @@
-"""NVIDIA GPUs, for a vLLM that was built without its kernels."""
+"""The vLLM platform for NVIDIA GPUs without vLLM's kernels, and its base, which the full wheel
+shares.
+"""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from vllm.platforms.interface import DeviceCapability
+from vllm.platforms.interface import DeviceCapability, Platform
 
 from vllm_fl._errors import SetupError
-from vllm_fl.compat import unsupported
 from vllm_fl.devices.cuda import VISIBLE
-from vllm_fl.devices.cuda.base_platform import BaseCUDAPlatform
+from vllm_fl.devices.cuda import device as cuda
 from vllm_fl.devices.cuda.device import card, physical_card
+from vllm_fl.platforms.base import FLPlatform
 from vllm_fl.platforms.portable import PortablePlatform
+from vllm_fl.support import unsupported
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
+class BaseCUDAPlatform(FLPlatform):
+    """What both CUDA platforms share: the device, and UUIDs in ``CUDA_VISIBLE_DEVICES``."""
+
+    fl_device = cuda.CUDA()
+
+    @classmethod
+    def device_control_id_to_physical_device_id(cls, device_id: str) -> int:
+        return cuda.physical_id(device_id)
+
+    @classmethod
+    def device_id_to_physical_device_id(cls, device_id: int) -> int:
+        if hasattr(Platform, "device_control_id_to_physical_device_id"):
+            return int(super().device_id_to_physical_device_id(device_id))
+        return cuda.card(device_id).id  # before 0.24, vLLM reads only numbers there
+
+
 class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
+    """The platform for NVIDIA GPUs with a vLLM that was built without its kernels."""
+
     ray_device_key = "GPU"
     device_control_env_var = VISIBLE
     ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
@@ -71,7 +92,7 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
 
     @classmethod
     def current_stream(cls, device: Any = None) -> Any:
-        """vLLM captures graphs on this stream, which therefore must not be the default one."""
+        """Return the current stream, never the default one, since vLLM captures graphs on it."""
         if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
             stream = torch.cuda.Stream(device)
             stream.wait_stream(torch.cuda.default_stream(device))

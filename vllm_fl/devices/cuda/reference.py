@@ -1,6 +1,8 @@
-"""The reference operators that torch has a faster way for on a GPU."""
+"""CUDA's versions of the reference operators, where torch has a faster way there."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +13,14 @@ from vllm_fl.ops.backends import reference
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm, as one torch kernel."""
     return F.rms_norm(x, weight.shape, weight, eps)  # one kernel
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Residual add and RMS norm."""
     total = x + residual
     return rms_norm(total, weight, eps), total
 
@@ -24,16 +28,17 @@ def fused_add_rms_norm(
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
+    """MoE experts by ``torch._grouped_mm`` where it runs, and always safe to capture in a graph."""
     if _has_grouped_mm(x, w2):
-        rows, order, ends = reference.sort_by_expert(x, ids, w13.shape[0])
-        hidden = reference.activate(grouped_linear(rows, w13, ends), activation)
-        return reference.sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
+        gate = partial(reference.activate, activation=activation)
+        return reference.grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear)
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return _through_every_expert(x, w13, w2, weights, ids.clamp(min=0), activation)
     return reference.fused_experts(x, w13, w2, weights, ids, activation)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """A grouped matmul that is safe to capture in a CUDA graph."""
     if _has_grouped_mm(rows, weights):
         return torch._grouped_mm(rows, weights.mT, ends.int())
     if not (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -51,11 +56,12 @@ def _has_grouped_mm(x: Tensor, w2: Tensor) -> bool:
 def _through_every_expert(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
-    """More arithmetic, but no shape depends on the routing, as a CUDA graph demands."""
+    """Run every token through every expert, so that no shape depends on the routing."""
     shares = weights.new_zeros(x.shape[0], w13.shape[0]).scatter_add_(1, ids.long(), weights)
     outputs = reference.activate(x @ w13.mT, activation) @ w2.mT
     return (outputs * shares.T[..., None]).sum(dim=0).to(x.dtype)
 
 
 def load() -> list[Kernel]:
+    """Return the reference kernels, with these in place of the general ones."""
     return reference.load(rms_norm, fused_add_rms_norm, fused_experts, grouped_linear)

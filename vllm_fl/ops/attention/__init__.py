@@ -1,1 +1,1 @@
-"""The operator ``attention``: a step's plan, the cache, the reference and the trial."""
+"""The ``attention`` and ``latent_attention`` operators: metadata, references and trials."""

@@ -1,4 +1,6 @@
-"""Tries a kernel of ``attention`` or ``latent_attention`` against plain attention on the host."""
+"""Trials of the ``attention`` and ``latent_attention`` kernels against plain
+attention on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +10,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vllm_fl.ops.attention.latent import Expansion, LatentPages
+from vllm_fl.ops.attention.metadata import AttentionMetadata
+from vllm_fl.ops.attention.mla import Expansion, MLAPages
 from vllm_fl.ops.attention.pages import Heads, Pages
-from vllm_fl.ops.attention.plan import Step
 from vllm_fl.ops.kernel import Spec
 from vllm_fl.ops.samples import mismatch
 
@@ -20,7 +22,7 @@ _Images = list[tuple[int, int]]
 
 
 def disagreement(kernel: Callable[..., Pages], spec: Spec, device: torch.device) -> str | None:
-    """With a window and without."""
+    """Return how an ``attention`` kernel is wrong, or ``None``. Runs with and without a window."""
     sizes = [spec["heads"], spec["kv_heads"], spec["kv_heads"]]
     script = _Script(spec, device)
     tokens = script.normal(*script.shape, sum(sizes), spec["head_size"])
@@ -46,9 +48,9 @@ def disagreement(kernel: Callable[..., Pages], spec: Spec, device: torch.device)
 
 
 def latent_disagreement(
-    kernel: Callable[..., LatentPages], spec: Spec, device: torch.device
+    kernel: Callable[..., MLAPages], spec: Spec, device: torch.device
 ) -> str | None:
-    """Against attention over every head's own keys and values."""
+    """The same for MLA, against attention over every head's expanded keys and values."""
     number, rank, rope_size = spec["heads"], spec["rank"], spec["rope_size"]
     sizes = [spec["key_size"], spec["value_size"]]
     script = _Script(spec, device)
@@ -78,7 +80,7 @@ def latent_disagreement(
 
 
 class _Script:
-    """Four requests go through a prefill, a mixed batch with a later chunk, and decodes."""
+    """The trial's workload: four requests in a prefill, a mixed batch and a decode step."""
 
     def __init__(self, spec: Spec, device: torch.device) -> None:
         self._dtype, self._block, self._device = spec.dtype, spec["block_size"], device
@@ -89,8 +91,8 @@ class _Script:
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu").to(self._dtype)
 
-    def steps(self) -> Iterator[tuple[Step, list[range], tuple[Tensor, Tensor]]]:
-        """Each with the positions of its requests, and the request and position of its tokens."""
+    def steps(self) -> Iterator[tuple[AttentionMetadata, list[range], tuple[Tensor, Tensor]]]:
+        """Yield each step, its requests' position ranges, and each token's request and position."""
         block, half, device = self._block, self.shape[1] // 2, self._device
         order = torch.randperm(self.blocks - 1, generator=self._generator, device="cpu")
         table, lengths = (1 + order).view(4, -1).int(), [0] * 4
@@ -102,12 +104,12 @@ class _Script:
             ).T
             slots = table[request, position // block].long() * block + position % block
             starts = [0, *accumulate(counts)]
-            step = Step(starts, lengths, table.to(device), block, slots.to(device))
+            step = AttentionMetadata(starts, lengths, table.to(device), block, slots.to(device))
             yield step, spans, (request, position)
 
 
 def empty_cache(spec: Spec, device: torch.device, blocks: int) -> Tensor:
-    """In the layout that our backend asks vLLM for."""
+    """Return a zeroed KV cache in the layout that our backend asks vLLM for."""
     shape = (blocks, spec["block_size"], spec["kv_heads"], 2 * spec["head_size"])
     return torch.zeros(shape, dtype=spec.dtype, device=device).transpose(1, 2)
 

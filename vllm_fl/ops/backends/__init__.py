@@ -15,6 +15,7 @@ NAMES = ("vendor", "flagos", "reference")
 
 
 def module_of(backend: str, device: Device) -> str:
+    """Return the name of the module that holds a back end's kernels for a device."""
     if backend == "reference" and device.reference_kernels:
         return device.reference_kernels
     if backend != "vendor":
@@ -25,9 +26,11 @@ def module_of(backend: str, device: Device) -> str:
 
 
 def is_reference(module: str) -> bool:
+    """Whether a module holds reference kernels, the general ones or a device's."""
     return module.endswith(".reference")
 
 
 @cache
 def kernels(module: str) -> dict[str, Kernel]:
+    """Load a back end's module, and return its kernels by operator."""
     return {kernel.op: kernel for kernel in importlib.import_module(module).load()}

@@ -1,4 +1,4 @@
-"""Adapters for FlagGems' fused Triton kernels."""
+"""The ``flagos`` back end: adapters for FlagGems' fused Triton kernels."""
 
 from __future__ import annotations
 
@@ -43,36 +43,43 @@ def _require_new(found: str) -> None:
 
 
 def gems() -> Any:
+    """Return the ``flag_gems`` module. Raises ``UnavailableError`` if it is missing or too old."""
     if isinstance(module := _import(), UnavailableError):
         raise module
     return module
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """FlagGems' RMS norm."""
     return gems().rms_norm_forward(x, weight.shape, weight, eps)[0]
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """FlagGems' residual add and RMS norm, which works in place."""
     return gems().fused_add_rms_norm(x, residual, weight.shape, weight, eps)
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Gemma's RMS norm, by FlagGems' plain one."""
     return rms_norm(x, 1 + weight.float(), eps)
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
+    """FlagGems' SiLU gate."""
     return gems().silu_and_mul(*x.chunk(2, dim=-1))
 
 
 def gelu_and_mul(x: Tensor, approximate: str) -> Tensor:
+    """FlagGems' GELU gate."""
     return gems().gelu_and_mul(*x.chunk(2, dim=-1), approximate)
 
 
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
 ) -> tuple[Tensor, Tensor]:
+    """FlagGems' RoPE, for whole heads."""
     cos, sin = cos_sin.chunk(2, dim=-1)
     return gems().apply_rotary_pos_emb(query, key, cos, sin, positions, not neox)
 
@@ -80,6 +87,7 @@ def rotary_embedding(
 def topk_routing(
     logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
+    """FlagGems' ``topk_softmax``, or for other scorings its grouped kernel on one group."""
     if bias is not None or scoring != "softmax":
         bias = logits.new_zeros(logits.shape[1]) if bias is None else bias
         return grouped_topk(logits, bias, top_k, scoring, renormalize, scale, 1, 1)
@@ -99,6 +107,7 @@ def grouped_topk(
     groups: int,
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
+    """FlagGems' grouped top-k routing."""
     # Scored here: FlagGems' own sigmoid is four more launches, and loses the small scores.
     scores = score(logits, scoring).contiguous()
     weights, ids = gems().grouped_topk(scores, groups, top_groups, top_k, renormalize, scale, bias)
@@ -108,6 +117,7 @@ def grouped_topk(
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
+    """FlagGems' MoE kernel."""
     return gems().outplace_fused_experts(x.contiguous(), w13, w2, weights, ids.clamp(min=0))
 
 
@@ -136,6 +146,7 @@ def _silu_only(spec: Spec) -> str | None:
 
 
 def load() -> list[Kernel]:
+    """Return these kernels. Raises ``UnavailableError`` without FlagGems."""
     gems()
     return [
         Kernel("rms_norm", rms_norm),

@@ -1,32 +1,39 @@
-"""The operators in plain torch. They define what every other kernel must compute."""
+"""The ``reference`` back end: every operator in plain torch.
+
+It defines what kernels must compute.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl.ops import quantized, recurrent
-from vllm_fl.ops.attention.latent import LatentPages
+from vllm_fl.ops import mamba, quantization
+from vllm_fl.ops.attention.mla import MLAPages
 from vllm_fl.ops.attention.pages import TorchPages
 from vllm_fl.ops.kernel import EXTRAS, Kernel
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm, computed in float32."""
     return _normalize(x.float(), eps).to(x.dtype) * weight
 
 
 def fused_add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
+    """Return the RMS norm of ``x + residual``, and that sum."""
     total = x + residual
     return rms_norm(total, weight, eps), total
 
 
 def gemma_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm that scales by ``1 + weight``."""
     return (_normalize(x.float(), eps) * (1 + weight.float())).to(x.dtype)
 
 
@@ -35,11 +42,13 @@ def _normalize(x: Tensor, eps: float) -> Tensor:
 
 
 def silu_and_mul(x: Tensor) -> Tensor:
+    """SiLU of the first half of the features, times the second half."""
     gate, up = x.chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 def gelu_and_mul(x: Tensor, approximate: str) -> Tensor:
+    """GELU of the first half of the features, times the second half."""
     gate, up = x.chunk(2, dim=-1)
     return F.gelu(gate, approximate=approximate) * up
 
@@ -66,7 +75,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, neox: bool) -> Tensor:
 def topk_routing(
     logits: Tensor, bias: Tensor | None, top_k: int, scoring: str, renormalize: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Float32 weights and int32 ids. The bias sways the choice, and never the weights."""
+    """Top-k MoE routing: float32 weights and int32 ids. The bias affects only the choice."""
     scores = score(logits, scoring)
     return _pick(scores, scores if bias is None else scores + bias, top_k, renormalize, scale)
 
@@ -81,7 +90,9 @@ def grouped_topk(
     groups: int,
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
-    """Top-k within the best groups: by their best expert, or with a bias by their best two."""
+    """Top-k routing within the best groups, ranked by their best expert, or with a bias their best
+    two.
+    """
     scores = score(logits, scoring)
     merit = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
     group_merit = merit.amax(dim=-1) if bias is None else merit.topk(2).values.sum(dim=-1)
@@ -92,6 +103,7 @@ def grouped_topk(
 
 
 def score(logits: Tensor, scoring: str) -> Tensor:
+    """Turn router logits into scores, by sigmoid or softmax."""
     return logits.sigmoid() if scoring == "sigmoid" else logits.softmax(dim=-1)
 
 
@@ -108,26 +120,42 @@ def _pick(
 def fused_experts(
     x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, activation: str
 ) -> Tensor:
-    """Each token through its experts' gated MLPs, summed by weight."""
-    rows, order, ends = sort_by_expert(x, ids, w13.shape[0])
-    hidden = activate(grouped_linear(rows, w13, ends), activation)
-    return sum_by_token(grouped_linear(hidden, w2, ends), order, weights)
+    """Run each token through its experts' gated MLPs, and sum the results by weight."""
+    gate = partial(activate, activation=activation)
+    return grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear)
+
+
+def grouped_experts(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate: Callable[[Tensor], Tensor],
+    grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor],
+) -> Tensor:
+    """``fused_experts`` for a back end that brings its own ``grouped_linear`` and gate."""
+    rows, order, ends = sort_by_expert(x, ids, len(w13))
+    hidden = gate(grouped_matmul(rows, w13, ends))
+    return sum_by_token(grouped_matmul(hidden, w2, ends), order, weights)
 
 
 def grouped_linear(
-    rows: Tensor, weights: Tensor, ends: Tensor, product: Callable[..., Tensor] = F.linear
+    rows: Tensor, weights: Tensor, ends: Tensor, matmul: Callable[..., Tensor] = F.linear
 ) -> Tensor:
-    """Each group of rows times its own ``[outputs, inputs]`` weight."""
+    """A grouped matmul: each group of rows times its own ``[outputs, inputs]`` weight."""
     output, start = rows.new_empty(len(rows), weights.shape[1]), 0
     for group, end in enumerate(ends.tolist()):
         if start < end:
-            output[start:end] = product(rows[start:end], weights[group])
+            output[start:end] = matmul(rows[start:end], weights[group])
         start = end
     return output
 
 
 def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A row for each choice, where each came from, and where each expert's rows end."""
+    """Return a row for each token and expert, sorted by expert; the sort order;
+    each expert's end.
+    """
     # As floats, since an NPU sorts integers on its slow AI CPU. Padding rows have the expert -1.
     experts, order = ids.flatten().float().clamp(min=0).sort()
     every_expert = torch.arange(count, dtype=experts.dtype, device=x.device)
@@ -136,6 +164,7 @@ def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, 
 
 
 def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+    """Undo ``sort_by_expert``, and sum each token's rows by their weights."""
     by_token: Tensor = (
         torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
     )
@@ -143,25 +172,29 @@ def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
+    """Apply the gated activation of this name."""
     if activation == "silu":
         return silu_and_mul(x)
     return gelu_and_mul(x, "tanh" if activation == "gelu_tanh" else "none")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear``."""
     return F.linear(x, weight, bias)
 
 
 def attention(cache: Tensor, device: torch.device) -> TorchPages:
+    """Return the reference attention kernel on a layer's KV cache."""
     return TorchPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
 
 
-def latent_attention(cache: Tensor, device: torch.device) -> LatentPages:
-    return LatentPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
+def latent_attention(cache: Tensor, device: torch.device) -> MLAPages:
+    """Return the reference MLA kernel on a layer's KV cache."""
+    return MLAPages(torch.zeros_like(cache, device=device) if cache.is_meta else cache)
 
 
 def load(*better: Callable[..., Any]) -> list[Kernel]:
-    """A device's own ``reference`` module passes the functions that it writes another way."""
+    """Return the reference kernels. ``better`` are a device's own versions, matched by name."""
     functions: tuple[Callable[..., Any], ...] = (
         rms_norm,
         fused_add_rms_norm,
@@ -174,14 +207,14 @@ def load(*better: Callable[..., Any]) -> list[Kernel]:
         fused_experts,
         grouped_linear,
         linear,
-        quantized.quantized_linear,
-        quantized.quantized_grouped_linear,
-        quantized.dequantize,
+        quantization.quantized_linear,
+        quantization.quantized_grouped_linear,
+        quantization.dequantize,
         attention,
         latent_attention,
-        recurrent.causal_conv1d,
-        recurrent.gated_delta_rule,
-        recurrent.state_space_scan,
+        mamba.causal_conv1d,
+        mamba.gated_delta_rule,
+        mamba.state_space_scan,
     )
     by_name = {function.__name__: function for function in (*functions, *better)}
     return [Kernel(name, function, extras=tuple(EXTRAS)) for name, function in by_name.items()]

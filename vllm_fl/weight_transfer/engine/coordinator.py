@@ -1,4 +1,4 @@
-"""The engine core's account of weight updates: one verdict for all, and what may be served."""
+"""The engine core's state machine for weight updates: all workers accept one, or none does."""
 
 from __future__ import annotations
 
@@ -8,23 +8,25 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
+from vllm_fl._errors import some
 from vllm_fl.settings import TRANSFER_IGNORE
-from vllm_fl.weight_transfer.errors import WeightTransferError, describe, some, time_limit, within
+from vllm_fl.weight_transfer.errors import WeightTransferError, describe, time_limit, within
 
 _Result = TypeVar("_Result")
 
 Workers = Callable[..., list[tuple[str | None, Any]]]
-"""Runs a step of the receiver in every worker of this engine. Each gives an error, or a value."""
+"""Runs a ``Receiver`` method in every worker of this engine. Each returns an error, or a value."""
 
-Word = tuple[str, list[str], Any]
-"""What an engine says after a step: its name, the errors, and the value."""
+StepResult = tuple[str, list[str], Any]
+"""One engine's result of a step: the step's name, the errors, and the value."""
 
-Steps = Generator[Word, list[Word], _Result]
-"""Yields this engine's word after each step, and must be sent that of every engine."""
+Steps = Generator[StepResult, list[StepResult], _Result]
+"""A generator that yields this engine's result after each step, and is sent those of all engines.
+"""
 
 
 class Findings(NamedTuple):
-    """What some workers would do with a part of an update."""
+    """The result of a dry run of part of an update, in one or more workers."""
 
     parameters: set[str]
     unread: set[str]
@@ -40,7 +42,10 @@ class _Update:
 
 
 class Coordinator:
-    """The methods that are named after vLLM's calls to a worker take their place."""
+    """Takes an engine's workers through weight updates, and tracks whether the model may serve.
+
+    The methods that are named after vLLM's calls to a worker take the place of those calls.
+    """
 
     def __init__(self, workers: Workers, drop_caches: Callable[[], None], framed: bool):
         self._workers = workers
@@ -88,15 +93,15 @@ class Coordinator:
 
     @property
     def half_updated(self) -> bool:
-        """The weights are neither the old ones nor the new ones."""
+        """Whether the weights are neither the old ones nor the new ones."""
         return bool(self._damaged) or self.loading
 
     def refusal(self) -> str | None:
-        """Why requests to a half-updated model fail; ``None`` while they may wait for the rest."""
+        """Return why requests to a half-updated model fail, or ``None`` while they may wait."""
         return None if self.loading and not self._overdue else self.breakage()
 
     def breakage(self) -> str | None:
-        """How an update broke off, until another has made up for it."""
+        """Return how an update broke off, until another has made up for it."""
         if self.loading and self._overdue:
             cause = f"the trainer did not continue {within(self._timeout)}"
         elif self._damaged:
@@ -148,7 +153,10 @@ class Coordinator:
         return update
 
     def _abandon(self, cause: str) -> Steps[None]:
-        """Even with no update open, so that engines which a crossed call has parted meet again."""
+        """Drop the open update.
+
+        It runs even with none open, to resynchronize data-parallel engines.
+        """
         update, self._update = self._update, None
         before = self._damaged
         if update is not None:  # and so it stays, should the workers not answer
@@ -173,19 +181,22 @@ class Coordinator:
     def _everywhere(
         self, name: str, *args: Any, merge: Callable[[list[Any]], Any] = itemgetter(0)
     ) -> Steps[list[Any]]:
-        """Gives a value for each engine, merged from its workers'. Raises if any worker fails."""
+        """Run a step in all workers, and return each engine's merged value. Raises if any fails."""
         replies = self._workers(name, *args)
         self._heard_at = time.monotonic()
         errors = [error for error, _ in replies if error is not None]
-        words = yield name, errors, None if errors else merge([value for _, value in replies])
+        results = yield name, errors, None if errors else merge([value for _, value in replies])
         self._heard_at = time.monotonic()
-        if errors := [error for _, theirs, _ in words for error in theirs]:
+        if errors := [error for _, theirs, _ in results for error in theirs]:
             raise WeightTransferError("; ".join(dict.fromkeys(errors)))
-        return [value for _, _, value in words]
+        return [value for _, _, value in results]
 
 
 def _pool(findings: list[Findings]) -> Findings:
-    """A worker reads only its shard, so only all of them together can tell what nobody reads."""
+    """Merge workers' dry runs.
+
+    Each reads only its shard, so a tensor is unread only if all say so.
+    """
     parameters, unread, end_unread, gaps = zip(*findings, strict=True)  # relayed, they are lists
     return Findings(
         set().union(*parameters),

@@ -1,17 +1,18 @@
-"""Hooks in vLLM's engine core, which alone sees every worker, the requests and the prefix cache."""
+"""The engine core's side of weight transfer. It alone sees every worker and the prefix cache."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, proxy
 
-from vllm_fl.compat import engines, failures
 from vllm_fl.compat import weight_transfer as compat
-from vllm_fl.weight_transfer.engine import bypass, lockstep
-from vllm_fl.weight_transfer.engine.coordinator import Coordinator, Steps, Word
+from vllm_fl.compat.engine import drop_caches
+from vllm_fl.support.request_errors import Failure, Obstacle
+from vllm_fl.weight_transfer.engine import dp_barrier
+from vllm_fl.weight_transfer.engine.coordinator import Coordinator, StepResult, Steps
+from vllm_fl.weight_transfer.engine.worker import Reply, guarded
 from vllm_fl.weight_transfer.errors import WeightTransferError
 
 if TYPE_CHECKING:
@@ -29,11 +30,10 @@ CALLS = (
 BREAKAGE = "fl_weight_transfer_breakage"
 IS_OURS = "fl_weight_transfer_is_ours"
 RELAYED = "fl_weight_transfer_relayed"
-"""The front end's own three calls."""
+"""These three are the front end's own ``collective_rpc`` calls."""
 
 CROSSED = "two calls of a weight update have crossed; make one at a time, and repeat the update"
 
-_PAUSE = 0.005
 
 _coordinators: WeakKeyDictionary[Any, Coordinator] = WeakKeyDictionary()
 _under_way: WeakKeyDictionary[Any, tuple[str, Steps[None]]] = WeakKeyDictionary()
@@ -47,7 +47,9 @@ def collective_rpc(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """Hand the calls of a weight update to the coordinator, where the workers' engine is ours."""
+    """Run an ``EngineCore.collective_rpc`` call, handing those of a weight update to the
+    coordinator.
+    """
     result: object
     if method == BREAKAGE:
         result = _coordinators[core].breakage() if core in _coordinators else None
@@ -63,26 +65,25 @@ def collective_rpc(
     elif method == RELAYED:
         return [_relayed(core, coordinator, *args)]
     else:
-        replies = original(core, partial(bypass.guarded, method), timeout, args, kwargs)
+        replies = original(core, partial(guarded, method), timeout, args, kwargs)
         return _unless_refused(coordinator, replies)
     return [result] * core.vllm_config.parallel_config.world_size
 
 
-def step(original: Callable[..., Any], core: EngineCore) -> Any:
-    """Keep requests off a half-updated model: they wait while the update goes on, or else fail."""
-    if is_configured(core):
-        engines.keep_stages_empty(core)
+def obstacle(core: EngineCore) -> Obstacle | None:
+    """Return what keeps requests off a half-updated model: they wait for the rest, or else fail."""
     coordinator = _coordinators.get(core)
-    if not (coordinator and coordinator.half_updated and core.scheduler.has_unfinished_requests()):
-        return original(core)
-    if reason := coordinator.refusal():
-        return failures.fail_all(core.scheduler, reason, "weights_incomplete"), False
-    time.sleep(_PAUSE)
-    return {}, False
+    if not (coordinator and coordinator.half_updated):
+        return None
+    reason = coordinator.refusal()
+    return Failure(reason, "weights_incomplete") if reason else "wait"
 
 
 def is_configured(engine: Any) -> bool:
-    """Every engine asks this, so it must not fail on a release that has moved the setting."""
+    """Whether an engine has weight transfer on.
+
+    It does not fail on a release without the setting.
+    """
     return getattr(getattr(engine, "vllm_config", None), "weight_transfer_config", None) is not None
 
 
@@ -90,8 +91,8 @@ def _coordinator(core: EngineCore) -> Coordinator | None:
     if core not in _coordinators and is_configured(core):
         workers = partial(_in_workers, proxy(core))
         if all(core.model_executor.collective_rpc(_has_our_engine)):
-            drop_caches = partial(engines.drop_caches, proxy(core))
-            _coordinators[core] = Coordinator(workers, drop_caches, compat.updates_are_framed())
+            reset = partial(drop_caches, proxy(core))
+            _coordinators[core] = Coordinator(workers, reset, compat.updates_are_framed())
     return _coordinators.get(core)
 
 
@@ -99,7 +100,7 @@ def _has_our_engine(worker: Worker) -> bool:
     return hasattr(worker, "has_fl_weight_transfer") and bool(worker.has_fl_weight_transfer())
 
 
-def _unless_refused(coordinator: Coordinator, replies: list[bypass.Reply]) -> list[Any]:
+def _unless_refused(coordinator: Coordinator, replies: list[Reply]) -> list[Any]:
     if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
         coordinator.record_damage({name for reply in replies for name in reply.changed}, refusal)
         raise WeightTransferError(refusal)
@@ -114,18 +115,18 @@ def _in_workers(core: EngineCore, name: str, *args: Any) -> Any:
 
 def _alone(core: EngineCore, steps: Steps[None]) -> None:
     _require_all(core, reached=1)
-    word = next(steps, None)
-    while word is not None:
-        word = _advance(steps, [word])
+    result = next(steps, None)
+    while result is not None:
+        result = _advance(steps, [result])
 
 
 def _relayed(core: EngineCore, coordinator: Coordinator, call: str, stage: str, *args: Any) -> Any:
-    """This engine's part in ``relay``."""
+    """Run one stage of a call that the front end relays among data-parallel engines."""
     if stage == "halt":
         _require_all(core, *args)
-        return lockstep.halt(core, coordinator, call)
+        return dp_barrier.halt(core, coordinator, call)
     if stage == "end":
-        return lockstep.release(core, call)
+        return dp_barrier.release(core, call)
     if stage == "begin":
         method, arguments, keywords = args
         _under_way[core] = call, getattr(coordinator, method)(*arguments, **keywords)
@@ -136,9 +137,9 @@ def _relayed(core: EngineCore, coordinator: Coordinator, call: str, stage: str, 
     return _advance(steps, *args)
 
 
-def _advance(steps: Steps[None], words: list[Word]) -> Word | None:
+def _advance(steps: Steps[None], results: list[StepResult]) -> StepResult | None:
     try:
-        return steps.send(words)
+        return steps.send(results)
     except StopIteration:
         return None
 

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from patchkit import env_list
+from vllm_fl._errors import some
 from vllm_fl.compat import weight_transfer as compat
 from vllm_fl.settings import TRANSFER_IGNORE
 from vllm_fl.weight_transfer.engine.coordinator import Findings
+from vllm_fl.weight_transfer.engine.dry_run import DryRun
 from vllm_fl.weight_transfer.engine.engines import Engine
-from vllm_fl.weight_transfer.engine.rehearsal import Rehearsal
-from vllm_fl.weight_transfer.errors import WeightTransferError, some, time_limit
-from vllm_fl.weight_transfer.fields import UpdateInfo
-from vllm_fl.weight_transfer.specs import Spec, Weight
+from vllm_fl.weight_transfer.errors import WeightTransferError, time_limit
+from vllm_fl.weight_transfer.protocol import Spec, UpdateInfo, Weight
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -46,6 +46,8 @@ class _Update:
 
 
 class Receiver:
+    """One worker's steps of a weight update: connect, check, load, finish and close."""
+
     def __init__(self, worker: Worker, engine: Engine) -> None:
         self._worker = worker
         self._engine = engine
@@ -61,7 +63,7 @@ class Receiver:
         self._engine.shutdown()
 
     def check(self, update_info: Any, in_checkpoint_format: bool, whole: bool) -> Findings:
-        """Judge one part of an update, which may be the ``whole``. No weight changes."""
+        """Dry-run one part of an update, which may be the ``whole``. No weight changes."""
         update = self._update
         info = update.checked = self._engine.parse_update_info(self._own(update_info))
         update.in_checkpoint_format = in_checkpoint_format and info.is_checkpoint_format
@@ -76,8 +78,8 @@ class Receiver:
         if update.manifest is not None and (strays := set(info.specs) - update.manifest):
             raise WeightTransferError(f"the manifest lacks {some(spec.name for spec in strays)}")
 
-        rehearse = self._rehearsal.load if update.in_checkpoint_format else self._rehearsal.copy
-        effect = rehearse(tuple(new))
+        dry_run = self._dry_run.load if update.in_checkpoint_format else self._dry_run.copy
+        effect = dry_run(tuple(new))
         update.written += effect.written
         names = {spec.name for spec in new} - effect.read_to_end
         names = {name for name in names if not self._spare.match(name)}
@@ -109,7 +111,7 @@ class Receiver:
         self._worker.fl_device.module.synchronize()
 
     def close(self) -> bool:
-        """Forget the update, finished or not. Tells whether it changed a weight."""
+        """Forget the update, finished or not, and return whether it changed a weight."""
         self._engine.end_update()
         # vLLM would add the next update to the layers that this one left open. It may object
         # to what is missing, which the coordinator knows already.
@@ -122,8 +124,8 @@ class Receiver:
     abandon = close
 
     @cached_property
-    def _rehearsal(self) -> Rehearsal:
-        return Rehearsal(self._model)
+    def _dry_run(self) -> DryRun:
+        return DryRun(self._model)
 
     @cached_property
     def _spare(self) -> re.Pattern[str]:
@@ -135,7 +137,7 @@ class Receiver:
         return re.compile("|".join(map(fnmatch.translate, globs)), re.IGNORECASE)
 
     def _own(self, update_info: Any) -> Any:
-        """From vLLM 0.30, a list holds one update for each worker."""
+        """Return this worker's update. From vLLM 0.30, a list holds one for each worker."""
         if not isinstance(update_info, list):
             return update_info
         parallel = self._worker.parallel_config
@@ -147,7 +149,7 @@ class Receiver:
 
     def _gap(self) -> str | None:
         update = self._update
-        return self._rehearsal.gap(update.written) if update.in_checkpoint_format else None
+        return self._dry_run.gap(update.written) if update.in_checkpoint_format else None
 
     def _load_weights(self, weights: list[Weight]) -> None:
         # The reload starts only now, so an update that never arrives leaves the model as it was.

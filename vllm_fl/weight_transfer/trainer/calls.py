@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 
-from vllm_fl.weight_transfer.engine import ranks
 from vllm_fl.weight_transfer.errors import WeightTransferError, time_limit
-from vllm_fl.weight_transfer.fields import IPCUpdateInfo, require_first_rank, require_number
-from vllm_fl.weight_transfer.specs import ALIGNMENT, Weight
+from vllm_fl.weight_transfer.protocol import (
+    ALIGNMENT,
+    IPCUpdateInfo,
+    Weight,
+    require_first_rank,
+    require_number,
+)
+from vllm_fl.weight_transfer.trainer import clients
 from vllm_fl.weight_transfer.trainer.clients import HTTPClient
 from vllm_fl.weight_transfer.trainer.senders import DEFAULT_BUFFER_SIZE
 from vllm_fl.weight_transfer.transport import control, ipc
@@ -19,7 +24,7 @@ from vllm_fl.weight_transfer.transport.collective import TrainerGroup
 
 
 def open_group(init_info: Any, rank: int = 0) -> TrainerGroup:
-    """``trainer_init``: returns once the engine's workers have joined."""
+    """Replaces ``trainer_init``. Returns once the engine's workers have joined."""
     require_first_rank(rank)
     info = _as_dict(init_info)
     require_number("world_size", info["world_size"], 2)
@@ -29,7 +34,7 @@ def open_group(init_info: Any, rank: int = 0) -> TrainerGroup:
 
 
 def broadcast_weights(iterator: Iterable[Weight], trainer_args: Any) -> None:
-    """The collective ``trainer_send_weights``, from 0.17."""
+    """Replaces NCCL's ``trainer_send_weights``, from vLLM 0.17."""
     broadcast(iterator, **_as_dict(trainer_args))
 
 
@@ -43,7 +48,7 @@ def broadcast(
     packed_buffer_size_bytes: int = DEFAULT_BUFFER_SIZE,
     packed_num_buffers: int = 1,
 ) -> None:
-    """The collective ``trainer_send_weights`` of 0.16."""
+    """Replaces NCCL's ``trainer_send_weights`` of vLLM 0.16."""
     require_first_rank(src)
     if post_iter_func is not None:
         iterator = ((item[0], post_iter_func(item)) for item in iterator)
@@ -59,7 +64,10 @@ def broadcast_packed(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """vLLM's packing helper, which TRL calls by itself. Its sizes are for NCCL's buffers."""
+    """Hook for vLLM's packed broadcast, which TRL calls directly.
+
+    NCCL's buffer sizes are ignored.
+    """
     if isinstance(group, TrainerGroup):
         broadcast(iterator, group, src, post_iter_func, packed=True)
     else:
@@ -67,13 +75,15 @@ def broadcast_packed(
 
 
 def share_weights(iterator: Iterable[Weight], trainer_args: Any) -> None:
-    """The same-host ``trainer_send_weights``."""
+    """Replaces IPC's ``trainer_send_weights``."""
     args = _as_dict(trainer_args)
     deliver = _delivery(args.get("send_mode", args.get("mode")), args)
     size = args.get("packed_buffer_size_bytes", DEFAULT_BUFFER_SIZE)
 
     def deliver_for_all(update: dict[str, Any]) -> None:
-        ranks.together(partial(deliver, ranks.merged(update)), ranks.is_first())
+        clients.call_on_one_rank(
+            partial(deliver, clients.gather_handles(update)), clients.is_rank_zero()
+        )
 
     # With `mode`, as it is called up to 0.21, each of the trainer's ranks sends for itself.
     send = deliver if "mode" in args else deliver_for_all

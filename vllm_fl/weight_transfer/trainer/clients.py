@@ -1,22 +1,31 @@
-"""The ways to reach an engine, behind the interface of vLLM's own weight sync clients."""
+"""Clients through which a trainer calls an engine, with the interface of vLLM's weight sync
+clients.
+"""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from vllm_fl.weight_transfer.errors import ENGINE_REMEDY, WeightTransferError
+import torch.distributed as dist
+
+from vllm_fl.weight_transfer.errors import ENGINE_REMEDY, WeightTransferError, describe
 
 _FRAMING = ("start_weight_update", "finish_weight_update")
 """These calls exist from vLLM 0.21, and are left out before that."""
 
 
 def client_for(engine: Any, timeout: float | None) -> Any:
+    """Return a client for a server's URL or an ``LLM``.
+
+    One of vLLM's clients is returned as it is.
+    """
     if isinstance(engine, str):
         return HTTPClient(engine, timeout)
     return _LLMClient(engine) if hasattr(engine, "llm_engine") else engine
@@ -55,6 +64,8 @@ class _LLMClient(_Client):
 
 
 class HTTPClient(_Client):
+    """Calls a server's weight transfer routes."""
+
     def __init__(self, url: str, timeout: float | None) -> None:
         if not url.startswith(("http://", "https://")):
             raise WeightTransferError(f"{url!r} is not the http:// or https:// URL of a server")
@@ -80,7 +91,7 @@ class HTTPClient(_Client):
 
 
 def _explained(message: str) -> str:
-    """vLLM's own engines stumble over our fields before any connection is made."""
+    """Add a remedy to the error with which vLLM's own engines reject our fields."""
     if re.search(r"Invalid \w+_info for (NCCL|IPC)WeightTransferEngine", message):
         cause = "that engine is vLLM's own, and does not speak vllm-fl's weight transfer"
         return f"{message}; {cause}: {ENGINE_REMEDY}"
@@ -93,3 +104,46 @@ def _message(error: HTTPError) -> str:
         return str(json.loads(text)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return f"{error.code} {text}"
+
+
+def is_rank_zero() -> bool:
+    """Whether this is the trainer's rank 0."""
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def call_on_one_rank(call: Callable[[], object], is_sender: bool) -> None:
+    """Run ``call`` on the sending rank. All ranks wait for it, and all fail if it does."""
+    failure: Exception | None = None
+    try:
+        if is_sender:
+            call()
+    except Exception as error:
+        failure = error
+    reasons = _gather(failure and describe(failure))
+    if failure is not None:
+        raise failure
+    if reason := next(filter(None, reasons), None):
+        raise WeightTransferError(reason)
+
+
+def gather_handles(update: dict[str, Any]) -> dict[str, Any]:
+    """Return the update with every rank's IPC handles.
+
+    All ranks have filled their memory by then.
+    """
+    each = _gather(update["ipc_handles"])
+    if isinstance(each[0], dict):
+        return update | {"ipc_handles": _union(each)}
+    return update | {"ipc_handles": [_union(handles) for handles in zip(*each, strict=True)]}
+
+
+def _union(handles: Any) -> dict[str, Any]:
+    return {place: entry for handle in handles for place, entry in handle.items()}
+
+
+def _gather(value: Any) -> list[Any]:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

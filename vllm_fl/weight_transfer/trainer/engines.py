@@ -7,10 +7,11 @@ from typing import Any
 
 from vllm.distributed.weight_transfer.base import TrainerWeightTransferEngine
 
+from vllm_fl._errors import some
 from vllm_fl.compat import weight_transfer as compat
-from vllm_fl.weight_transfer.engine import ranks
-from vllm_fl.weight_transfer.errors import WeightTransferError, some
-from vllm_fl.weight_transfer.specs import Spec
+from vllm_fl.weight_transfer.errors import WeightTransferError
+from vllm_fl.weight_transfer.protocol import Spec
+from vllm_fl.weight_transfer.trainer import clients
 from vllm_fl.weight_transfer.trainer.senders import CollectiveSender, IPCSender, Sender
 
 
@@ -48,6 +49,8 @@ class _TrainerEngine(TrainerWeightTransferEngine):
 
 
 class CollectiveTrainerEngine(_TrainerEngine):
+    """The trainer's engine for the ``nccl`` backend, on a ``CollectiveSender``."""
+
     def _connect(self, info: Any) -> Sender | None:
         if not self.is_sender:
             return None
@@ -62,28 +65,32 @@ class CollectiveTrainerEngine(_TrainerEngine):
 
 
 class IPCTrainerEngine(_TrainerEngine):
+    """The trainer's engine for the ``ipc`` backend, on an ``IPCSender``."""
+
     def _connect(self, info: Any) -> Sender:
-        client = _OneVoice(self.client, self.is_sender)
+        client = RankZeroClient(self.client, self.is_sender)
         return IPCSender(client, packed=info.packed, buffer_size=info.packed_buffer_size_bytes)
 
 
-class _OneVoice:
-    """A client that all of the trainer's ranks call, and through which only the sender speaks."""
+class RankZeroClient:
+    """A client that all of the trainer's ranks call,
+    of which only the sender reaches the engine.
+    """
 
-    def __init__(self, client: Any, speaks: bool) -> None:
+    def __init__(self, client: Any, is_sender: bool) -> None:
         self._client = client
-        self._speaks = speaks
+        self._is_sender = is_sender
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        if self._speaks:
+        if self._is_sender:
             self._client.init_weight_transfer_engine(init_info)
 
     def start_weight_update(self) -> None:
-        ranks.together(lambda: self._client.start_weight_update(), self._speaks)
+        clients.call_on_one_rank(lambda: self._client.start_weight_update(), self._is_sender)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        update = ranks.merged(update_info)
-        ranks.together(lambda: self._client.update_weights(update), self._speaks)
+        update = clients.gather_handles(update_info)
+        clients.call_on_one_rank(lambda: self._client.update_weights(update), self._is_sender)
 
     def finish_weight_update(self) -> None:
-        ranks.together(lambda: self._client.finish_weight_update(), self._speaks)
+        clients.call_on_one_rank(lambda: self._client.finish_weight_update(), self._is_sender)

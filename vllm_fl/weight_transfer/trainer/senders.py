@@ -1,4 +1,4 @@
-"""The trainer's side, the same on every vLLM release. It needs torch, but not vLLM."""
+"""The senders with which a trainer updates an engine, on any vLLM release. They need only torch."""
 
 from __future__ import annotations
 
@@ -11,14 +11,20 @@ from typing import Any, TypeVar
 import torch
 
 from vllm_fl.weight_transfer.errors import (
-    Stranger,
+    ProtocolMismatchError,
     WeightTransferError,
     describe,
     time_limit,
     within,
 )
-from vllm_fl.weight_transfer.fields import require_number
-from vllm_fl.weight_transfer.specs import ALIGNMENT, Spec, Weight, columns, layout
+from vllm_fl.weight_transfer.protocol import (
+    ALIGNMENT,
+    Spec,
+    Weight,
+    columns,
+    layout,
+    require_number,
+)
 from vllm_fl.weight_transfer.trainer.clients import client_for
 from vllm_fl.weight_transfer.transport import control, ipc
 from vllm_fl.weight_transfer.transport.collective import TrainerGroup
@@ -29,6 +35,8 @@ _Self = TypeVar("_Self", bound="Sender")
 
 
 class Sender:
+    """The base class of the senders. As a context manager, it closes the connection."""
+
     def __init__(self, packed: bool, buffer_size: int, timeout: float | None) -> None:
         require_number("buffer_size", buffer_size, ALIGNMENT)
         self._buffer_size = buffer_size if packed else 0
@@ -121,7 +129,7 @@ class CollectiveSender(Sender):
     def _call(
         self, request: Callable[[], None], meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """Make a request of the engine, which does not answer until we have played our part."""
+        """Send a request to the engine, and run ``meanwhile``, without which it cannot answer."""
         self._request = answer = _in_background(request)
         try:
             meanwhile()
@@ -130,7 +138,7 @@ class CollectiveSender(Sender):
                 self._group.destroy(describe(error))
             self._group = None
             # A stock worker goes on calling for minutes, so its engine's answer is not awaited.
-            if isinstance(error, Exception) and not isinstance(error, Stranger):
+            if isinstance(error, Exception) and not isinstance(error, ProtocolMismatchError):
                 wait([answer], self._timeout)
             raise
         if not wait([answer], self._timeout).done or answer.exception():
@@ -188,7 +196,7 @@ def _as_announced(specs: Sequence[Spec], weights: Iterable[Weight]) -> Iterator[
 
 
 def _in_background(function: Callable[[], None]) -> Future[None]:
-    """Unlike an executor's thread, this one does not keep a trainer from exiting."""
+    """Run a function in a daemon thread, which unlike an executor's lets a trainer exit."""
     future: Future[None] = Future()
 
     def run() -> None:

@@ -1,1 +1,1 @@
-"""How the bytes travel. Both sides use it."""
+"""The transports that carry the weights' bytes. The trainer and the workers both use them."""

@@ -1,4 +1,4 @@
-"""Broadcasts of bytes from rank 0, apart from any other process group."""
+"""Broadcasts of bytes from rank 0, in a process group of their own."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ import torch.distributed as dist
 from vllm_fl import _vendors
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, within
 from vllm_fl.weight_transfer.transport import control
-from vllm_fl.weight_transfer.transport.buffers import Buffers
+from vllm_fl.weight_transfer.transport.memory import Buffers
 
 _WINDOW = 32 << 20
 """Bytes under way, above which no further broadcast starts."""
 
 
 class Broadcasts(ABC):
-    """Several may be under way, so that each one's handshake hides behind the last one's data."""
+    """A pipeline of broadcasts. Several are in flight, so that each one's latency is hidden."""
 
     name: ClassVar[str]
     packs_up_to: ClassVar[float]
@@ -88,6 +88,8 @@ class Broadcasts(ABC):
 
 
 class Gloo(Broadcasts):
+    """Broadcasts over gloo, from and to host memory."""
+
     name = "gloo"
     packs_up_to = 1 << 18
     device = torch.device("cpu")
@@ -106,7 +108,7 @@ class Gloo(Broadcasts):
 
 
 def by_name(name: str) -> type[Broadcasts]:
-    """The kind that an engine has asked its trainer for."""
+    """Return the ``Broadcasts`` class for the backend that an engine's workers have named."""
     if name == Gloo.name:
         return Gloo
     for transport in _vendors.transports("nccl"):
@@ -117,7 +119,10 @@ def by_name(name: str) -> type[Broadcasts]:
 
 
 def host_store(address: str, timeout: float) -> tuple[dist.Store, int]:
-    """The store through which a group forms, and its port. It listens on this address only."""
+    """Start the ``TCPStore`` through which a group forms, on this address only.
+
+    Returns its port too.
+    """
     listener = control.listen(address, 0)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -133,4 +138,5 @@ def host_store(address: str, timeout: float) -> tuple[dist.Store, int]:
 
 
 def join_store(address: str, port: int, timeout: float) -> dist.Store:
+    """Connect to the trainer's ``TCPStore``."""
     return dist.TCPStore(address, port, timeout=timedelta(seconds=timeout), use_libuv=False)

@@ -16,16 +16,23 @@ from typing import Any
 import torch
 
 from vllm_fl.weight_transfer.errors import Disconnected, WeightTransferError, describe, time_limit
-from vllm_fl.weight_transfer.fields import CollectiveInitInfo, require_first_rank
-from vllm_fl.weight_transfer.specs import Spec, Weight, aligned, as_bytes, layout
-from vllm_fl.weight_transfer.transport import broadcasts, control, handshake
+from vllm_fl.weight_transfer.protocol import (
+    CollectiveInitInfo,
+    Spec,
+    Weight,
+    aligned,
+    as_bytes,
+    layout,
+    require_first_rank,
+)
+from vllm_fl.weight_transfer.transport import broadcasts, control
 
 _GRACE = 1.0
 """Seconds for which a worker that refuses looks for a trainer to tell."""
 
 
 class TrainerGroup:
-    """Rank 0. It stands where a trainer on CUDA holds vLLM's NCCL communicator."""
+    """The trainer's end, rank 0. It takes the place of vLLM's NCCL communicator."""
 
     rank = 0
 
@@ -45,7 +52,7 @@ class TrainerGroup:
         self.group = SimpleNamespace(store=None, socket=None)
         with listener:
             address = listener.getsockname()[0]
-            self._links, backend = handshake.gather(listener, world_size, timeout, watch)
+            self._links, backend = control.accept_workers(listener, world_size, timeout, watch)
         try:
             store, port = broadcasts.host_store(address, timeout)
             self._tell(store_port=port)
@@ -69,7 +76,7 @@ class TrainerGroup:
             with self._releasing_workers(self._wire):
                 self._send(self._wire, weights, buffer_size)
         except (Disconnected, KeyboardInterrupt) as error:
-            reasons = [reason for link in self._links if (reason := link.last_words())]
+            reasons = [reason for link in self._links if (reason := link.parting_error())]
             self.destroy(describe(error))
             if reasons and isinstance(error, Disconnected):
                 raise Disconnected(reasons[0]) from None
@@ -85,7 +92,7 @@ class TrainerGroup:
 
     @contextmanager
     def _releasing_workers(self, wire: broadcasts.Broadcasts) -> Iterator[None]:
-        """A failure between two broadcasts ends the update, and leaves the group usable."""
+        """On a failure between two broadcasts, end the update and leave the group usable."""
         try:
             yield
         except Exception as error:
@@ -178,7 +185,7 @@ class WorkerGroup:
         self._wire: broadcasts.Broadcasts | None = None
         self._link = control.call(address, info.master_port, timeout)
         with self._closing_on_failure():
-            port = handshake.introduce(self._link, info, rank, kind.name)
+            port = control.join_trainer(self._link, info, rank, kind.name)
             self._wire = kind(broadcasts.join_store(address, port, timeout), rank, size, timeout)
 
     @property
@@ -211,7 +218,7 @@ class WorkerGroup:
     def _receive(
         self, wire: broadcasts.Broadcasts, specs: list[Spec], load: Callable[[list[Weight]], object]
     ) -> str | None:
-        """Gives the trainer's reason if it stops early."""
+        """Receive and load an update. Returns the trainer's reason if it stops early."""
         started = 0
         batches: deque[list[Spec]] = deque()
         while batches or started < len(specs):

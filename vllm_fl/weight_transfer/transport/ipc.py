@@ -14,10 +14,17 @@ from typing import Any
 import torch
 
 from vllm_fl.weight_transfer.errors import WeightTransferError
-from vllm_fl.weight_transfer.fields import IPCUpdateInfo, require_number
-from vllm_fl.weight_transfer.specs import ALIGNMENT, Spec, Weight, aligned, as_bytes, columns
-from vllm_fl.weight_transfer.transport.buffers import Buffers
-from vllm_fl.weight_transfer.transport.memory import Memory, attach, memory_of
+from vllm_fl.weight_transfer.protocol import (
+    ALIGNMENT,
+    IPCUpdateInfo,
+    Spec,
+    Weight,
+    aligned,
+    as_bytes,
+    columns,
+    require_number,
+)
+from vllm_fl.weight_transfer.transport.memory import Buffers, Memory, attach, memory_of
 
 Deliver = Callable[[dict[str, Any]], object]
 """Hands one update to the engine, and returns when the engine has read it."""
@@ -65,7 +72,7 @@ def _send_packed(weights: Iterable[Weight], deliver: Deliver, memory: Memory, si
 
 
 class Reader:
-    """A worker's end. It keeps the buffer, and a tensor that is cut, from chunk to chunk."""
+    """A worker's end. It keeps the shared buffer, and any half-received tensor, between chunks."""
 
     def __init__(self, memories: Sequence[Memory]) -> None:
         self._memories = memories
@@ -96,7 +103,7 @@ class Reader:
         return list(zip(info.names, tensors, strict=True))
 
     def _whole(self, info: IPCUpdateInfo) -> Iterator[Weight]:
-        """The packing of vLLM 0.22 to 0.34: whole tensors, end to end."""
+        """Unpack the format of vLLM 0.22 to 0.34: whole tensors, end to end."""
         sizes = [spec.nbytes for spec in info.specs]
         if sizes != list(info.tensor_sizes or ()):
             raise WeightTransferError("tensor_sizes disagree with the shapes and dtypes")
@@ -135,7 +142,10 @@ class _Stream:
         self._filled = 0
 
     def read(self, started: Iterable[Spec]) -> Iterator[Weight]:
-        """Copies, because vLLM keeps a layer's tensors until it has them all."""
+        """Yield copies of the finished tensors.
+
+        vLLM keeps a layer's tensors until it has them all.
+        """
         self.due.extend(started)
         offset = 0
         while self.due and (offset < self._capacity or not self.due[0].nbytes):

@@ -12,8 +12,9 @@ import os
 import pkgutil
 import socket
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -22,8 +23,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from vllm_fl import _vendors
-from vllm_fl.weight_transfer.errors import WeightTransferError, some
-from vllm_fl.weight_transfer.specs import Spec, Weight, layout
+from vllm_fl._errors import some
+from vllm_fl.weight_transfer.errors import WeightTransferError
+from vllm_fl.weight_transfer.protocol import Spec, Weight, layout
 
 Handle: TypeAlias = dict[str, Any]
 
@@ -33,6 +35,8 @@ _CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK = 1, 2, 1033, 2
 
 
 class Memory(Protocol):
+    """A kind of memory that a trainer can share with workers on its host."""
+
     device_type: ClassVar[str]
 
     def place(self) -> str: ...
@@ -50,7 +54,10 @@ class Memory(Protocol):
 
 
 class SharedMemory:
-    """A nameless file, reached through ``/proc``. It goes with its last user, even if killed."""
+    """Host memory in a ``memfd`` file, opened through ``/proc``.
+
+    It is freed even if its users are killed.
+    """
 
     device_type: ClassVar[str] = "cpu"
 
@@ -113,7 +120,7 @@ class SharedMemory:
 
 
 def memory_of(tensor: torch.Tensor) -> Memory:
-    """The device's own where it has one, else the host's."""
+    """Return the shareable memory of a tensor's device, or else the host's."""
     for transport in () if tensor.is_cpu else _vendors.transports("ipc"):
         kind: type[Memory] = pkgutil.resolve_name(transport.carrier)
         if kind.device_type == tensor.device.type:
@@ -122,6 +129,7 @@ def memory_of(tensor: torch.Tensor) -> Memory:
 
 
 def attach(handle: object, memories: Sequence[Memory]) -> torch.Tensor:
+    """Return the tensor that an IPC handle refers to."""
     if not isinstance(handle, dict):
         raise WeightTransferError(f"an IPC handle is a mapping, not {type(handle).__name__}")
     for memory in memories:
@@ -147,8 +155,45 @@ def _nameless_file(label: str) -> int:
 
 @cache
 def host() -> str:
-    """The running kernel's id, on which containers of one host agree."""
+    """Return the running kernel's boot id, on which the containers of one host agree."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
         return socket.gethostname()
+
+
+_SMALL = 1 << 16
+
+
+class Buffers:
+    """A pool of host memory. A buffer is reused once its last tensor is gone.
+
+    vLLM keeps a layer's tensors until it has them all, so no single buffer can be reused. And
+    malloc returns large blocks to the kernel, whose page faults then take longer than the copy.
+    An accelerator's allocator does all this itself.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._free: list[mmap.mmap] = []
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        if self._device.type != "cpu" or nbytes < _SMALL:
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        pages = min((p for p in self._free if len(p) >= nbytes), key=len, default=None)
+        if pages is not None:
+            self._free.remove(pages)
+        else:
+            del self._free[:1]  # too small, and so the pool grows only with what is in use
+            pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+            with suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        loan = memoryview(pages)[:nbytes]
+        weakref.finalize(loan, self._free.append, pages)
+        return torch.frombuffer(loan, dtype=torch.uint8)
+
+    def rest(self) -> None:
+        """Let the kernel reclaim the free buffers when it needs memory. Call it between updates."""
+        with suppress(AttributeError, OSError):
+            for pages in self._free:
+                pages.madvise(mmap.MADV_FREE)

@@ -1,5 +1,0 @@
-"""A former path, which a user's configuration may hold."""
-
-from vllm_fl.layers.attention import TorchAttentionBackend
-
-__all__ = ["TorchAttentionBackend"]

@@ -1,0 +1,168 @@
+"""The paged attention kernel for decodes: one pass over the KV cache, with online softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from vllm_fl.devices.cpu import openmp
+from vllm_fl.devices.cpu.openmp import floats, integers
+
+# Keys that every head visits before the next ones are read.
+_CHUNK = 32
+_LINE = 16  # values in a line of the processor's cache
+
+
+def build(size: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """Return the attention kernel for a head size, whose loops then unroll,
+    and the cache writer.
+    """
+    return partial(_attender, _kernel(size)), _write
+
+
+@openmp.Compiled
+def _write(arguments: Any) -> None:
+    slots, size, block_size = integers(arguments[2], 0), arguments[6], arguments[11]
+    for token in openmp.share(arguments[4]):
+        block, offset = divmod(slots[token], block_size)
+        for head in range(arguments[5]):
+            key = floats(arguments[0], token * arguments[7] + head * arguments[8])
+            value = floats(arguments[1], token * arguments[9] + head * arguments[10])
+            place = block * arguments[12] + head * arguments[13] + offset * arguments[14]
+            row = floats(arguments[3], place)
+            for i in range(size):
+                row[i], row[size + i] = key[i], value[i]
+
+
+def _attender(
+    kernel: Callable[..., None], query: Tensor, pages: Tensor, output: Tensor, scoring: Tensor
+) -> Callable[[Tensor, Tensor], None]:
+    """Return ``attend(requests, places)``, which fills rows of ``output`` and checks no index.
+
+    ``query``, ``output``: ``[tokens, heads, size]``, dense within a head.
+    ``pages``: ``[blocks, kv_heads, block_size, 2 * size]``, likewise.
+    ``scoring``: the scale, the soft cap or 0, and then each head's ALiBi slope.
+    ``requests``: ``[count, 2]``, each one's token and its number of keys.
+    ``places``: for each of those keys in turn, how far into the cache it lies.
+    """
+    heads = query.shape[1]
+    bound = partial(
+        kernel,
+        *(query, *query.stride()[:2]),
+        *(output, *output.stride()[:2]),
+        *(pages, pages.stride(1), heads // pages.shape[1]),
+        *(scoring, heads),
+    )
+    return lambda requests, places: bound(requests, requests.shape[0], places, places.shape[0])
+
+
+@openmp.inlined
+def _fetch(stored: int, places: Any, keys: Any, size: int) -> None:
+    """Prefetch keys and values. The processor cannot predict the addresses of paged blocks."""
+    for key in keys:
+        for line in range(0, 2 * size, _LINE):
+            openmp.prefetch(floats(stored, places[key] + line))
+
+
+@openmp.inlined
+def _four_rows(chunk: Any, first: int, skipped: int) -> Any:
+    """Return pointers to four keys or values.
+
+    Padding repeats the last, as a stale slot may be NaN.
+    """
+    head, places, count = chunk
+    return (
+        floats(head, places[first] + skipped),
+        floats(head, places[min(first + 1, count - 1)] + skipped),
+        floats(head, places[min(first + 2, count - 1)] + skipped),
+        floats(head, places[min(first + 3, count - 1)] + skipped),
+    )
+
+
+@openmp.inlined
+def _weigh(scores: Any, count: int, distance: int, scoring: Any, top: Any) -> Any:
+    """Turn dot products into softmax weights, relative to the highest score so far."""
+    scale, cap, slope = scoring
+    padded = (count + 7) // 8 * 8  # whole vectors
+    if cap:
+        for key in range(count):
+            scores[key] = math.tanh(scores[key] * scale / cap) * cap / scale
+    for key in range(padded):
+        scores[key] = scores[key] * scale - slope * np.float32(np.int32(distance - key))
+    for key in range(count):
+        top = scores[key] if scores[key] > top else top
+    total = np.float32(0)
+    for key in range(padded):
+        scores[key] = openmp.exp(scores[key] - top) if key < count else np.float32(0)
+        total += scores[key]
+    return top, total
+
+
+@openmp.inlined
+def _add_chunk(
+    state: Any, weights: Any, query: Any, chunk: Any, distance: int, scoring: Any, size: int
+) -> None:
+    """Add a chunk of keys to a head's ``state``: its weighted values, their weight,
+    its top score.
+    """
+    count = chunk[2]
+    for k in range(0, count, 4):
+        dots = openmp.four_dots(_four_rows(chunk, k, 0), query, size)
+        weights[k], weights[k + 1], weights[k + 2], weights[k + 3] = dots
+    top, total = _weigh(weights, count, distance, scoring, state[size + 1])
+    shrink = openmp.exp(state[size + 1] - top)
+    for i in range(size):
+        state[i] *= shrink
+    state[size], state[size + 1] = state[size] * shrink + total, top
+    for k in range(0, count, 4):
+        p, q, r, s = _four_rows(chunk, k, size)
+        a, b, c, d = weights[k], weights[k + 1], weights[k + 2], weights[k + 3]
+        for i in range(size):
+            state[i] += a * p[i] + b * q[i] + c * r[i] + d * s[i]
+
+
+def _kernel(size: int) -> Callable[..., None]:
+    def attend(arguments: Any) -> None:
+        query, query_token, query_head = arguments[0], arguments[1], arguments[2]
+        output, output_token, output_head = arguments[3], arguments[4], arguments[5]
+        pages, pages_head, group = arguments[6], arguments[7], arguments[8]
+        scoring, heads = floats(arguments[9], 0), arguments[10]
+        requests, count, places, every = arguments[11], arguments[12], arguments[13], arguments[14]
+        weights, states = np.zeros(_CHUNK, np.float32), np.empty((heads, size + 8), np.float32)
+        ours = openmp.share(every * heads)  # the threads get as many keys, not as many requests
+        start = 0
+        for request in range(count):
+            token, keys = integers(requests, 2 * request)[0], integers(requests, 2 * request)[1]
+            low = max((ours.start - start * heads + keys // 2) // keys, 0)
+            high = min((ours.stop - start * heads + keys // 2) // keys, heads)
+            for head in range(low, high):
+                for i in range(size + 1):
+                    states[head, i] = 0
+                states[head, size + 1] = -np.inf
+            for first in range(0, keys, _CHUNK):
+                ahead = start + min(first + _CHUNK, keys)
+                for head in range(low, high):
+                    stored = pages + 4 * (head // group) * pages_head
+                    some = range(ahead + head % group, min(ahead + _CHUNK, every), group)
+                    _fetch(stored, integers(places, 0), some, size)
+                    _add_chunk(
+                        states[head],
+                        weights,
+                        floats(query, token * query_token + head * query_head),
+                        (stored, integers(places, start + first), min(_CHUNK, keys - first)),
+                        keys - 1 - first,
+                        (scoring[0], scoring[1], scoring[2 + head]),
+                        size,
+                    )
+            for head in range(low, high):
+                y = floats(output, token * output_token + head * output_head)
+                for i in range(size):
+                    y[i] = states[head, i] / states[head, size]
+            start += keys
+
+    return openmp.Compiled(attend, size)

@@ -1,0 +1,1 @@
+"""Several workers: the device communicator, their placement, and their agreement on kernels."""

@@ -1,0 +1,1 @@
+"""Whole models: corrections to vLLM's, and checks on their loading and on later changes."""

@@ -1,0 +1,110 @@
+"""Refuses or corrects the checkpoints whose configuration vLLM would misread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from vllm_fl._log import info_once
+from vllm_fl.support import releases, unsupported
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig
+
+_MODELSLIM_FILE = "quant_model_description.json"
+_MODELSLIM_METHOD = "ascend"  # vllm-ascend's name for the format, whatever the device
+
+
+def check_format(original: Callable[[ModelConfig], None], self: ModelConfig) -> None:
+    """Hook for ``_verify_quantization``: refuses quantized formats outside
+    ``quantization_config``.
+    """
+    from vllm.platforms import current_platform
+
+    configs = self.hf_config, self.hf_text_config
+    formats = {getattr(config, "expert_dtype", None) for config in configs}
+    lacking = [f"FP8 with experts in {name}" for name in formats - {None, "fp8"}]
+    if _is_modelslim(self):
+        lacking.append(f"a ModelSlim checkpoint ({_MODELSLIM_FILE}, or --quantization ascend)")
+    unsupported.refuse(lacking, current_platform.device_name, unsupported.OTHER_SCHEME)
+    original(self)
+
+
+def _is_modelslim(model: ModelConfig) -> bool:
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+    described = getattr(model.hf_config, "quantization_config", None)
+    keys = described if isinstance(described, dict) and not described.get("quant_method") else ()
+    has_file = False
+    with suppress(Exception):  # the Hub is out of reach; the loader refuses int8 weights anyway
+        has_file = file_or_path_exists(model.model, _MODELSLIM_FILE, model.revision)
+    return bool(
+        model.quantization == _MODELSLIM_METHOD
+        or getattr(model.hf_config, "quantize", None)
+        or any(key.endswith((".weight", "model_quant_type")) for key in keys)
+        or has_file
+    )
+
+
+def without_dynamic_rope(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+    """Hook for ``_get_and_verify_max_len``: limits a dynamic-RoPE model to its trained length.
+
+    Up to there, dynamic scaling changes nothing. Beyond it, a token's angles depend on its
+    request's length, and vLLM uses the longest request of the batch, or one length for all.
+    """
+    from vllm.platforms import current_platform
+
+    config, asked = kwargs["hf_config"], kwargs["max_model_len"]
+    if not (scalings := list(dynamic_scalings(config))):
+        return original(*args, **kwargs)
+    trained = config.max_position_embeddings
+    if (asked or 0) > trained:
+        feature = f"dynamic RoPE scaling past the trained length of {trained} tokens"
+        advice = f"Leave out --max-model-len, or pass at most {trained}"
+        unsupported.refuse([feature], current_platform.device_name, advice)
+    for scaling in scalings:
+        scaling.update(dict.fromkeys({"type", "rope_type"} & scaling.keys(), "default"))
+        scaling.pop("factor", None)
+    if asked is None:
+        info_once(f"this model scales RoPE dynamically, so it is served up to {trained} tokens")
+    return original(*args, **kwargs)
+
+
+def check_rope(model: ModelConfig | None) -> None:
+    """Refuse the RoPE scalings that older releases get wrong."""
+    from vllm.platforms import current_platform
+
+    if model is None or releases.is_in(">=0.35"):
+        return
+    text, key = model.hf_text_config, "original_max_position_embeddings"
+    is_ministral = any("llama_4_scaling_beta" in each for each in rope_scalings(text, "yarn"))
+    if is_ministral and not releases.is_in(">=0.30"):  # its YaRN does not read mscale_all_dim
+        feature = "Ministral 3's RoPE scaling in transformers' format"
+        advice = "Take the checkpoint in Mistral's own format, or vLLM 0.30 or later"
+        unsupported.refuse([feature], current_platform.device_name, advice)
+    for scaling in rope_scalings(text, "longrope"):  # that backend scales a whole batch alike
+        trained = scaling.get(key) or getattr(text, key, text.max_position_embeddings)
+        if model.max_model_len > trained and model.using_transformers_backend():
+            feature = "LongRoPE past the original length, on the Transformers backend"
+            advice = f"Pass --max-model-len {trained}, or take vLLM 0.35 or later"
+            unsupported.refuse([feature], current_platform.device_name, advice)
+
+
+def dynamic_scalings(config: Any) -> Iterator[dict[str, Any]]:
+    """Yield a model's dynamic RoPE scalings, except Hunyuan's and Nomic's,
+    which are in fact fixed.
+    """
+    for scaling in rope_scalings(config, "dynamic"):
+        is_fixed = {"alpha", "max_trained_positions"} & scaling.keys()
+        if not (is_fixed or hasattr(config, "max_trained_positions")):
+            yield scaling
+
+
+def rope_scalings(config: Any, kind: str) -> Iterator[dict[str, Any]]:
+    """Yield the RoPE parameters of type ``kind``, of the model or of one of its layer types."""
+    for name in ("rope_parameters", "rope_scaling"):
+        if isinstance(table := getattr(config, name, None), dict):
+            for scaling in (table, *table.values()):
+                if isinstance(scaling, dict) and kind in map(scaling.get, ("rope_type", "type")):
+                    yield scaling

@@ -1,1 +1,0 @@
-"""Twins for speculative decoding."""
