@@ -3,7 +3,7 @@
     python benchmarks/gate_against_ty.py PLUGIN 0.23.0 0.26.0 --python VENV
 
 The lines that ty flags only on the newer release, for something that raises at run time, are the
-yardstick. ty knows no guards, so ``gate_history.toml`` sets aside lines that were read and would
+yardstick. ty knows no guards, so ``upgrades/vllm-ascend.toml`` sets aside lines that were read and would
 not raise. A line counts as found if audit calls a site in the same statement broken; of a compound
 statement, such as a ``def``, only the header counts. The exit status is 1 if a target is missed.
 """
@@ -21,7 +21,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from gate_history import LABELS, audit_command
+from gate_history import PLUGINS, audit_command
 
 from patchkit._static.sources import find_releases
 
@@ -159,7 +159,7 @@ def compare(options, folder):
         site["file"] = os.path.relpath(root / site["file"], root)
     aside = {
         (f"{package}/{place.split(':')[0]}", int(line))
-        for entry in LABELS["aside"]
+        for entry in PLUGINS["vllm-ascend"]["aside"]
         if entry["run"] == [package, options.old, options.new]
         for place in entry["at"]
         for line in place.split(":")[1].split(",")

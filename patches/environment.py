@@ -3,21 +3,8 @@
 import os
 from functools import partial
 
-from patchkit import Add, Patch, Ref
+from patchkit import Add, AddEntries, Patch, Ref
 from vllm_fl.guards import OWN_VARIABLES, active
-
-
-def _declare(name: str) -> Patch:
-    """Make one of our ``VLLM_*`` variables known to vLLM, which also forwards it to Ray workers."""
-    return Patch(
-        id=f"envs.{name.lower().removeprefix('vllm_').replace('_', '-')}",
-        target=f'vllm.envs:environment_variables["{name}"]',
-        change=Add(partial(os.getenv, name)),
-        guard=active,
-        why=f"vLLM would warn that it does not know {name}.",
-        remove_when="vLLM lets a plugin declare its variables.",
-    )
-
 
 PATCHES = [
     Patch(
@@ -38,5 +25,12 @@ PATCHES = [
         why="Keeps vLLM from reusing a graph that was compiled with other patches or operators.",
         remove_when="vLLM lets a platform add to its compile-cache key.",
     ),
-    *map(_declare, OWN_VARIABLES),
+    Patch(
+        id="envs.variables",
+        target="vllm.envs:environment_variables",
+        change=AddEntries({name: partial(os.getenv, name) for name in OWN_VARIABLES}),
+        guard=active,
+        why="vLLM warns of variables that it does not know, and does not pass them to Ray.",
+        remove_when="vLLM lets a plugin declare its variables.",
+    ),
 ]

@@ -23,7 +23,10 @@ class UsageError(PatchkitError):
 
 
 class Refusal(PatchkitError):
-    """A patch cannot land. It never leaves the engine, which reports the message as the reason."""
+    """A patch cannot be applied.
+
+    It never leaves the engine, which reports the message as the reason.
+    """
 
 
 def describe_error(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 A file is a series of JSON lines. The first, a full report, arrives by rename; each later one lists
 what has changed, and counts only once its newline is there. So a reader never sees half an update,
-and a patch that lands lazily costs one line instead of a new report.
+and a patch that is applied lazily costs one line instead of a new report.
 """
 
 from __future__ import annotations
@@ -14,13 +14,22 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from patchkit._env import env_path
 from patchkit._errors import describe_error
 
 SUFFIX = ".jsonl"
 _EXITING = 0x4  # among the flags of a process: it is dead, and still freeing its memory
+
+
+class State(NamedTuple):
+    """One patch in one process, with the fields of its ``Outcome``."""
+
+    status: str
+    reason: str
+    premature: bool
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,7 @@ class Published:
     pid: int
     role: str
     set: str
-    patches: dict[str, dict[str, Any]]
+    patches: dict[str, State]
     role_is_given: bool = False
     """False where the role is only the name of the process."""
 
@@ -58,6 +67,13 @@ def birth(pid: int) -> str | None:
     except (OSError, ValueError):
         return "unknown"
     return None if state in "ZX" or int(fields[5]) & _EXITING else fields[18]
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    """A process's parent, the parent of that, and so on, as far as ``/proc`` tells."""
+    with suppress(OSError, ValueError):
+        while pid := int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]):
+            yield pid
 
 
 def file_name(engine_number: int) -> str:
@@ -105,9 +121,9 @@ def count_foreign() -> int:
 def _read(file: Path) -> Published:
     first, *updates = map(json.loads, file.read_text().split("\n")[:-1])
     patches = {
-        id: {field: state[field] for field in ("status", "reason", "premature")}
+        id: State(s["status"], s["reason"], s["premature"], tuple(s.get("warnings", ())))
         for line in (first, *updates)
-        for id, state in line["patches"].items()
+        for id, s in line["patches"].items()
     }
     is_given = bool(first.get("role_is_given"))
     return Published(int(first["pid"]), str(first["role"]), str(first["set"]), patches, is_given)

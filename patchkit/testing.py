@@ -30,10 +30,10 @@ def applied(
     host_version: str | None = None,
     **facts: Any,
 ) -> Iterator[Engine]:
-    """Land one patch, a set, or the named patches of a set, and revert on the way out.
+    """Apply one patch, a set, or the named patches of a set, and revert on the way out.
 
     Targets are imported, so nothing stays pending. ``AssertionError`` is raised if a patch fails,
-    or if one that was asked for by name does not land: the test would otherwise pass unpatched.
+    or if one that was asked for by name is not applied: the test would otherwise pass unpatched.
     ``host`` is for a single patch, and defaults to its target's top-level package.
     """
     if isinstance(patches, Patch):

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from patchkit._cli.sets import load_sets
+from patchkit._cli.options import load_sets
 from patchkit._declare import Patch, PatchSet
 from patchkit._errors import UsageError
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from types import CodeType
@@ -15,7 +15,7 @@ from patchkit._checks.bodies.rewriting import Placed
 from patchkit._checks.bytecode import self_use
 from patchkit._checks.facts import ClassFacts, Routine
 from patchkit._checks.findings import Finding
-from patchkit._checks.heirs import Heir, check_heir
+from patchkit._checks.subclasses import SubclassInfo, check_subclass
 from patchkit._declare import Target
 from patchkit._declare.changes.rewrite import Rewrite
 
@@ -27,13 +27,13 @@ class ValueFacts(NamedTuple):
     neighbours: Iterable[CodeType]
     """The code of its module; produced on demand, and only once."""
 
-    heir: Heir | None = None
+    subclass: SubclassInfo | None = None
     """Where it is a class."""
 
 
 def facts_of(value: object, host_package: str) -> ValueFacts:
-    heir = objects.heir_of(value, host_package) if isinstance(value, type) else None
-    return ValueFacts(objects.routine_of(value), objects.module_code(value), heir)
+    subclass = objects.subclass_info(value, host_package) if isinstance(value, type) else None
+    return ValueFacts(objects.routine_of(value), objects.module_code(value), subclass)
 
 
 @dataclass
@@ -54,6 +54,8 @@ class Fit:
 
     findings: list[Finding] = field(default_factory=list)
     rewrites: list[tuple[HostBody, Placed]] = field(default_factory=list)
+    keys: Sequence[str] = ()
+    """The keys to be added, where the target is a mapping."""
     is_hook: bool = False
     is_routine: bool = False
     """These describe the value that goes in the target's place."""
@@ -63,6 +65,9 @@ class Fit:
 
     def fit_hook(self, hook: object) -> None:
         self._fit(hook, is_hook=True)
+
+    def fit_entries(self, keys: Sequence[str]) -> None:
+        self.keys = keys
 
     def fit_rewrite(self, rewrite: Rewrite) -> None:
         for body in self.bodies():
@@ -93,12 +98,12 @@ class Fit:
         self.findings += rules.check_attributes(edit, self.added, neighbours, "the edit", known)
 
     def _fit(self, value: object, *, is_hook: bool) -> None:
-        routine, neighbours, heir = self.read(value)
+        routine, neighbours, subclass = self.read(value)
         self.is_hook, self.is_routine = is_hook, routine is not None
         if routine is None:
             return
-        if heir and not is_hook:
-            self.findings += check_heir(heir, self.host, self.is_abstract)
+        if subclass and not is_hook:
+            self.findings += check_subclass(subclass, self.host, self.is_abstract)
         candidate = rules.Candidate(
             self.target, self.host, routine, self.original(), self.owner(), is_hook
         )

@@ -18,8 +18,8 @@ from typing import Any
 
 from patchkit._checks.bytecode import mentions, methods_provide, self_use
 from patchkit._checks.facts import Form, Routine
-from patchkit._checks.heirs import Heir, Override
-from patchkit._checks.hints import nearest
+from patchkit._checks.findings import nearest
+from patchkit._checks.subclasses import Override, SubclassInfo
 from patchkit._declare import Target
 
 _ABSENT = object()
@@ -93,7 +93,7 @@ def _raw(owner: object, name: str) -> object:
     return inspect.getattr_static(owner, name, _ABSENT)
 
 
-def heir_of(cls: type, host_package: str) -> Heir:
+def subclass_info(cls: type, host_package: str) -> SubclassInfo:
     """How a class stands to those of its bases that are the host's."""
     hosts = [c for c in cls.__mro__ if str(c.__module__).partition(".")[0] == host_package]
     overrides = []
@@ -103,7 +103,7 @@ def heir_of(cls: type, host_package: str) -> Heir:
             new, original = routine_of(vars(ours)[name]), routine_of(vars(theirs)[name])
             if new and original and "class" not in (new.form, original.form):
                 overrides.append(Override(f"{theirs.__name__}.{name}", new, original))
-    return Heir(overrides, sorted(vars(cls).get("__abstractmethods__", ())))
+    return SubclassInfo(overrides, sorted(vars(cls).get("__abstractmethods__", ())))
 
 
 class LiveClass:
@@ -114,24 +114,24 @@ class LiveClass:
         self.name = cls.__name__
 
     def provides(self, attribute: str) -> bool | None:
-        lineage = self._cls.__mro__
-        if any(attribute in _declared(cls) for cls in (*lineage, *inspect.getmro(type(self._cls)))):
+        mro = self._cls.__mro__
+        if any(attribute in _declared(cls) for cls in (*mro, *inspect.getmro(type(self._cls)))):
             return True
-        if any(_intercepts(cls) for cls in lineage):
+        if any(_intercepts(cls) for cls in mro):
             return None
-        found = methods_provide(_methods(lineage), attribute)
+        found = methods_provide(_methods(mro), attribute)
         if found is False:
-            heirs = list(_subclasses(self._cls))
-            declared = any(attribute in _declared(cls) for cls in heirs)
-            return declared or bool(methods_provide(_methods(heirs), attribute))
+            subclasses = list(_subclasses(self._cls))
+            declared = any(attribute in _declared(cls) for cls in subclasses)
+            return declared or bool(methods_provide(_methods(subclasses), attribute))
         return found
 
     def lacks_private_method(self, name: str) -> bool:
-        lineage = self._cls.__mro__
-        keepers = [cls for cls in lineage if _intercepts(cls)]
+        mro = self._cls.__mro__
+        keepers = [cls for cls in mro if _intercepts(cls)]
         if not keepers or not all(map(_only_looks_up, keepers)):
             return False
-        others = [cls for cls in (*lineage, *_subclasses(self._cls)) if cls not in keepers]
+        others = [cls for cls in (*mro, *_subclasses(self._cls)) if cls not in keepers]
         methods = list(_methods(others))
         if any(name in _declared(cls) for cls in others):
             return False
@@ -139,9 +139,9 @@ class LiveClass:
         return unmentioned and methods_provide(methods, name) is False
 
     def attributes(self) -> set[str]:
-        lineage = self._cls.__mro__
-        declared = {name for cls in lineage for name in _declared(cls)}
-        return declared.union(*(self_use(code).sets for code in _methods(lineage)))
+        mro = self._cls.__mro__
+        declared = {name for cls in mro for name in _declared(cls)}
+        return declared.union(*(self_use(code).sets for code in _methods(mro)))
 
 
 def _declared(cls: type) -> set[str]:
@@ -171,10 +171,10 @@ def _only_looks_up(cls: type) -> bool:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    heirs: list[type] = type.__subclasses__(cls)
-    for heir in heirs:
-        yield heir
-        yield from _subclasses(heir)
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
+        yield subclass
+        yield from _subclasses(subclass)
 
 
 def _methods(classes: Iterable[type]) -> Iterator[CodeType]:

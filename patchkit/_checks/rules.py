@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from patchkit._checks.bytecode import self_use, stores
 from patchkit._checks.facts import ClassFacts, Form, HostFacts, Routine
-from patchkit._checks.findings import Finding, Kind
-from patchkit._checks.hints import nearest, with_hint
-from patchkit._checks.signatures import Parameters, mismatches
+from patchkit._checks.findings import Finding, Kind, nearest
+from patchkit._checks.signatures import Misfit, Mismatch, Mismatches, Parameters, mismatches
 from patchkit._declare import Target
 
 
@@ -33,6 +32,14 @@ class Candidate(NamedTuple):
         return "the hook" if self.is_hook else "the replacement"
 
     @property
+    def supplied(self) -> tuple[int, int]:
+        """How many arguments Python passes by itself, to the original and to a replacement."""
+        in_class = self.owner is not None
+        return _bound(self.original.form if self.original else self.form, in_class), _bound(
+            self.form, in_class
+        )
+
+    @property
     def form(self) -> Form:
         """How the new callable binds. A plain function takes on the form of what it replaces."""
         inherits = self.is_hook or self.new.form == "function"
@@ -46,27 +53,30 @@ def check_signature(candidate: Candidate) -> Iterator[Finding]:
     original, new = candidate.original, candidate.new
     if original is None or (original.form == "property") != (candidate.form == "property"):
         return
-    problems = [*_async_problems(candidate, original), *_parameter_problems(candidate, original)]
-    if problems:
+    found = [*_async_mismatches(candidate, original), *_parameter_mismatches(candidate, original)]
+    if found:
         certain = original.exact and new.exact
+        unless = "" if certain else ", unless a decorator or a base class changes either"
         yield Finding(
             Kind.SIGNATURE,
-            f"{candidate.subject} does not fit {candidate.target.qualname} in {candidate.host}"
-            f"{'' if certain else ', unless a decorator or a base class changes either'}: "
-            f"it {', and '.join(problems)}",
-            certain,
+            "{wanted} does not fit {subject} in {host}" + unless + ": it {found}",
+            candidate.target.qualname,
+            candidate.subject,
+            Mismatches(found),
+            candidate.host,
+            certain=certain,
         )
 
 
-def _async_problems(candidate: Candidate, original: Routine) -> Iterator[str]:
+def _async_mismatches(candidate: Candidate, original: Routine) -> Iterator[Mismatch]:
     if candidate.new.is_async and not original.is_async:
-        yield "is async, which the original is not"
+        yield Mismatch(Misfit.ASYNC)
     # A plain hook may hand on the original's coroutine.
     elif original.is_async and not candidate.new.is_async and not candidate.is_hook:
-        yield "is not async, as the original is"
+        yield Mismatch(Misfit.NOT_ASYNC)
 
 
-def _parameter_problems(candidate: Candidate, original: Routine) -> list[str]:
+def _parameter_mismatches(candidate: Candidate, original: Routine) -> Sequence[Mismatch]:
     if original.signature is None or candidate.new.signature is None:
         return []
     in_class = candidate.owner is not None
@@ -79,7 +89,7 @@ def _parameter_problems(candidate: Candidate, original: Routine) -> list[str]:
     offered = Parameters(candidate.new.signature, supplied)
     if not offered.can_bind:
         first = ["the original", "the instance"] if candidate.is_hook else ["the instance"]
-        return [f"has no parameter for {' and '.join(first[:supplied])}"]
+        return [Mismatch(Misfit.LACKS_SUPPLIED, " and ".join(first[:supplied]))]
     return [] if wanted.only_forwards else mismatches(wanted, offered)
 
 
@@ -115,14 +125,14 @@ def check_attributes(
             provided = False if owner.lacks_private_method(name) else None
         if provided or any(stores(neighbour, name) for neighbour in neighbours()):
             continue
-        reads = f"{subject} reads {code.co_varnames[position]}.{name}"
+        reader = f"{subject} reads {code.co_varnames[position]}"
+        finding = Finding(Kind.MISSING_ATTRIBUTE, "", name, reader, owner.name, candidate.host)
         if provided is None:
-            doubt = f"{reads}, which the source of {owner.name} does not show in {candidate.host}"
-            yield Finding(Kind.MISSING_ATTRIBUTE, doubt, certain=False)
+            wording = "{wanted}.{subject}, which the source of {found} does not show in {host}"
+            yield finding._replace(wording=wording, certain=False)
         else:
-            lacks = f"{reads}, which {owner.name} lacks in {candidate.host}"
-            hint = nearest(name, owner.attributes())
-            yield Finding(Kind.MISSING_ATTRIBUTE, with_hint(lacks, hint))
+            wording = "{wanted}.{subject}, which {found} lacks in {host}"
+            yield finding._replace(wording=wording, hint=nearest(name, owner.attributes()))
 
 
 def check_uses(
@@ -143,13 +153,15 @@ def check_uses(
                 break
             unknown |= found is None
         else:
-            leans = f"the patch {verb} {' or '.join(map(str, places))}"
+            finding = Finding(
+                Kind.MISSING_TARGET, "", " or ".join(map(str, places)), verb, host=host
+            )
             if unknown:
-                doubt = f"{leans}, which the source of {host} does not show"
-                yield Finding(Kind.MISSING_TARGET, doubt, certain=False)
+                wording = "the patch {wanted} {subject}, which the source of {host} does not show"
+                yield finding._replace(wording=wording, certain=False)
             else:
-                lacks = f"{leans}, which {host} lacks"
-                yield Finding(Kind.MISSING_TARGET, with_hint(lacks, facts.hint(places[0])))
+                wording = "the patch {wanted} {subject}, which {host} lacks"
+                yield finding._replace(wording=wording, hint=facts.hint(places[0]))
 
 
 def is_added(symbol: Target, added: Collection[str]) -> bool:

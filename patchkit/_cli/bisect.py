@@ -5,12 +5,20 @@ from __future__ import annotations
 import argparse
 from typing import NamedTuple
 
-from patchkit._cli.culprits import ever_smaller_causes, needs_of, next_smaller, with_needs, without
+from patchkit._cli.bisection import (
+    Flaky,
+    OutOfRuns,
+    Trials,
+    also_disabled,
+    ever_smaller_causes,
+    needs_of,
+    next_smaller,
+    with_needs,
+    without,
+)
+from patchkit._cli.options import EXIT_FINDINGS, EXIT_OK, load_sets, select_ids
+from patchkit._cli.output import print_json, say
 from patchkit._cli.planning import plan_sets
-from patchkit._cli.sets import load_sets, select_ids
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
-from patchkit._cli.streams import say
-from patchkit._cli.trials import Flaky, OutOfRuns, Trials, also_disabled
 from patchkit._declare import Patch
 from patchkit._errors import UsageError
 from patchkit._plan import Verdict

@@ -3,29 +3,40 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from patchkit._cli.against import add_against, add_lock, sets_of_one_host
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json
-from patchkit._cli.streams import say
+from patchkit._cli.options import (
+    add_against,
+    add_fail_on,
+    add_lock,
+    exit_status,
+    sets_of_one_host,
+)
+from patchkit._cli.output import print_json, say
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Lock, read_lock
 from patchkit._static.gate.advice import advise
 from patchkit._static.gate.check import check_set
 from patchkit._static.gate.results import Matrix, Result
-from patchkit._static.report import github, markdown, page, terminal
+from patchkit._static.report import github, html, markdown, terminal
 from patchkit._static.sources import find_releases
 
-_RENDERERS = {"text": terminal.render, "markdown": markdown.render, "github": github.render}
+_RENDERERS: dict[str, Callable[[Sequence[Matrix]], str]] = {
+    "text": lambda matrices: "\n\n".join(map(terminal.render, matrices)),
+    "markdown": markdown.render,
+    "html": html.render,
+    "github": lambda matrices: "\n\n".join(map(github.render, matrices)),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_against(parser)
     add_lock(parser)
+    add_fail_on(parser)
     parser.add_argument(
         "--format",
-        choices=[*_RENDERERS, "html"],
+        choices=list(_RENDERERS),
         default="text",
         help="what to print; github gives workflow annotations (default: text)",
     )
@@ -39,12 +50,9 @@ def run(args: argparse.Namespace) -> int:
     matrices = [check_set(patch_set, releases, lock, say) for patch_set, lock in locks.items()]
     if args.json:
         _print_json(matrices)
-    elif args.format == "html":
-        print(page.render(matrices))
     else:
-        print("\n\n".join(map(_RENDERERS[args.format], matrices)))
-    fails = any(result.verdict.fails for matrix in matrices for result in matrix.results)
-    return EXIT_FINDINGS if fails else EXIT_OK
+        print(_RENDERERS[args.format](matrices))
+    return exit_status(args, (result.verdict for matrix in matrices for result in matrix.results))
 
 
 def _lock(patch_set: PatchSet, args: argparse.Namespace) -> Lock:

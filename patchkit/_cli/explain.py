@@ -3,32 +3,49 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
 from typing import Any
 
-from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
-from patchkit._cli.sets import load_sets
-from patchkit._cli.shared import EXIT_OK, print_json
+from patchkit import _status_files
+from patchkit._cli.options import EXIT_OK, load_sets
+from patchkit._cli.output import print_json, say
+from patchkit._cli.planning import Planned, add_host_version_option, plan_sets, selected
+from patchkit._cli.status import Process, live_processes
 from patchkit._declare.values import spell
-from patchkit._errors import UsageError
-from patchkit._suggest import did_you_mean
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("id", metavar="ID", help="a patch's id, as `patchkit list` shows it")
+    """Add the command's options."""
+    parser.add_argument("ids", nargs="+", metavar="ID", help="ids or globs, as `list` shows them")
     add_host_version_option(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    rows = plan_sets(load_sets(args), args.host_version)
-    matches = [_details(row) for row in rows if row.patch.id.lower() == args.id.lower()]
-    if not matches:
-        hint = did_you_mean(args.id, (row.patch.id for row in rows))
-        raise UsageError(f"no patch has the id {args.id!r}{hint}")
+    """Run the command."""
+    rows = selected(plan_sets(load_sets(args), args.host_version), args.ids)
+    processes = _live_processes()
+    matches = [_details(row) | {"live": list(_live(row, processes))} for row in rows]
     if args.json:
         print_json(patches=matches)
     else:
         print("\n\n".join(map(_render, matches)))
     return EXIT_OK
+
+
+def _live_processes() -> list[Process]:
+    try:
+        return live_processes(_status_files.read_all(lambda problem: say(f"warning: {problem}")))
+    except OSError as error:
+        say(f"warning: cannot read the reports of live processes: {error}")
+        return []
+
+
+def _live(row: Planned, processes: list[Process]) -> Iterator[dict[str, object]]:
+    for process in processes:
+        for key, (status, reason, _, warnings) in process.patches:
+            if key == (row.patch_set.name, row.patch.id):
+                state = {"status": status, "reason": reason, "warnings": warnings}
+                yield {"pid": process.pid, "role": process.role, **state}
 
 
 def _details(row: Planned) -> dict[str, Any]:
@@ -78,6 +95,16 @@ def _limits(row: Planned) -> list[str]:
 def _render(details: dict[str, Any]) -> str:
     shown = {**details, "versions": details["versions"] or "any"}
     shown["waive"] = [f"{kind}: {reason}" for kind, reason in details["waive"].items()]
+    shown["grouped_with"] = shown.pop("lands_with")
+    shown["live"] = [
+        "; ".join(
+            [
+                "{status} in {role} ({pid})".format(**each),
+                *filter(None, [each["reason"], *each["warnings"]]),
+            ]
+        )
+        for each in shown.pop("live")
+    ]
     lines = [shown.pop("id")]
     for name, value in shown.items():
         if isinstance(value, bool):

@@ -5,28 +5,34 @@ from __future__ import annotations
 import argparse
 from collections import Counter, defaultdict
 
-from patchkit._cli.planning import Planned, add_host_version_option, plan_sets
-from patchkit._cli.sets import load_sets
-from patchkit._cli.shared import EXIT_OK, print_json, print_table
+from patchkit._cli.options import EXIT_OK, load_sets
+from patchkit._cli.output import print_json, print_table
+from patchkit._cli.planning import Planned, add_host_version_option, plan_sets, selected
 from patchkit._plan import Verdict
+
+_MOST_ROWS = 24
+"""A set with more patches that are not skipped is listed by the prefixes of its ids."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
+    parser.add_argument("ids", nargs="*", metavar="ID", help="ids or globs, such as 'moe.*'")
     add_host_version_option(parser)
     parser.add_argument("--targets", action="store_true", help="show targets instead of reasons")
-    parser.add_argument("--all", action="store_true", help="give each skipped patch its own row")
+    parser.add_argument("--all", action="store_true", help="give every patch its own row")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command."""
     patch_sets = load_sets(args)
-    rows = plan_sets(patch_sets, args.host_version)
+    rows = selected(plan_sets(patch_sets, args.host_version), args.ids)
     if args.json:
         print_json(patches=[row.as_json() for row in rows])
         return EXIT_OK
-    for index, patch_set in enumerate(patch_sets):
-        if index:
-            print()
-        _print_set(patch_set.name, [r for r in rows if r.patch_set is patch_set], args)
+    by_set = {each: [row for row in rows if row.patch_set is each] for each in patch_sets}
+    for index, patch_set in enumerate(each for each in patch_sets if by_set[each] or not args.ids):
+        print(end="\n" if index else "")
+        _print_set(patch_set.name, by_set[patch_set], args)
     return EXIT_OK
 
 
@@ -34,16 +40,38 @@ def _print_set(name: str, rows: list[Planned], args: argparse.Namespace) -> None
     if not rows:
         print(f"Set {name} has no patches.")
         return
+    print(f"Set {name} on {rows[0].host}: {_tally(rows)}\n")
+    groups: dict[str, list[Planned]] = defaultdict(list)
+    for row in rows:
+        groups[row.patch.id.partition(".")[0]].append(row)
+    rows = [row for group in groups.values() for row in group]
+    skipped = [row for row in rows if row.status is Verdict.SKIPPED]
+    others = [row for row in rows if row.status is not Verdict.SKIPPED]
+    if args.all or args.ids:
+        _print_rows(rows, args.targets)
+    elif len(others) > _MOST_ROWS and not args.targets and len(groups) < len(others):
+        _print_groups(groups)
+    else:
+        if others:
+            _print_rows(others, args.targets)
+        if skipped:
+            print(end="\n" if others else "")
+            _print_by_reason(skipped)
+
+
+def _tally(rows: list[Planned]) -> str:
     counts = Counter(row.status for row in rows)
-    summary = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-    print(f"Set {name} on {rows[0].host}: {summary}")
-    folded = [] if args.all else [row for row in rows if row.status is Verdict.SKIPPED]
-    if shown := [row for row in rows if args.all or row.status is not Verdict.SKIPPED]:
-        print()
-        _print_rows(shown, args.targets)
-    if folded:
-        print()
-        _print_by_reason(folded)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common())
+
+
+def _print_groups(groups: dict[str, list[Planned]]) -> None:
+    table = []
+    for prefix, rows in sorted(groups.items()):
+        reasons = {row.reason if row.status is not Verdict.PLANNED else "" for row in rows}
+        name = rows[0].patch.id if len(rows) == 1 else f"{prefix}.*"
+        table.append([name, _tally(rows), reasons.pop() if len(reasons) == 1 else ""])
+    print_table(["patches", "status", "why"], table, fit=True)
+    print("\nName ids or globs to see those patches, or pass --all.")
 
 
 def _print_rows(rows: list[Planned], with_targets: bool) -> None:
@@ -59,6 +87,7 @@ def _print_rows(rows: list[Planned], with_targets: bool) -> None:
             ]
             for row in rows
         ),
+        fit=True,
     )
 
 
@@ -72,12 +101,13 @@ def _print_by_reason(rows: list[Planned]) -> None:
             [group[0] if len(group) == 1 else f"{len(group)} patches", reason]
             for reason, group in sorted(ids.items(), key=lambda item: -len(item[1]))
         ),
+        fit=True,
     )
     print("\n--all gives each skipped patch a row.")
 
 
 def _why(row: Planned) -> str:
-    """Why the patch would not simply land, or else why it exists."""
+    """Why the patch would not simply be applied, or else why it exists."""
     # An unknown version has had its one warning, and need not fill the column.
     is_routine = row.status is Verdict.PLANNED and row.host.release is None
     return " ".join((row.patch.why if is_routine or not row.reason else row.reason).split())

@@ -7,9 +7,8 @@ from collections import Counter
 from itertools import combinations
 from pathlib import Path
 
-from patchkit._cli.against import add_against, add_lock, sets_of_one_host
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json, print_table
-from patchkit._cli.streams import say
+from patchkit._cli.options import EXIT_FINDINGS, EXIT_OK, add_against, add_lock, sets_of_one_host
+from patchkit._cli.output import print_json, print_table, say
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError
 from patchkit._static.gate.lock import Entry, lock_set
@@ -51,8 +50,14 @@ def _report(entries: list[Entry], path: Path) -> None:
             about = f"{entry.symbol}: {entry.reason}" if entry.reason else entry.symbol
             versions.setdefault((entry.id, entry.outcome, about), []).append(entry.version)
     if versions:
-        rows = [(id, what, ", ".join(v), about) for (id, what, about), v in versions.items()]
-        print_table(("patch", "outcome", "releases", "symbol"), rows)
+        rows = [(id, what, f"{about} ({_spell(v)})") for (id, what, about), v in versions.items()]
+        print_table(("patch", "outcome", "symbol"), rows)
     counts = Counter(entry.outcome for entry in entries)
     summary = ", ".join(f"{count} {outcome}" for outcome, count in sorted(counts.items()))
     print(f"{path}: {summary or 'no patch replaces or uses anything in these releases'}")
+
+
+def _spell(versions: list[str]) -> str:
+    if len(versions) <= 3:
+        return ", ".join(versions)
+    return f"{len(versions)} releases from {versions[0]} to {versions[-1]}"

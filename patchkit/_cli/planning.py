@@ -6,7 +6,8 @@ import argparse
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from patchkit._cli.streams import foreign_code
+from patchkit._cli.options import select_ids
+from patchkit._cli.output import foreign_code
 from patchkit._declare import Host, Patch, PatchSet, Target
 from patchkit._errors import UsageError
 from patchkit._plan import Decision, Settings, Verdict, find_host, make_plan
@@ -37,6 +38,12 @@ def add_host_version_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--host-version", metavar="V", help="plan for this release instead of the installed one"
     )
+
+
+def selected(rows: list[Planned], patterns: list[str]) -> list[Planned]:
+    """The rows that the ids and globs match; all of them if there are none."""
+    selection = select_ids("ID", patterns, [row.patch.id for row in rows])
+    return [row for row in rows if not patterns or selection.match(row.patch.id)]
 
 
 def plan_sets(patch_sets: Collection[PatchSet], host_version: str | None = None) -> list[Planned]:

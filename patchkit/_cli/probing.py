@@ -37,7 +37,7 @@ def apply_patches(set_path: str, ids: Sequence[str]) -> list[Outcome]:
     for outcome in engine._settle([patch_set[id] for id in ids]):
         if plan[outcome.id].verdict is Verdict.CONDITIONAL and outcome.status is not Status.APPLIED:
             outcome = Outcome(outcome.id, Status.SKIPPED, plan[outcome.id].reason)
-        elif outcome.status is Status.SKIPPED and records[outcome.id].hindrance is Verdict.FAILED:
+        elif outcome.status is Status.SKIPPED and records[outcome.id].blocked_by is Verdict.FAILED:
             outcome = Outcome(outcome.id, Status.FAILED, outcome.reason)
         outcomes.append(outcome)
     return outcomes

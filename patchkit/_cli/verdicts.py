@@ -9,10 +9,9 @@ from queue import SimpleQueue
 from typing import Literal, NamedTuple, TypeVar
 
 from patchkit._cli import probing
-from patchkit._cli.culprits import needs_of, with_needs
-from patchkit._cli.fork_server import Died, ForkServer
-from patchkit._cli.streams import say
-from patchkit._cli.trials import also_disabled
+from patchkit._cli.bisection import also_disabled, needs_of, with_needs
+from patchkit._cli.output import say
+from patchkit._cli.processes import Died, ForkServer
 from patchkit._declare import PatchSet
 from patchkit._runtime.reporting.report import Outcome, Status
 
@@ -108,10 +107,10 @@ def _probed(
     verdicts, passed = {}, []
     runs = [(partial(probing.run_probe, path, ids), _without(unfit)) for ids in groups]
     for ids, run in zip(groups, children.run(runs), strict=True):
-        say(f"with {', '.join(ids)}: the probe {_fate(run) or 'passes'}")
+        say(f"with {', '.join(ids)}: the probe {_failure(run) or 'passes'}")
         for index, id in enumerate(ids):
-            if fate := _fate(run):
-                verdicts[id] = PatchVerdict("failed", f"the probe {fate}")
+            if failure := _failure(run):
+                verdicts[id] = PatchVerdict("failed", f"the probe {failure}")
             elif not isinstance(run, Died) and run.outcomes[index].status is not Status.APPLIED:
                 verdicts[id] = PatchVerdict("failed", f"after the probe, {run.outcomes[index]}")
             else:
@@ -121,15 +120,15 @@ def _probed(
         (partial(probing.run_probe, path, [id]), _without([*unfit, id]) | control) for id in passed
     ]
     for id, run in zip(passed, children.run(runs), strict=True):
-        say(f"without {id}: the probe {'fails' if _fate(run) else 'passes'}")
-        if fate := _fate(run):
-            verdicts[id] = PatchVerdict("proven", f"without it, the probe {fate}")
+        say(f"without {id}: the probe {'fails' if _failure(run) else 'passes'}")
+        if failure := _failure(run):
+            verdicts[id] = PatchVerdict("proven", f"without it, the probe {failure}")
         else:
             verdicts[id] = PatchVerdict("unneeded", "the probe passes without it too")
     return verdicts
 
 
-def _fate(run: probing.ProbeRun | Died) -> str | None:
+def _failure(run: probing.ProbeRun | Died) -> str | None:
     """How the probe failed, if it did."""
     return run.how if isinstance(run, Died) else run.error and f"raised {run.error}"
 

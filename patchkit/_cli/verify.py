@@ -13,10 +13,9 @@ from importlib import metadata
 from pathlib import Path
 
 from patchkit._cli import probing
-from patchkit._cli.fork_server import Died, fork_server
-from patchkit._cli.sets import load_sets, select_ids
-from patchkit._cli.shared import EXIT_FINDINGS, EXIT_OK, print_json, print_table
-from patchkit._cli.streams import say
+from patchkit._cli.options import EXIT_FINDINGS, EXIT_OK, load_sets, select_ids
+from patchkit._cli.output import print_json, print_table, say
+from patchkit._cli.processes import Died, fork_server
 from patchkit._cli.verdicts import Children, PatchVerdict, verify_set
 from patchkit._declare import PatchSet
 from patchkit._errors import UsageError

@@ -1,4 +1,4 @@
-"""A patch: inert, immutable, and validated when it is built."""
+"""What a guard is told, and what it may answer."""
 
 from __future__ import annotations
 
@@ -6,17 +6,49 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
 
 from patchkit._declare.changes import Change
-from patchkit._declare.guard import Guard
 from patchkit._declare.kinds import Kind, StringEnum
 from patchkit._declare.target import Target
 from patchkit._declare.values import Ref, state_of
 from patchkit._errors import DeclarationError
 from patchkit._suggest import did_you_mean
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A guard's "no", with the reason to report."""
+
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.reason, str) and self.reason.strip()):
+            raise DeclarationError(f"Skip: reason must be a non-empty string, not {self.reason!r}")
+
+    def __bool__(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Context:
+    """The argument of a guard."""
+
+    host: str
+    """The name of the host distribution."""
+
+    version: Version | None
+    """The host's release number, or ``None`` where it is unknown."""
+
+    facts: Mapping[str, Any]
+    """The keyword arguments given to ``Engine.apply``."""
+
+
+Guard = Callable[[Context], bool | Skip]
+
 
 # Ids are listed in environment variables, so they hold no separator, quote or glob character.
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")

@@ -21,7 +21,7 @@ _MOST_PARTS = 2000
 
 @dataclass(frozen=True)
 class Ref:
-    """Names an object as ``"module:Qual.name"``, to be imported only when the patch lands."""
+    """Names an object as ``"module:Qual.name"``, to be imported only when the patch is applied."""
 
     path: str
 

@@ -27,14 +27,14 @@ class Verdict(StringEnum):
 class Decision:
     verdict: Verdict
     reason: str = ""
-    hindrance: Verdict | None = None
+    blocked_by: Verdict | None = None
     """For a patch that is skipped because of another: the verdict at the root of the chain."""
 
     premature: bool = False
     """It is skipped only because its phase, or a fact that its guard needs, is yet to come."""
 
     @property
-    def may_land(self) -> bool:
+    def may_apply(self) -> bool:
         return self.verdict in (Verdict.PLANNED, Verdict.CONDITIONAL)
 
 
@@ -47,7 +47,7 @@ def make_plan(
     settled: Mapping[str, Decision] | None = None,
     deferred: Callable[[Patch], str | None] = lambda patch: None,
 ) -> dict[str, Decision]:
-    """Decide on every patch, in landing order.
+    """Decide on every patch, in order of application.
 
     ``facts`` is ``None`` where no host is running. ``settled`` holds decisions that stand already.
     ``deferred`` says why it is not yet a patch's turn; the guard of such a patch is not run.
@@ -88,7 +88,7 @@ def digest(patch_set: PatchSet, host: Host, settings: Settings, lock: str) -> st
             str(plan[patch.id].verdict),
         )
         for patch in patch_set.ordered
-        if plan[patch.id].may_land
+        if plan[patch.id].may_apply
     ]
     everything = repr((patch_set.name, str(host), contents, lock))
     return hashlib.sha256(everything.encode()).hexdigest()[:16]
@@ -194,14 +194,14 @@ def _spread(patch_set: PatchSet, plan: dict[str, Decision], fixed: Mapping[str, 
     for cause in queue:
         decision, group = plan[cause], patch_set[cause].group
         tied = [(id, "requires") for id in dependants[cause]]
-        tied += [(id, f"lands in the group {group} with") for id in groups.get(group or "", ())]
+        tied += [(id, f"is in the group {group} with") for id in groups.get(group or "", ())]
         for id, tie in tied:
-            if id in fixed or not plan[id].may_land or plan[id].verdict is decision.verdict:
+            if id in fixed or not plan[id].may_apply or plan[id].verdict is decision.verdict:
                 continue
             plan[id] = Decision(
-                Verdict.CONDITIONAL if decision.may_land else Verdict.SKIPPED,
+                Verdict.CONDITIONAL if decision.may_apply else Verdict.SKIPPED,
                 f"{tie} {cause}, which is {decision.verdict}",
-                decision.hindrance or decision.verdict,
+                decision.blocked_by or decision.verdict,
                 decision.premature,
             )
             queue.append(id)

@@ -19,10 +19,10 @@ from patchkit._errors import Contained, RequiredPatchError, UsageError, describe
 from patchkit._log import get_logger
 from patchkit._plan import Decision, Settings, Verdict, digest, find_host, is_wanted, make_plan
 from patchkit._plan.input_warnings import warn_of_doubts
-from patchkit._runtime.applying.installer import Setting
+from patchkit._runtime.applying.installer import ApplyContext
 from patchkit._runtime.applying.lifecycle import Changes, Lifecycle
-from patchkit._runtime.applying.progress import Progress
-from patchkit._runtime.copies.models import rebuild_models
+from patchkit._runtime.applying.records import PatchRecord
+from patchkit._runtime.copies.pydantic_models import rebuild_models
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.lock import LOCK, expect_first_uses
@@ -47,9 +47,9 @@ class Engine:
         # Now, because structlog cannot be imported from the hook of a module that it imports.
         self._logger = get_logger("patchkit")
         # Likewise; and a module of declarations should not pay for multiprocessing.
-        from patchkit._runtime.applying import handover
+        from patchkit._runtime.applying import child_processes
 
-        self._handover = handover
+        self._child_processes = child_processes
         expect_first_uses()
         self._number = next(_numbers)
         self._lifecycle = Lifecycle(patch_set, self._on_import, self._is_essential)
@@ -58,7 +58,7 @@ class Engine:
         self._phase: Phase | None = None
         self._facts: dict[str, Any] = {}
         self._settings: Settings | None = None
-        self._setting: Setting | None = None
+        self._setting: ApplyContext | None = None
 
     @property
     def host_version(self) -> Version | None:
@@ -75,7 +75,7 @@ class Engine:
         self._publisher.set_role(role)
 
     def apply(self, phase: Phase | str = Phase.GLOBAL, **facts: Any) -> Report:
-        """Land the phase's patches, now or with their modules. Guards receive the facts.
+        """Apply the phase's patches, now or with their modules. Guards receive the facts.
 
         Raises ``RequiredPatchError`` if a required patch has failed, now or earlier.
         """
@@ -90,9 +90,9 @@ class Engine:
         return report
 
     def apply_aliases(self, also: Callable[[Patch], bool] = lambda patch: False) -> Report:
-        """Land only the global module aliases. It imports nothing of the host and never raises.
+        """Apply only the global module aliases. It imports nothing of the host and never raises.
 
-        The global patches that ``also`` picks land too, now or with their modules.
+        The global patches that ``also`` picks are applied too, now or with their modules.
         """
 
         def deferral(patch: Patch) -> str | None:
@@ -139,7 +139,7 @@ class Engine:
         with LOCK:
             _active.pop(self, None)
             if not _active:
-                self._handover.uninstall()
+                self._child_processes.uninstall()
             self._lifecycle.stop()
             for record in reversed(self._lifecycle.records.values()):
                 _revert(record)
@@ -216,13 +216,13 @@ class Engine:
         added = {
             str(target)
             for patch in self.patch_set
-            if patch.change.adds_name and plan[patch.id].may_land
+            if patch.change.adds_name and plan[patch.id].may_apply
             for target in patch.targets
         }
-        setting = Setting(self.patch_set, host, added, self._number, settings.allow_drift)
+        setting = ApplyContext(self.patch_set, host, added, self._number, settings.allow_drift)
         with LOCK:
             _active[self] = None
-            self._handover.install()
+            self._child_processes.install()
             self._settings, self._setting = settings, setting
             for id, decision in plan.items():
                 record = records[id]
@@ -239,7 +239,7 @@ class Engine:
             self._announce(changes.touched, in_import=True)
             self._raise_for(changes.touched, changes)
 
-    def _announce(self, records: Iterable[Progress], in_import: bool = False) -> list[Outcome]:
+    def _announce(self, records: Iterable[PatchRecord], in_import: bool = False) -> list[Outcome]:
         """Rebind copies, then log and publish what is new about the records."""
         with LOCK:
             rebind_copies(WATCHER.is_fresh)
@@ -255,8 +255,8 @@ class Engine:
 
     def _log(self, outcome: Outcome, in_import: bool) -> None:
         record = self._lifecycle.records[outcome.id]
-        hindrance = record.hindrance if outcome.status is Status.SKIPPED else None
-        is_off = outcome.status is Status.DISABLED or hindrance is Verdict.DISABLED
+        blocked_by = record.blocked_by if outcome.status is Status.SKIPPED else None
+        is_off = outcome.status is Status.DISABLED or blocked_by is Verdict.DISABLED
         fields = {"patch": outcome.id, "set": self.patch_set.name, "status": str(outcome.status)}
         if self._is_fatal(record) and not in_import:
             # The exception gives the reason. One raised from an import might be swallowed.
@@ -267,7 +267,7 @@ class Engine:
             self._logger.error(str(outcome), **fields)
         elif is_off and record.patch.required:
             self._logger.warning(f"{outcome}; it is required, so output may be wrong", **fields)
-        elif outcome.status is Status.DISPLACED or hindrance is Verdict.FAILED:
+        elif outcome.status is Status.DISPLACED or blocked_by is Verdict.FAILED:
             self._logger.warning(str(outcome), **fields)
         elif outcome.warnings:
             self._logger.warning(f"{outcome}, but {'; '.join(outcome.warnings)}", **fields)
@@ -277,10 +277,10 @@ class Engine:
     def _is_essential(self, patch: Patch) -> bool:
         return patch.required or (self._settings is not None and self._settings.strict)
 
-    def _is_fatal(self, record: Progress) -> bool:
+    def _is_fatal(self, record: PatchRecord) -> bool:
         return record.status is Status.FAILED and self._is_essential(record.patch)
 
-    def _raise_for(self, records: Iterable[Progress], changes: Changes) -> None:
+    def _raise_for(self, records: Iterable[PatchRecord], changes: Changes) -> None:
         if changes.errors:
             raise changes.errors[0]
         if fatal := [record for record in records if self._is_fatal(record)]:
@@ -313,25 +313,25 @@ def _last_look() -> None:
             engine.report()
 
 
-def _as_decision(record: Progress) -> Decision:
+def _as_decision(record: PatchRecord) -> Decision:
     if record.status is Status.FAILED:
         return Decision(Verdict.FAILED)
     # What the host already has does not hold up a group; the lifecycle deals with `requires`.
     return Decision(Verdict.PLANNED)
 
 
-def _adopt(record: Progress, decision: Decision) -> None:
+def _adopt(record: PatchRecord, decision: Decision) -> None:
     record.premature = decision.premature
     if decision.verdict is Verdict.SKIPPED:
-        record.skip(decision.reason, decision.hindrance)
-    elif not decision.may_land:
+        record.skip(decision.reason, decision.blocked_by)
+    elif not decision.may_apply:
         record.status, record.reason = Status(decision.verdict.value), decision.reason
     elif record.status is not Status.PENDING:
-        record.status, record.reason = Status.PENDING, "is about to land"
-        record.hindrance = None
+        record.status, record.reason = Status.PENDING, "is about to be applied"
+        record.blocked_by = None
 
 
-def _revert(record: Progress) -> None:
+def _revert(record: PatchRecord) -> None:
     before = record.outcome().status
     record.executions.clear()
     try:
@@ -347,6 +347,6 @@ def _revert(record: Progress) -> None:
 
 _REVERT_REASONS = {
     Status.APPLIED: "undone by revert",
-    Status.PENDING: "cancelled by revert before it landed",
+    Status.PENDING: "cancelled by revert before it was applied",
     Status.DISPLACED: "withdrawn by revert; what had displaced it stays",
 }

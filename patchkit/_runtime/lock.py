@@ -16,6 +16,7 @@ _LOADED_ON_FIRST_USE = (
     "wrapt",
     "importlib.metadata",
     "patchkit._runtime.applying.checks",
+    "patchkit._runtime.applying.body_effects",
 )
 _is_in_use = False
 

@@ -103,7 +103,9 @@ def test_an_answer_keeps_to_a_json_schema(http):
 def test_a_tool_is_called_with_valid_arguments(http):
     tool = dict(type="function", function=dict(name="weather", parameters=CITY))
     choice = dict(type="function", function=dict(name="weather"))
-    (call,) = message(http, tools=[tool], tool_choice=choice)["tool_calls"]
+    answer = message(http, tools=[tool], tool_choice=choice)
+    assert answer.get("tool_calls"), answer
+    (call,) = answer["tool_calls"]
     assert call["function"]["name"] == "weather"
     jsonschema.validate(json.loads(call["function"]["arguments"]), CITY)
 

@@ -1,9 +1,11 @@
 """Real vLLM engines, forked from the test process so that vLLM is imported only once."""
 
+import ctypes
 import gc
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
+import torch
 from vllm import LLM, SamplingParams
 
 from support import slow_scheduler
@@ -15,6 +17,8 @@ PROBE = "support.probe.Probe"
 
 def forking():
     """Importing vLLM 0.35 asks for CUDA, after which it would spawn workers, at 15 s each."""
+    # A child would wait for ever on the OpenMP threads that an earlier test has left here.
+    ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(2)
     return nullcontext() if cuda.has_gpu() else patch("torch.cuda._is_in_bad_fork", lambda: False)
 
 

@@ -57,7 +57,7 @@ class Ranks:
             return TrialResult(microseconds=1 + (trial.module.endswith("reference") == is_odd))
 
         with patch.object(current(), "_try", measure):
-            current.resolve("grouped_linear", torch.float32, experts=3, rows=256, columns=256)
+            current().resolve("grouped_linear", torch.float32, experts=3, rows=256, columns=256)
 
     def fail_once(self, step, place):
         """Have one worker fail in this step of its next update, after doing the work."""

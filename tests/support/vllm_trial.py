@@ -19,7 +19,7 @@ from patchkit import Patch, Replace
 from patchkit._checks import objects, rules
 from patchkit._checks.bytecode import nested, self_use
 from patchkit._declare import Target
-from patchkit._runtime.applying.checks import check_landing
+from patchkit._runtime.applying.checks import check_patch
 from patchkit._static.parsing.excerpt import excerpt
 from patchkit._static.parsing.fingerprint import fingerprint
 from patchkit._static.sources import find_releases
@@ -79,7 +79,7 @@ def renamed(names, old):
 def refusals(target, cls, member, function, code):
     value = copy_of(member, function, code)
     patch = Patch(id="copy", target=str(target), change=Replace(value), why="A trial.")
-    return check_landing(patch, target, cls, member, {}, added=set(), host="vllm")
+    return check_patch(patch, target, cls, member, {}, added=set(), host="vllm")
 
 
 def methods(found_classes):

@@ -39,6 +39,7 @@ class FLPlatform(Platform):
         Policy.read()  # a malformed variable should stop the front end, not a worker
         required_patches.require_in_front_end(vllm_config)
         model_config.check_rope(vllm_config.model_config)
+        model_config.correct_video_normalization(vllm_config.model_config)
         if engine.remember(vllm_config):
             kernel_sync.open_folder(vllm_config)
         if vllm_config.parallel_config.worker_cls == "auto":

@@ -108,3 +108,24 @@ def rope_scalings(config: Any, kind: str) -> Iterator[dict[str, Any]]:
             for scaling in (table, *table.values()):
                 if isinstance(scaling, dict) and kind in map(scaling.get, ("rope_type", "type")):
                     yield scaling
+
+
+def correct_video_normalization(model: ModelConfig | None) -> None:
+    """Leave normalization to the processors where a checkpoint's images and videos differ in it.
+
+    From 0.28, vLLM normalizes both on the device, with the image processor's mean and deviation.
+    """
+    multimodal = model and model.multimodal_config
+    if not (model and multimodal and getattr(multimodal, "mm_device_do_normalize", False)):
+        return
+    from vllm.transformers_utils.processor import cached_processor_from_config
+
+    def normalization(part: object) -> list[object]:
+        names = ("do_normalize", "do_rescale", "rescale_factor", "image_mean", "image_std")
+        values = (getattr(part, name, None) for name in names)
+        return [list(value) if isinstance(value, tuple) else value for value in values]
+
+    processor = cached_processor_from_config(model)
+    images, videos = (getattr(processor, f"{x}_processor", None) for x in ("image", "video"))
+    if videos is not None and normalization(videos) != normalization(images):
+        multimodal.mm_device_do_normalize = False

@@ -6,6 +6,7 @@ import ast
 import builtins
 import dis
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from types import CodeType
 from typing import NamedTuple
 
@@ -16,7 +17,6 @@ from patchkit._checks.bodies.variables import unbound_reads
 from patchkit._checks.bytecode import nested
 from patchkit._checks.facts import Routine
 from patchkit._checks.findings import Finding, Kind
-from patchkit._checks.hints import with_hint
 from patchkit._declare.changes.rewrite import Rewrite
 from patchkit._errors import Refusal
 
@@ -33,7 +33,8 @@ class RewriteJudge:
     """One rewrite, tried by itself on the host's own body."""
 
     def __init__(self, body: HostBody, rewrite: Rewrite, name: str, host: str) -> None:
-        self._body, self._rewrite, self._where = body, rewrite, f"{name} in {host}"
+        self._body, self._rewrite = body, rewrite
+        self._finding = partial(Finding, subject=name, host=host)
         sites = find_sites(body.definition.node, rewrite)
         self.placed = Placed(rewrite, sites, {name: f"<{name}>" for name in rewrite.names})
         self.code: CodeType | None = None
@@ -41,18 +42,18 @@ class RewriteJudge:
 
     def findings(self, routine_of: Callable[[object], Routine | None]) -> Iterator[Finding]:
         if len(self.placed.sites) != self._rewrite.matches:
-            yield Finding(Kind.MISSING_SITE, self._miscount(), waivable=bool(self.placed.sites))
+            yield self._miscount()
         if not self.placed.sites:
             return
         try:
             self.code = rewritten(self._body.definition, [self.placed])
         except Refusal as cause:
-            misfit = f"the edit does not fit {self._where}: {cause}"
-            yield Finding(Kind.MISSING_SITE, misfit, waivable=False)
+            wording = "the edit does not fit {subject} in {host}: {found}"
+            yield self._finding(Kind.MISSING_SITE, wording, found=str(cause), waivable=False)
             return
         if self._rewrite.hook and is_kernel(self._body.definition.node):
-            misfit = f"{self._where} is a Triton kernel, which cannot call a hook (use Edit)"
-            yield Finding(Kind.MISSING_SITE, misfit, waivable=False)
+            wording = "{subject} in {host} is a Triton kernel, which cannot call a hook (use Edit)"
+            yield self._finding(Kind.MISSING_SITE, wording, waivable=False)
         elif hook := self._rewrite.hook:
             if routine := routine_of(self._rewrite.names[hook]):
                 for site in self.placed.sites:
@@ -60,29 +61,30 @@ class RewriteJudge:
         else:
             yield from self._check_calls(routine_of)
             for problem, certain in _variable_problems(self._body, [self.placed], self.code):
-                message = f"with the edit, {self._where} {problem}"
-                yield Finding(Kind.MISSING_IMPORT, message, certain)
+                wording = "with the edit, {subject} in {host} {found}"
+                yield self._finding(Kind.MISSING_IMPORT, wording, found=problem, certain=certain)
 
-    def _miscount(self) -> str:
+    def _miscount(self) -> Finding:
         wanted, sites = shortened(self._rewrite.wanted), self.placed.sites
+        finding = partial(self._finding, Kind.MISSING_SITE, wanted=wanted)
         if not sites:
             hint = nearest_code(self._body.definition.node, self._rewrite)
-            return with_hint(f"{self._where} has no {wanted}", hint)
+            return finding("{subject} in {host} has no {wanted}", hint=hint, waivable=False)
         lines = ", ".join(str(site.line) for site in sites)
         found = f"once (line {lines})" if len(sites) == 1 else f"{len(sites)} times (lines {lines})"
-        return (
-            f"{self._where} has {wanted} {found}, and the patch has count={self._rewrite.matches}"
-        )
+        remark = f", and the patch has count={self._rewrite.matches}"
+        return finding("{subject} in {host} has {wanted} {found}", found=found, remark=remark)
 
     def _check_hook(self, hook: Routine, site: BodySite) -> Iterator[Finding]:
         function = self._body.definition.node
-        subject = f"the hook does not fit the call on line {site.line} of {self._where}"
-        yield from _binding(hook, follow(function, site.path[:-1]), subject, leading=1)
+        wording = "the hook does not fit the call on line {wanted} of {subject} in {host}"
+        misfit = self._finding(Kind.SIGNATURE, wording, wanted=site.line)
+        yield from _binding(hook, follow(function, site.path[:-1]), misfit, leading=1)
         if hook.is_async and not isinstance(follow(function, site.path[:-2]), ast.Await):
             # An async function may hand the coroutine on, as to create_task.
             certain = hook.exact and not isinstance(function, ast.AsyncFunctionDef)
-            message = f"{subject}: it is async, and the call is not awaited"
-            yield Finding(Kind.SIGNATURE, message, certain)
+            wording += ": it is async, and the call is not awaited"
+            yield misfit._replace(wording=wording, certain=certain)
 
     def _check_calls(self, routine_of: Callable[[object], Routine | None]) -> Iterator[Finding]:
         names = self._rewrite.names
@@ -90,7 +92,8 @@ class RewriteJudge:
             if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
                 name = node.func.id
                 if name in names and (routine := routine_of(names[name])):
-                    yield from _binding(routine, node, f"the edit's call does not fit {name}")
+                    wording = "the edit's call does not fit {subject}"
+                    yield from _binding(routine, node, Finding(Kind.SIGNATURE, wording, name))
 
 
 def joint_problem(body: HostBody, rewrites: Sequence[Placed]) -> str | None:
@@ -166,7 +169,9 @@ def _reads_global(code: CodeType, name: str) -> bool:
     return False
 
 
-def _binding(routine: Routine, call: ast.Call, subject: str, leading: int = 0) -> Iterator[Finding]:
+def _binding(
+    routine: Routine, call: ast.Call, misfit: Finding, leading: int = 0
+) -> Iterator[Finding]:
     """A call must bind. Where it unpacks arguments, those that it spells out must."""
     if routine.signature is None:
         return
@@ -179,4 +184,5 @@ def _binding(routine: Routine, call: ast.Call, subject: str, leading: int = 0) -
         bind(*[None] * (leading + len(positional)), **keywords)
     except TypeError as error:
         quote = shortened(" ".join(ast.unparse(call).split()))
-        yield Finding(Kind.SIGNATURE, f"{subject}, `{quote}`: {error}", routine.exact)
+        wording, found = misfit.wording + ", {found}", f"`{quote}`: {error}"
+        yield misfit._replace(wording=wording, found=found, certain=routine.exact)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from patchkit._declare.changes.base import Change
-from patchkit._declare.changes.tools import Installer, Prepared, Rules
+from patchkit._declare.changes.base import Change, Installer, Prepared, Rules
 from patchkit._declare.target import Target, is_dotted_name
 from patchkit._errors import DeclarationError
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from patchkit._declare.changes.base import Change
+from patchkit._declare.changes.base import Change, Installer, Prepared, Rules
 from patchkit._declare.changes.rewrite import (
     MATCHED,
     Rewrite,
@@ -15,7 +15,6 @@ from patchkit._declare.changes.rewrite import (
     check_count,
     parse_snippet,
 )
-from patchkit._declare.changes.tools import Installer, Prepared, Rules
 from patchkit._declare.target import Target
 from patchkit._declare.values import spell
 from patchkit._errors import DeclarationError

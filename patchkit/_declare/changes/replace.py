@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from patchkit._declare.changes.base import Change
-from patchkit._declare.changes.tools import Installer, Prepared, Rules, Tier
+from patchkit._declare.changes.base import Change, Installer, Prepared, Rules, Tier
 
 
 @dataclass(frozen=True)

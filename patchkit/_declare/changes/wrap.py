@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from patchkit._declare.changes.base import Change
-from patchkit._declare.changes.tools import Installer, Prepared, Rules, Tier
+from patchkit._declare.changes.base import Change, Installer, Prepared, Rules, Tier
 from patchkit._declare.values import Ref
 from patchkit._errors import DeclarationError, Refusal
 

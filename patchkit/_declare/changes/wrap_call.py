@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from patchkit._declare.changes.base import Change
+from patchkit._declare.changes.base import Change, Installer, Prepared, Rules
 from patchkit._declare.changes.rewrite import (
     MATCHED,
     Rewrite,
@@ -16,7 +16,6 @@ from patchkit._declare.changes.rewrite import (
     check_count,
     parse_snippet,
 )
-from patchkit._declare.changes.tools import Installer, Prepared, Rules
 from patchkit._declare.values import Ref, spell
 from patchkit._errors import DeclarationError, Refusal
 

@@ -1,4 +1,4 @@
-"""The checks that the engine runs before a patch lands.
+"""The checks that the engine runs before a patch is applied.
 
 They run inside import hooks, so they import nothing of the host, and every process pays for them,
 so whole files are parsed only where neither live objects nor an excerpt give the answer.
@@ -17,22 +17,11 @@ from patchkit._checks.findings import Finding, Kind
 from patchkit._checks.fit import Fit, facts_of
 from patchkit._declare import Patch, PatchSet, Ref, Target
 from patchkit._errors import UsageError
-from patchkit._runtime.applying.body_effect import LiveBody
-from patchkit._runtime.applying.named_super import pin_super_calls
 from patchkit._static.files.lockfile import read_lock, reviewed_symbols
 from patchkit._static.symbols.installed import InstalledSource
 
-__all__ = [
-    "Finding",
-    "LiveBody",
-    "check_drift",
-    "check_landing",
-    "explain_missing",
-    "pin_super_calls",
-]
 
-
-def check_landing(
+def check_patch(
     patch: Patch,
     target: Target,
     owner: object,
@@ -78,7 +67,7 @@ def check_drift(
 ) -> str | None:
     """What is wrong and what to do, if a body that the patch replaces or uses was not reviewed.
 
-    ``target`` is the place where the patch lands, and ``host`` how to name the release.
+    ``target`` is the place where the patch is applied, and ``host`` how to name the release.
     """
     symbols = reviewed_symbols(patch, target)
     if patch_set.lock_path is None or not symbols or Kind.BODY_CHANGED in patch.waive:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
-import traceback
 from dataclasses import replace
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -18,6 +17,7 @@ from patchkit._declare import Host, Patch, Target
 from patchkit._runtime.applying.locate import Location, locate, place_now
 from patchkit._runtime.attributes.functions import function_at, layers_behind
 from patchkit._runtime.attributes.wrappers import ConditionalHook
+from patchkit._runtime.imports.inspection import running_frames
 
 
 def only_during(patch: Patch, host: Host, hook: Any) -> ConditionalHook:
@@ -35,8 +35,7 @@ class _Caller:
         self._location = location
         self._target: Target = location.target
         self._learn(location.found, function_at(location.target, location.place, location.found))
-        stacks = map(traceback.walk_stack, sys._current_frames().values())
-        if not any(frame.f_code is self._under_way for stack in stacks for frame, _ in stack):
+        if not any(frame.f_code is self._under_way for frame in running_frames()):
             self._under_way = None
 
     def _learn(self, value: object, function: object) -> None:

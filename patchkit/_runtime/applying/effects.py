@@ -16,7 +16,7 @@ from patchkit._runtime.copies import instances
 from patchkit._runtime.imports.aliases import ALIASES, ModuleAlias
 from patchkit._runtime.imports.watcher import WATCHER
 from patchkit._runtime.undo.journal import JOURNAL, Slot
-from patchkit._runtime.undo.stacking import Layer
+from patchkit._runtime.undo.layers import Layer
 
 if TYPE_CHECKING:
     from patchkit._runtime.undo.bodies import BodyChange, EditedFunction
@@ -27,7 +27,7 @@ class Effect(ABC):
 
     @property
     def module(self) -> str | None:
-        """The module that it lives in, and has to land in again after a reload."""
+        """The module that it lives in, and has to be applied again after a reload."""
         return None
 
     @property
@@ -113,6 +113,32 @@ class ClassEffect(AttributeEffect):
             function.pull(change)
         instances.let_go(self.original)
         super().withdraw()
+
+
+@dataclass(eq=False)
+class EntriesEffect(Effect):
+    """Several new entries of one mapping."""
+
+    entries: Sequence[AttributeEffect]
+
+    @property
+    def module(self) -> str:
+        return self.entries[0].module
+
+    @property
+    def warnings(self) -> Sequence[str]:
+        return self.entries[0].warnings
+
+    def commit(self, stale_original: object) -> None:
+        for entry in self.entries:
+            entry.commit(ABSENT)
+
+    def withdraw(self) -> None:
+        for entry in self.entries:
+            entry.withdraw()
+
+    def displacement(self) -> str | None:
+        return next(filter(None, (entry.displacement() for entry in self.entries)), None)
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """Moves planned patches to applied, skipped or failed, as their modules arrive.
 
-Several threads, or a hook inside a landing's own imports, may work on one patch at once. Each does
+Several threads, or a hook inside an import of ours, may work on one patch at once. Each does
 the slow part without the lock; the first to reach the lock commits, and the others find it done.
 """
 
@@ -17,10 +17,10 @@ from patchkit._declare import Patch, PatchSet
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._log import get_logger
 from patchkit._plan import Verdict
-from patchkit._runtime.applying import repeats
-from patchkit._runtime.applying.installer import LiveInstaller, Obsolete, Setting
+from patchkit._runtime.applying import records
+from patchkit._runtime.applying.installer import ApplyContext, LiveInstaller, Obsolete
 from patchkit._runtime.applying.locate import NotYet, first_module, module_names, waiting_out_cycles
-from patchkit._runtime.applying.progress import Progress
+from patchkit._runtime.applying.records import PatchRecord
 from patchkit._runtime.attributes.access import ABSENT
 from patchkit._runtime.copies.rebind import rebind_copies
 from patchkit._runtime.imports.inspection import SecondRuns, spec_of
@@ -31,14 +31,14 @@ from patchkit._runtime.reporting.report import Status
 
 @dataclass(eq=False)
 class Transaction:
-    """What lands together or not at all: a group, or one patch."""
+    """What is applied together or not at all: a group, or one patch."""
 
-    members: list[Progress] = field(default_factory=list)
+    members: list[PatchRecord] = field(default_factory=list)
     gatherers: set[int] = field(default_factory=set)
     """The threads that are importing the members' modules."""
 
     @property
-    def pending(self) -> list[Progress]:
+    def pending(self) -> list[PatchRecord]:
         return [member for member in self.members if member.status is Status.PENDING]
 
 
@@ -46,7 +46,7 @@ class Transaction:
 class Changes:
     """What one run over the pending patches has done."""
 
-    touched: dict[Progress, None] = field(default_factory=dict)
+    touched: dict[PatchRecord, None] = field(default_factory=dict)
     errors: list[RequiredPatchError] = field(default_factory=list)
     """Raised by other patches, inside the imports that ours made."""
 
@@ -59,7 +59,9 @@ class Lifecycle:
         is_essential: Callable[[Patch], bool],
     ) -> None:
         self._is_essential = is_essential
-        self.records = {p.id: Progress(p, position) for position, p in enumerate(patch_set.ordered)}
+        self.records = {
+            p.id: PatchRecord(p, position) for position, p in enumerate(patch_set.ordered)
+        }
         self._on_import = on_import
         self._units: dict[str, Transaction] = {}
         self._dependants: defaultdict[str, list[Transaction]] = defaultdict(list)
@@ -73,14 +75,14 @@ class Lifecycle:
             )
             unit.members.append(record)
             with LOCK:
-                repeats.enrol(patch_set.name, record)
+                records.register(patch_set.name, record)
             for other in record.patch.requires:
                 self._dependants[other].append(unit)
 
-    def advance_all(self, setting: Setting) -> Changes:
+    def advance_all(self, setting: ApplyContext) -> Changes:
         return self._advance(self._units.values(), setting)
 
-    def advance_after_import(self, module: str, setting: Setting) -> Changes:
+    def advance_after_import(self, module: str, setting: ApplyContext) -> Changes:
         if module in WATCHER.run_by_runpy:
             return Changes(dict.fromkeys(self._miss(module, "a script of runpy's", setting)))
         with LOCK:
@@ -91,12 +93,12 @@ class Lifecycle:
             units += [unit for unit, name in stalled if not WATCHER.is_half_imported(name)]
         return self._advance(units, setting)
 
-    def judge_second_runs(self, setting: Setting) -> None:
+    def judge_second_runs(self, setting: ApplyContext) -> None:
         """A target's file may have run under another name, as ``python -m`` runs it."""
         for module, other_name in self._second_runs.find(list(self._by_module)).items():
             self._miss(module, other_name, setting)
 
-    def _miss(self, module: str, other_name: str, setting: Setting) -> list[Progress]:
+    def _miss(self, module: str, other_name: str, setting: ApplyContext) -> list[PatchRecord]:
         """Fail or warn the patches of a module that runs as a copy, and return them."""
         problem = f"the file of {module} has run as {other_name}, a copy that no patch reaches"
         units = list(self._by_module.get(module, ()))
@@ -128,7 +130,7 @@ class Lifecycle:
             member.executions.clear()
         rebind_copies(WATCHER.is_fresh)
 
-    def _advance(self, units: Iterable[Transaction], setting: Setting) -> Changes:
+    def _advance(self, units: Iterable[Transaction], setting: ApplyContext) -> Changes:
         changes = Changes()
         queue = sorted({unit.members[0].position: unit for unit in units}.items())
         queued = {position for position, _ in queue}
@@ -149,7 +151,7 @@ class Lifecycle:
                         heapq.heappush(queue, (position, dependant))
         return changes
 
-    def _attempt(self, unit: Transaction, setting: Setting, changes: Changes) -> None:
+    def _attempt(self, unit: Transaction, setting: ApplyContext, changes: Changes) -> None:
         self._stalled.pop(unit, None)
         if not self._prerequisites_hold(unit):
             return
@@ -170,11 +172,11 @@ class Lifecycle:
                 finally:
                     unit.gatherers.discard(threading.get_ident())
             for member in members:
-                self._land(unit, member, setting)
+                self._apply(unit, member, setting)
                 if member.effect and WATCHER.is_late(module := member.effect.module):
                     member.note(
-                        f"{module} was loaded past the import hooks, so the patch landed late and "
-                        "earlier calls ran without it"
+                        f"{module} was loaded past the import hooks, so the patch was applied "
+                        "late and earlier calls ran without it"
                     )
         except NotYet as delay:
             if self._postpone(unit, delay):
@@ -208,11 +210,11 @@ class Lifecycle:
             for member in unit.pending:
                 member.reason = reason if member is needy else _by_group(member, needy, reason)
                 if status is not Status.PENDING:
-                    hindrance = Verdict.FAILED if status is Status.FAILED else other.hindrance
-                    member.skip(member.reason, hindrance)
+                    blocked_by = Verdict.FAILED if status is Status.FAILED else other.blocked_by
+                    member.skip(member.reason, blocked_by)
             return False
 
-    def _watch(self, unit: Transaction, member: Progress) -> None:
+    def _watch(self, unit: Transaction, member: PatchRecord) -> None:
         if not member.patch.change.adds_module:
             for name in module_names(member.patch):
                 self._by_module[name][unit] = None
@@ -220,7 +222,7 @@ class Lifecycle:
                 if name in sys.modules:
                     member.executions[name] = spec_of(name)
 
-    def _await_first_module(self, members: list[Progress]) -> None:
+    def _await_first_module(self, members: list[PatchRecord]) -> None:
         """A group stays lazy until the host imports one of its modules."""
         if any(member.patch.change.adds_module for member in members):
             return
@@ -228,7 +230,7 @@ class Lifecycle:
         if all(name and name not in sys.modules for name in awaited):
             raise NotYet(str(awaited[0]))
 
-    def _import_module(self, member: Progress) -> None:
+    def _import_module(self, member: PatchRecord) -> None:
         if member.patch.change.adds_module:
             return
         while member.status is Status.PENDING and (name := first_module(member.patch)):
@@ -238,13 +240,13 @@ class Lifecycle:
             if WATCHER.is_half_imported(name):
                 raise NotYet(name)
 
-    def _land(self, unit: Transaction, member: Progress, setting: Setting) -> None:
+    def _apply(self, unit: Transaction, member: PatchRecord, setting: ApplyContext) -> None:
         def is_open() -> bool:
-            """Asked under the lock, since a patch that another engine has landed closes here."""
+            """Asked under the lock, since a patch that another engine has applied closes here."""
             if member.status is not Status.PENDING or member.effect:
                 return False
             member.setting = setting
-            return not repeats.join_repeat(setting.patch_set.name, member)
+            return not records.join_repeat(setting.patch_set.name, member)
 
         with LOCK:
             if not is_open():
@@ -267,7 +269,7 @@ class Lifecycle:
             except BaseException:
                 member.withdraw()
                 raise
-            member.stale_original, member.values = ABSENT, repeats.loaded_values(member.patch)
+            member.stale_original, member.values = ABSENT, records.loaded_values(member.patch)
         effect.after_commit()
         self._watch(unit, member)
 
@@ -296,7 +298,7 @@ class Lifecycle:
         return WATCHER.has_arrived(delay.module)
 
     def _fail(
-        self, unit: Transaction, culprit: Progress, error: BaseException, setting: Setting
+        self, unit: Transaction, culprit: PatchRecord, error: BaseException, setting: ApplyContext
     ) -> bool:
         """Fail a unit. False if it only ran into another thread's work on the same patch."""
         cause = str(error) if isinstance(error, Refusal) else describe_error(error)
@@ -324,11 +326,11 @@ class Lifecycle:
             member.obsolete = False
 
 
-def _by_group(member: Progress, cause: Progress, what: str) -> str:
-    return f"lands in the group {member.patch.group} with {cause.patch.id}, which {what}"
+def _by_group(member: PatchRecord, cause: PatchRecord, what: str) -> str:
+    return f"is in the group {member.patch.group} with {cause.patch.id}, which {what}"
 
 
-def _version_hint(record: Progress, setting: Setting) -> str:
+def _version_hint(record: PatchRecord, setting: ApplyContext) -> str:
     host = setting.host
     if record.patch.versions and host.release is None:
         return f" (if {host.name} is not {record.patch.versions}, set PATCHKIT_HOST_VERSION)"

@@ -14,7 +14,7 @@ from patchkit._declare import Host, Patch, Ref, Target
 from patchkit._errors import Refusal, RequiredPatchError, describe_error
 from patchkit._runtime.attributes.access import ABSENT, Place, is_module
 from patchkit._runtime.attributes.descriptors import inner_layers
-from patchkit._runtime.attributes.futile_writes import why_inert
+from patchkit._runtime.attributes.inert_writes import why_inert
 from patchkit._runtime.imports.aliases import ALIASES
 from patchkit._runtime.imports.inspection import Found, find, namespace_of
 from patchkit._runtime.imports.watcher import WATCHER
@@ -141,8 +141,8 @@ def place_now(location: Location) -> Place:
     if owner is known.owner or owner is ABSENT or is_computed:
         return known
     place = Place(owner, known.name, known.is_entry and hasattr(owner, "keys"))
-    is_heir = place.in_class and known.owner in getattr(owner, "__mro__", ())
-    return known if is_heir and _calls_its_namesake(place) else place
+    is_subclass = place.in_class and known.owner in getattr(owner, "__mro__", ())
+    return known if is_subclass and _calls_its_namesake(place) else place
 
 
 def _calls_its_namesake(place: Place) -> bool:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections import UserDict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, Final
 
 from patchkit._declare import Target
 from patchkit._errors import Refusal
-from patchkit._runtime.attributes.entries import store_behind
 from patchkit._runtime.imports.inspection import namespace_of
 
 ABSENT: Final[Any] = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
@@ -117,9 +117,9 @@ def _recount_abstract_methods(cls: type, name: str) -> None:
         )
         if is_abstract != (name in abstract):
             cls.__abstractmethods__ = abstract ^ {name}  # type: ignore[attr-defined]
-        heir: type
-        for heir in type.__subclasses__(cls):
-            _recount_abstract_methods(heir, name)
+        subclass: type
+        for subclass in type.__subclasses__(cls):
+            _recount_abstract_methods(subclass, name)
 
 
 def look_up(owner: object, path: Iterable[str]) -> Any:
@@ -143,3 +143,35 @@ def import_target(target: Target) -> Any:
     for name in target.path:
         found = getattr(found, name)
     return Place(found, target.key, is_entry=True).visible() if target.is_entry else found
+
+
+def store_behind(mapping: Any) -> dict[Any, Any] | None:
+    """The dict that a mapping fills as it is told, but reads through a method of its own."""
+    kind = type(mapping)
+    if kind is dict or not issubclass(kind, dict | UserDict):
+        return None
+    reads, *others = (_is_own(kind, m) for m in ("__getitem__", "__setitem__", "__contains__"))
+    if not reads or any(others):
+        return None
+    store: dict[Any, Any] = mapping.data if issubclass(kind, UserDict) else mapping
+    return store
+
+
+def remembers(mapping: Any) -> bool:
+    """Whether reading an entry may keep what it builds, and go on giving that."""
+    read = type(mapping).__getitem__
+    if store_behind(mapping) is None:
+        return False
+    if type(read) is not FunctionType or hasattr(read, "__wrapped__"):
+        return True
+    import dis
+
+    steps = dis.get_instructions(read)
+    return any(
+        s.opname in ("STORE_ATTR", "STORE_SUBSCR") or s.argval == "setdefault" for s in steps
+    )
+
+
+def _is_own(kind: type, method: str) -> bool:
+    owner = next(cls for cls in kind.__mro__ if method in vars(cls))
+    return owner.__module__ not in ("builtins", "collections")

@@ -17,7 +17,6 @@ from typing import Any
 from patchkit._errors import Contained, Refusal
 from patchkit._runtime.attributes.access import Place, is_class
 from patchkit._runtime.attributes.callees import may_call
-from patchkit._runtime.attributes.handmade import around, introduce, is_handmade
 from patchkit._runtime.attributes.wrappers import Function
 
 LruCache = type(functools.lru_cache(len))
@@ -46,7 +45,9 @@ def as_replacement(place: Place, original: Any, value: Any) -> Any:
         return _cached_property(place, value)
     if isinstance(original, staticmethod) or (callable(original) and not _binds(original)):
         return staticmethod(value)
-    return around(place, original, lambda function: value) if is_handmade(original) else value
+    return (
+        around(place, original, lambda function: value) if is_custom_descriptor(original) else value
+    )
 
 
 def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]) -> Any:
@@ -62,7 +63,7 @@ def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]
         return staticmethod(wrap(original.__get__(None, place.owner)))
     if place.in_class and isinstance(original, classmethod | ClassMethodDescriptorType):
         return classmethod(wrap(_unbound(original, lambda cls: original.__get__(None, cls))))
-    if place.in_class and is_handmade(original):
+    if place.in_class and is_custom_descriptor(original):
         return around(place, original, wrap)
     if place.in_class and original is object.__new__:
         return staticmethod(wrap(plain_new))
@@ -140,3 +141,47 @@ def _inside(value: Any) -> object:
     with Contained():
         return value.__wrapped__ if hasattr(kind, "__get__") else None
     return None
+
+
+_ACT_AS_METHODS = (functools.partialmethod, functools.singledispatchmethod)
+
+
+def is_custom_descriptor(value: object) -> bool:
+    """Whether reading it from an instance may give anything, and not just a bound method."""
+    is_descriptor = hasattr(type(value), "__get__") and not callable(value)
+    return is_descriptor and not issubclass(type(value), _ACT_AS_METHODS)
+
+
+def introduce(place: Place, descriptor: Any) -> Any:
+    """Tell a descriptor its name, as a class statement would."""
+    if hasattr(type(descriptor), "__set_name__"):
+        descriptor.__set_name__(place.owner, place.name)
+    return descriptor
+
+
+def around(place: Place, original: Any, change: Callable[[Function], Function]) -> Any:
+    """A descriptor like ``original``, around what ``change`` makes of the function inside it."""
+    kind = type(original)
+    for function in _state(original).values():
+        if type(function) is FunctionType and _is_all_it_takes(place, original, function):
+            return introduce(place, kind(change(function)))
+    raise Refusal(
+        f"{place.name} is a {kind.__name__}, which cannot be built again around another function "
+        f"(replace it with a {kind.__name__} or a property)"
+    )
+
+
+def _is_all_it_takes(place: Place, original: Any, function: Function) -> bool:
+    """Whether the function alone makes its equal: there are no options, and nothing is cached."""
+    with Contained():
+        return _state(introduce(place, type(original)(function))) == _state(original)
+    return False
+
+
+def _state(descriptor: object) -> dict[str, object]:
+    members = (m for cls in type(descriptor).__mro__ for m in vars(cls).values())
+    slots = {
+        member.__name__: getattr(descriptor, member.__name__, None)
+        for member in filter(inspect.ismemberdescriptor, members)
+    }
+    return slots | getattr(descriptor, "__dict__", {})

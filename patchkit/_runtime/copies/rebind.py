@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import copyreg
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import chain
+from types import ModuleType
 from typing import Any
 
 from patchkit._errors import Contained, Refusal
 from patchkit._runtime.attributes.access import Place, is_class, is_module
-from patchkit._runtime.copies import models
-from patchkit._runtime.copies.unreachable import describe_leftovers
+from patchkit._runtime.copies import pydantic_models
+from patchkit._runtime.copies.pydantic_models import classes_in
 from patchkit._runtime.imports.inspection import import_locks, namespace_of
 from patchkit._runtime.undo.journal import JOURNAL, Slot
-from patchkit._runtime.undo.replacement_names import Replacement
-from patchkit._runtime.undo.stacking import Layer
+from patchkit._runtime.undo.layers import Layer
+from patchkit._runtime.undo.replacements import Replacement
 
 
 def rebind_copies(is_fresh: Callable[[str], bool]) -> None:
@@ -60,13 +64,13 @@ class _Pass:
             unsearched = set(self._unsearched).difference(import_locks())
             for replacement in self._arriving.values():
                 replacement.unsearched_modules = unsearched
-        landed = [
+        applied = [
             slot
             for slot, values in self._outdated.items()
             if values[0] is slot.original is not slot.shared
         ]
         with Contained():
-            return describe_leftovers(landed, self._modules)
+            return describe_leftovers(applied, self._modules)
         return []
 
     def _schedule_models(self) -> None:
@@ -75,7 +79,9 @@ class _Pass:
                 if value is not slot.shared and is_class(value) and is_class(slot.shared):
                     replacement = value if slot.shared is slot.original else slot.shared
                     warnings = slot.layers[0].warnings if slot.layers else []
-                    models.schedule(models.Swap(value, slot.shared, replacement, warnings))
+                    pydantic_models.schedule(
+                        pydantic_models.Swap(value, slot.shared, replacement, warnings)
+                    )
 
     def _search(self) -> None:
         wanted = {*self._leaving, *self._arriving}
@@ -129,3 +135,78 @@ def _first_possible_holder(
             return 0
         homes.add(home)
     return min(map(names.index, homes))
+
+
+_CONTAINERS = (dict, list, tuple, set, frozenset)
+_HOLDERS = (*_CONTAINERS, partial, type)
+_MOST_NAMED = 5
+
+
+def describe_leftovers(
+    slots: list[Slot], modules: Mapping[str, ModuleType]
+) -> list[tuple[Layer, str]]:
+    """A warning for each slot whose original lives on in a container or as a base class."""
+    packages = {slot.place.owner.__name__.partition(".")[0] for slot in slots}
+    # Classes are looked up by identity all over; registries of functions are mostly the host's own.
+    if not any(is_class(slot.original) for slot in slots):
+        modules = {name: m for name, m in modules.items() if name.partition(".")[0] in packages}
+    holders = _holders({id(slot.original) for slot in slots}, modules)
+
+    warnings = []
+    for slot in slots:
+        if found := [*holders[id(slot.original)], *_subclasses(slot)]:
+            layer = next(layer for layer in slot.layers if layer.aliases)
+            more = f" and {len(found) - _MOST_NAMED} more" if len(found) > _MOST_NAMED else ""
+            listed = ", ".join(found[:_MOST_NAMED]) + more
+            warnings.append((layer, f"the original {slot.place.name} is still {listed}"))
+    return warnings
+
+
+def _holders(wanted: set[int], modules: Mapping[str, ModuleType]) -> defaultdict[int, list[str]]:
+    holders = defaultdict(list)
+    seen = {id(copyreg.dispatch_table)}
+    for module_name, module in modules.items():
+        for name, value in list(namespace_of(module).items()):
+            if id(value) not in seen and issubclass(type(value), _HOLDERS):
+                seen.add(id(value))
+                for role, items in _contents(value):
+                    for identity in wanted.intersection(map(id, items)):
+                        holders[identity].append(f"{role} of {module_name}:{name}")
+    return holders
+
+
+def _contents(container: Any) -> list[tuple[str, Any]]:
+    """Iterators that bypass whatever a subclass has overridden."""
+    if is_class(container):
+        return _fields(container)
+    if isinstance(container, partial):
+        return [("the function", [container.func])]
+    if isinstance(container, dict):
+        return [("a key", dict.keys(container)), ("a value", dict.values(container))]
+    base: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
+    return [("an item", base.__iter__(container))]
+
+
+def _fields(cls: type) -> list[tuple[str, Any]]:
+    """What a record builds its fields from. ``models`` has seen to those of pydantic's models."""
+    namespace = vars(cls)
+    if "__dataclass_fields__" in namespace:
+        fields = namespace["__dataclass_fields__"].values()
+        found: list[tuple[str, Any]] = [("a default", [f.default_factory for f in fields])]
+        types = [f.type for f in fields] if "__pydantic_validator__" in namespace else []
+    elif "__struct_fields__" in namespace:
+        found, types = [], list(getattr(cls, "__annotations__", {}).values())
+    else:
+        return []
+    return [*found, ("the type of a field", [part for t in types for part in classes_in(t)])]
+
+
+def _subclasses(slot: Slot) -> Iterator[str]:
+    if not is_class(slot.original):
+        return
+    values = [layer.value for layer in slot.layers]
+    ours = set(chain.from_iterable(value.__mro__ for value in values if is_class(value)))
+    subclass: type
+    for subclass in type.__subclasses__(slot.original):
+        if subclass not in ours:
+            yield f"the base of {subclass.__module__}:{subclass.__qualname__}"

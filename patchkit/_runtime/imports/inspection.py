@@ -80,13 +80,15 @@ def has_run(name: str) -> bool:
         return False
     if "__builtins__" not in namespace:
         return not str(namespace.get("__file__")).endswith(".py")
-    frame: FrameType | None
-    for frame in sys._current_frames().values():
-        while frame:
-            if frame.f_globals is namespace and frame.f_code.co_name == "<module>":
-                return False
-            frame = frame.f_back
-    return True
+    return not any(
+        f.f_globals is namespace and f.f_code.co_name == "<module>" for f in running_frames()
+    )
+
+
+def running_frames() -> Iterator[FrameType]:
+    """Every frame on every thread's stack."""
+    for top in sys._current_frames().values():
+        yield from (frame for frame, _ in traceback.walk_stack(top))
 
 
 class SecondRuns:
@@ -104,9 +106,7 @@ class SecondRuns:
             if type(file) is str:
                 self._keys_by_file.setdefault(file, []).append(key)
         # runpy runs a file in a namespace that sys.modules never holds, or only lends a key to.
-        stacks = map(traceback.walk_stack, sys._current_frames().values())
-        frames = (frame for stack in stacks for frame, _ in stack)
-        running = [frame.f_globals for frame in frames if frame.f_code.co_name == "<module>"]
+        running = [f.f_globals for f in running_frames() if f.f_code.co_name == "<module>"]
         found: dict[str, str] = {}
         for name in names:
             if name not in self._files:

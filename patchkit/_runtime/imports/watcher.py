@@ -118,7 +118,7 @@ class Watcher(OwnFinder):
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         is_watched = name in self._listeners
-        # Nothing can land here, under the import lock, so an overdue module waits for this one.
+        # Nothing can be applied under the import lock, so an overdue module waits for this one.
         if not (self._overdue() or is_watched):
             return None
         if is_watched and name not in sys.modules:

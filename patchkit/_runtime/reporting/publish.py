@@ -112,7 +112,13 @@ class Publisher:
 
 def _as_json(outcomes: Iterable[Outcome]) -> dict[str, dict[str, object]]:
     return {
-        o.id: {"status": o.status, "reason": o.reason, "premature": o.premature} for o in outcomes
+        o.id: {
+            "status": o.status,
+            "reason": o.reason,
+            "premature": o.premature,
+            "warnings": o.warnings,
+        }
+        for o in outcomes
     }
 
 

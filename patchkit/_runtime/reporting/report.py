@@ -42,7 +42,7 @@ class Outcome:
 
 
 class Report:
-    """Outcomes by id. Iterating gives them in landing order."""
+    """Outcomes by id. Iterating gives them in order of application."""
 
     def __init__(self, outcomes: Iterable[Outcome]) -> None:
         self._outcomes = {outcome.id: outcome for outcome in outcomes}
@@ -75,15 +75,15 @@ class Report:
         return self._outcomes.get(id, default)
 
     def keys(self) -> KeysView[str]:
-        """The ids, in landing order."""
+        """The ids, in order of application."""
         return self._outcomes.keys()
 
     def values(self) -> ValuesView[Outcome]:
-        """The outcomes, in landing order."""
+        """The outcomes, in order of application."""
         return self._outcomes.values()
 
     def items(self) -> ItemsView[str, Outcome]:
-        """Each id with its outcome, in landing order."""
+        """Each id with its outcome, in order of application."""
         return self._outcomes.items()
 
     def summary(self) -> str:

@@ -17,9 +17,8 @@ from patchkit._errors import Refusal
 from patchkit._runtime.attributes.access import ABSENT, Place, is_class, same
 from patchkit._runtime.attributes.descriptors import LruCache, inner_layers, plain_new
 from patchkit._runtime.imports.inspection import namespace_of
-from patchkit._runtime.undo.own_references import Site
-from patchkit._runtime.undo.replacement_names import Replacements
-from patchkit._runtime.undo.stacking import Layer
+from patchkit._runtime.undo.layers import Layer
+from patchkit._runtime.undo.replacements import Replacements, Site
 
 
 @dataclass(eq=False)
@@ -252,7 +251,7 @@ class Journal:
             self._share(slot)
             self._note_unshared(slot)
         if slot.place.in_class:
-            self._rebuild_heirs(slot.place.owner, slot.place.name)
+            self._rebuild_subclasses(slot.place.owner, slot.place.name)
 
     def _share(self, slot: Slot) -> None:
         spreading = [layer for layer in slot.layers if layer.aliases]
@@ -281,7 +280,7 @@ class Journal:
             if slot.layers[-1].tier is not Tier.WRAP:
                 self.replacements.add(value)
 
-    def _rebuild_heirs(self, cls: type, name: str) -> None:
+    def _rebuild_subclasses(self, cls: type, name: str) -> None:
         """A patch on an inherited method follows what happens to the method in the base class."""
         subclass: type
         for subclass in type.__subclasses__(cls):
@@ -289,7 +288,7 @@ class Journal:
             if slot and slot.base is ABSENT:
                 self._rebuild(slot)
             elif name not in vars(subclass):
-                self._rebuild_heirs(subclass, name)
+                self._rebuild_subclasses(subclass, name)
 
 
 JOURNAL = Journal()

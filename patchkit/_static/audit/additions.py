@@ -46,7 +46,9 @@ def _is_evidently_meant(row: NamedRow, read: Collection[str]) -> bool:
     """A new mapping entry, a name that the plugin reads back, or a place to keep an original."""
     source, host = row.site.source, row.target.module.partition(".")[0]
     keeps_original = source is not None and source.module.partition(".")[0] == host
-    return row.site.how == "entry" or row.target.name in read or keeps_original
+    return (
+        row.site.how == "entry" or row.target.name in read or keeps_original or row.site.is_overlaid
+    )
 
 
 def _class_of(row: NamedRow) -> tuple[str, Target]:
@@ -54,6 +56,6 @@ def _class_of(row: NamedRow) -> tuple[str, Target]:
 
 
 def _spared(row: NamedRow, outcome: Judgement) -> Judgement:
-    lacking = outcome.message.partition(" has no ")[0]  # the release, or another package
-    message = f"{lacking} has no {row.target}, so this adds it, which may be meant"
-    return outcome._replace(verdict=GateVerdict.UNKNOWN, message=message)
+    wording = "{host} has no {subject}, so this adds it, which may be meant"
+    finding = outcome.findings[0]._replace(wording=wording, hint="", remark="", certain=False)
+    return outcome._replace(verdict=GateVerdict.UNKNOWN, findings=(finding,))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from patchkit._declare import Target
 from patchkit._errors import UsageError
-from patchkit._static.files.trees import Folder, Tree, Unreadable, module_name
+from patchkit._static.files.trees import Folder, Unreadable, module_name
 from patchkit._static.plugin.reach import Plugin
 from patchkit._static.plugin.scanner import Owns
 from patchkit._static.plugin.sites import Scan
@@ -33,17 +35,37 @@ class ImportRoot(NamedTuple):
         return list(dict.fromkeys([*self.plugin.resolver.unreadable.values(), *self.unscanned]))
 
 
-def scan_project(location: Path, is_host: Owns, stack: ExitStack, say: Say) -> list[ImportRoot]:
-    """``say`` is told of all the Python source that is left out on purpose."""
+def scan_project(
+    location: Path,
+    is_host: Owns,
+    stack: ExitStack,
+    say: Say,
+    helpers: Collection[Target] = (),
+    edits: Mapping[Path, bytes] | None = None,
+) -> list[ImportRoot]:
+    """Scan a plugin's folder, file or wheel. ``say`` is told of the source that is left out.
+
+    ``helpers`` are configured patch helpers. ``edits`` are read in place of those files.
+    """
+    plugin = partial(Plugin, is_host=is_host, helpers=helpers)
     left_out: list[str] = []
     if location.suffix == ".whl" and location.is_file():
         archive = stack.enter_context(open_archive(location, str(location)))
         paths = sorted(path for path in archive.wanted if path.endswith(".py"))
-        roots = [_scan(archive, paths, "", is_host, left_out)]
+        roots = [_scan(plugin(archive), paths, "", is_host, left_out)]
     else:
         try:
             groups = _groups(location.resolve(), left_out).items()
-            roots = [_scan_folder(*group, location, is_host, left_out) for group in groups]
+            roots = []
+            for root, files in groups:
+                paths = [
+                    file.relative_to(root).as_posix() for file in sorted(files, key=_files_first)
+                ]
+                packages = frozenset(module_name(path).partition(".")[0] for path in paths)
+                prefix = str(root) if location.is_absolute() else os.path.relpath(root)
+                roots.append(
+                    _scan(plugin(Folder(root, packages, edits)), paths, prefix, is_host, left_out)
+                )
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     if left_out:
@@ -98,23 +120,14 @@ def _reason_to_leave_out(path: Path, location: Path) -> str | None:
     return None
 
 
-def _scan_folder(
-    root: Path, files: list[Path], location: Path, is_host: Owns, left_out: list[str]
-) -> ImportRoot:
-    paths = [file.relative_to(root).as_posix() for file in sorted(files, key=_files_first)]
-    packages = frozenset(module_name(path).partition(".")[0] for path in paths)
-    prefix = str(root) if location.is_absolute() else os.path.relpath(root)
-    return _scan(Folder(root, packages), paths, prefix, is_host, left_out)
-
-
 def _files_first(file: Path) -> tuple[Path, str]:
     return file.parent, file.name
 
 
 def _scan(
-    tree: Tree, paths: list[str], prefix: str, is_host: Owns, left_out: list[str]
+    plugin: Plugin, paths: list[str], prefix: str, is_host: Owns, left_out: list[str]
 ) -> ImportRoot:
-    root = ImportRoot(Plugin(tree, is_host), [], prefix, [])
+    root = ImportRoot(plugin, [], prefix, [])
     for path in paths:
         package = path.partition("/")[0].removesuffix(".py")
         if is_host(package):

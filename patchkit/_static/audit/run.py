@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import ast
 import gc
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
+from patchkit._checks.bodies.sites import shortened
 from patchkit._declare import Patch, Target
 from patchkit._static.audit.additions import spare_additions
 from patchkit._static.audit.judge import Judge
 from patchkit._static.audit.project import ImportRoot
-from patchkit._static.audit.rows import Audit, IdleIgnore, Judgement, NamedRow, Row
+from patchkit._static.audit.rows import Audit, IdleIgnore, NamedRow, Row, Unchecked, judgement_of
 from patchkit._static.audit.since import compare
 from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.ignores import Ignore, ignores_in
 from patchkit._static.plugin.names import spelling
-from patchkit._static.plugin.reach import UNDECIDED, Exposure
+from patchkit._static.plugin.reach import Exposure
+from patchkit._static.plugin.sites import Site
 from patchkit._static.sources import Release
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.others import OtherPackages
 from patchkit._static.symbols.releases import read
-from patchkit._static.uses.survey import Exposed, Survey
+from patchkit._static.uses.collector import Exposed, UseCollector
+from patchkit._static.uses.rules import CheckResult, conclude
 
 
 def audit(
@@ -32,36 +37,44 @@ def audit(
     """``patches`` are declared ones: code that only they refer to runs only in their ranges."""
     every = [since, *releases] if since else list(releases)
     named = {
-        site: NamedRow(site, root.shown(scan.module.path), site.target, [])
+        site: NamedRow(site, site.kind, root.shown(scan.module.path), site.target, [])
         for root in roots
         for scan in root.scans
         for site in (*scan.sites, *scan.foreign_patches)
     }
-    surveys = [Survey(len(every), with_bodies=bool(since)) for _ in roots]
+    collectors = [UseCollector(len(every)) for _ in roots]
+    fits: dict[Site, list[tuple[CheckResult | None, Exposure]]] = defaultdict(list)
 
     def judge_all(column: int, facts: SourceFacts) -> None:
-        for root, survey in zip(roots, surveys, strict=True):
-            judge = Judge(root, every[column], facts, patches, others, with_bodies=bool(since))
-            for site in judge.exposures:
+        for root, collector in zip(roots, collectors, strict=True):
+            judge = Judge(root, every[column], facts, patches, others, with_drift=bool(since))
+            for site in judge.sites:
                 own, target = named[site], judge.target_of(site)
                 own.target = max(own.target, target or own.target, key=_precision)
-                own.outcomes.append(judge.outcome(site, target))
-            survey.look(column, judge.scene, judge.reach, judge.exposure_at)
+                outcome, fit = judge.outcome(site, target)
+                own.outcomes.append(outcome)
+                if site.kind == "patch":
+                    fits[site].append((fit, judge.fit_exposure(site)))
+            collector.check(column, judge.context, judge.reach, judge.exposure_at)
 
     for column, release in enumerate(every):
         if column:
             gc.collect()  # what was inferred of the last release holds its trees, in cycles
         with read(release, every[:column]) as facts:
             judge_all(column, facts)
+    for site, results in fits.items():
+        _add_fits(named[site], results)
     spare_additions(named.values(), {n for r in roots for s in r.scans for n in s.own_attributes})
     rows: list[Row] = list(_worth_showing(named.values()))
-    for root, survey in zip(roots, surveys, strict=True):
-        for use, results in survey.results():
-            outcomes = list(map(_judgement, every, results))
-            target = next(r.conclusion.target for r in results if r.conclusion)
-            rows.append(Row(use, root.shown(use.module.path), target, outcomes))
-    files = [root.shown(scan.module.path) for root in roots for scan in root.scans]
-    order = {file: index for index, file in enumerate(files)}
+    for root, collector in zip(roots, collectors, strict=True):
+        for rule, use, exposed in collector.results():
+            outcomes = list(map(judgement_of, every, exposed))
+            target = next(each.conclusion.result.target for each in exposed if each.conclusion)
+            rows.append(
+                Row(use, rule.kind, root.shown(use.module.path), target, outcomes, rule.verb)
+            )
+    scans = {root.shown(scan.module.path): scan for root in roots for scan in root.scans}
+    order = {file: index for index, file in enumerate(scans)}
     rows.sort(key=lambda row: (order[row.file], row.site.line))
     for row in rows:
         _trace_causes(row)
@@ -70,7 +83,23 @@ def audit(
     idle = _ignore(roots, rows)
     for row in rows if since else ():
         del row.outcomes[0]
-    return Audit(list(releases), rows, idle, since)
+    unchecked = [
+        Unchecked(file, node.lineno, shortened(ast.unparse(node)))
+        for file, scan in scans.items()
+        for node in sorted(scan.unchecked, key=lambda node: node.lineno)
+    ]
+    return Audit(list(releases), rows, idle, unchecked, since)
+
+
+def _add_fits(row: NamedRow, fits: Sequence[tuple[CheckResult | None, Exposure]]) -> None:
+    """Where a patch's target is there, its verdict is that on its value."""
+    for index, conclusion in enumerate(conclude([result for result, _ in fits])):
+        if conclusion:
+            name = row.outcomes[index]
+            fit = judgement_of(name.release, Exposed(conclusion, fits[index][1], None))
+            row.outcomes[index] = fit._replace(
+                present=True, cause=name.cause, declaration=name.declaration
+            )
 
 
 def _precision(target: Target) -> tuple[int, int]:
@@ -91,31 +120,17 @@ def _worth_showing(rows: Collection[NamedRow]) -> Iterator[NamedRow]:
     return (row for row in rows if row.site.how != "attribute" or row.site in shown)
 
 
-def _judgement(release: Release, result: Exposed) -> Judgement:
-    found, exposure = result
-    if found is None or exposure is Exposure.NEVER_RUNS:
-        return Judgement(release, GateVerdict.OUT_OF_RANGE)
-    outcome = Judgement(release, GateVerdict.OK, body=found.body)
-    message = found.message
-    if not message:
-        return outcome._replace(cause=found.target)
-    verdict = GateVerdict.BROKEN if found.certain else GateVerdict.UNKNOWN
-    if exposure is Exposure.HANDLED:
-        verdict, message = GateVerdict.OUT_OF_RANGE, f"{message}, and the code allows for that"
-    elif exposure is Exposure.MAY_FAIL:
-        verdict, message = GateVerdict.UNKNOWN, f"{message} {UNDECIDED}"
-    problems = frozenset(found.certain)
-    return outcome._replace(verdict=verdict, message=message, cause=found.target, problems=problems)
-
-
 def _trace_causes(row: Row) -> None:
-    """A name that is gone goes by where it was defined, through whichever path it was imported."""
-    home = None
+    """Give each outcome the target's earlier declaration, and a name that is gone its old home."""
+    home = sound = None
     for index, outcome in enumerate(row.outcomes):
         if outcome.present:
             home = outcome.cause
         elif home and outcome.cause and spelling(outcome.cause) == spelling(row.target):
-            row.outcomes[index] = outcome._replace(cause=home)
+            outcome = outcome._replace(cause=home)
+        row.outcomes[index] = outcome._replace(earlier=sound)
+        if outcome.declaration and (sound is None or not outcome.is_notable):
+            sound = outcome.release, outcome.declaration
 
 
 def _ignore(roots: Sequence[ImportRoot], rows: Sequence[Row]) -> list[IdleIgnore]:
@@ -127,9 +142,11 @@ def _ignore(roots: Sequence[ImportRoot], rows: Sequence[Row]) -> list[IdleIgnore
         for ignore in ignores_in(scan.module)
     }
     for row in rows:
-        key = row.file, Ignore(row.site.line, row.site.kind)
-        for index, outcome in enumerate(row.outcomes if key in is_used else ()):
-            if outcome._replace(is_old=False).is_notable:
-                row.outcomes[index] = outcome._replace(verdict=GateVerdict.IGNORED)
-                is_used[key] = True
+        for index, outcome in enumerate(row.outcomes):
+            is_drift = outcome.verdict is GateVerdict.DRIFTED
+            for kind in (outcome.verdict, row.kind) if is_drift else (row.kind,):
+                key = row.file, Ignore(row.site.line, str(kind))
+                if key in is_used and outcome._replace(is_old=False).is_notable:
+                    row.outcomes[index] = outcome._replace(verdict=GateVerdict.IGNORED)
+                    is_used[key] = True
     return [IdleIgnore(file, *ignore) for (file, ignore), used in is_used.items() if not used]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+from patchkit._checks.findings import Finding, Kind
 from patchkit._static.audit.rows import Judgement, Row
 from patchkit._static.gate.results import GateVerdict
 from patchkit._static.parsing.diffs import Difference, differences
@@ -18,25 +19,27 @@ def compare(row: Row) -> list[Judgement]:
 
 
 @lru_cache(maxsize=1024)
-def _differences(*texts_and_names: str) -> list[Difference]:
-    """Many classes override one method."""
-    return list(differences(*texts_and_names))
+def _differences(old: str, new: str, old_name: str, new_name: str) -> list[Difference]:
+    """Cached, since many classes override one method."""
+    return list(differences(old, new, old_name, new_name, behaviour_only=True))
 
 
 def _against(before: Judgement, now: Judgement, row: Row) -> Judgement:
     was, is_now = (_BADNESS.get(outcome.verdict, 0) for outcome in (before, now))
-    is_worse = is_now > was or (now.verdict.fails and bool(now.problems - before.problems))
-    if not (is_worse and now.verdict.fails) and before.body and now.body:
-        names = str(before.release), str(now.release)
-        if found := _differences(before.body, now.body, *names):
-            members = ", ".join(member or "the class's own lines" for member, _ in found)
-            where = f", in {members}" if any(member for member, _ in found) else ""
-            verb = "replaces" if row.site.kind == "patch" else "overrides"
-            message = (
-                f"{row.target.qualname}, which the plugin {verb}, differs in {now.release} "
-                f"from {before.release.label}{where}"
-            )
-            message += f"; {now.message}" if is_worse else ""
-            diff = "\n".join(difference.diff for difference in found)
-            return now._replace(verdict=GateVerdict.DRIFTED, message=message, diff=diff)
-    return now._replace(is_old=not is_worse)
+    is_worse = is_now > was or (is_now > 0 and bool(now.problems - before.problems))
+    names = str(before.release), str(now.release)
+    may_drift = before.body and now.body and not (is_worse and now.verdict.fails)
+    if not (found := _differences(before.body, now.body, *names) if may_drift else []):
+        return now._replace(is_old=not is_worse)
+    members = ", ".join(member or "the class's own lines" for member, _ in found)
+    drift = Finding(
+        Kind.BODY_CHANGED,
+        "{subject}, which the plugin {wanted}, differs in {host} from {found}",
+        row.target.qualname,
+        row.verb,
+        before.release.label,
+        str(now.release),
+        diff="\n".join(difference.diff for difference in found),
+        remark=f", in {members}" if any(member for member, _ in found) else "",
+    )
+    return now._replace(verdict=GateVerdict.DRIFTED, findings=(drift, *now.findings * is_worse))

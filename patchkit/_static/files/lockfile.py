@@ -27,12 +27,12 @@ class Lock:
         return json.dumps({"format": FORMAT, "sets": self.sets}, indent=2, sort_keys=True) + "\n"
 
 
-def reviewed_symbols(patch: Patch, landed: Target | None = None) -> list[tuple[Target, ...]]:
+def reviewed_symbols(patch: Patch, applied: Target | None = None) -> list[tuple[Target, ...]]:
     """The symbols whose bodies matter to a patch, each as the places where it has lived.
 
     A wrap still runs the host's body, so it depends on that only if ``uses`` says so.
     """
-    places = tuple(sorted(patch.targets, key=lambda place: place != landed))
+    places = tuple(sorted(patch.targets, key=lambda place: place != applied))
     return [*([places] if patch.change.discards_original else []), *patch.used_targets]
 
 

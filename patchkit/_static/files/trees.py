@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from patchkit._errors import UsageError
@@ -69,16 +69,22 @@ class _OnDisk(Tree):
             for place in self._locate(folder)
             if place.is_dir()
             for entry in list(os.scandir(place))
-            if not (entry.is_symlink() and place.resolve().is_relative_to(Path(entry).resolve()))
+            if not (entry.is_symlink() and place.resolve().is_relative_to(os.path.realpath(entry)))
         ]
 
 
 class Folder(_OnDisk):
     """The named packages of an import root."""
 
-    def __init__(self, root: Path, packages: frozenset[str]) -> None:
-        self.root = root
+    def __init__(
+        self, root: Path, packages: frozenset[str], edits: Mapping[Path, bytes] | None = None
+    ) -> None:
+        """``edits`` are read in place of those files."""
+        self.root, self._edits = root, edits or {}
         self._packages = packages
+
+    def read(self, path: str) -> bytes | None:
+        return self._edits.get(self.root / path) or super().read(path)
 
     def holds(self, package: str) -> bool:
         return package in self._packages

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator
 
 from patchkit._checks import rules
 from patchkit._checks.findings import Finding, Kind
 from patchkit._checks.fit import Fit, ValueFacts, facts_of
-from patchkit._checks.hints import with_hint
 from patchkit._declare import Host, Patch, PatchSet, Ref, Target, in_range
 from patchkit._static.files.lockfile import Lock
 from patchkit._static.gate.drift import Drift, lacks_review
 from patchkit._static.gate.installed_code import InstalledCode, package_of
 from patchkit._static.gate.overlaps import Claim, overlaps, slot_of
-from patchkit._static.gate.refusals import refusals
+from patchkit._static.gate.refusals import entry_refusals, refusals
 from patchkit._static.gate.replacements import ReplacementReader
 from patchkit._static.gate.results import Matrix, Result
 from patchkit._static.sources import Release, Say
@@ -36,7 +34,7 @@ def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say
         with read(release, releases[:column]) as facts:
             checker = _Checker(patch_set, release, facts, code, others)
             found = {patch: checker.check(patch) for patch in patch_set.ordered}
-            standing = {p: claims for p, claims in checker.claims.items() if _lands(p, found[p])}
+            standing = {p: claims for p, claims in checker.claims.items() if _applies(p, found[p])}
             clashes = overlaps(standing, str(release))
             for patch in patch_set:
                 records = lock.records(patch_set.name, patch.id)
@@ -62,17 +60,15 @@ def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say
     return Matrix(patch_set, releases, rows)
 
 
-def _lands(patch: Patch, findings: list[Finding]) -> bool:
+def _applies(patch: Patch, findings: list[Finding]) -> bool:
     return not any(finding.certain and not finding.is_waived_by(patch) for finding in findings)
 
 
 def _repeats(finding: Finding, known: list[Finding]) -> bool:
     """Whether a rule that the engine has too has said the same, under the kind that it waives."""
-    subject = re.search(r"not fit (\S+) in |has no (\w+) in | lacks (\w+), ", finding.message)
-    name = re.escape(subject[subject.lastindex or 0]) if subject else None
     kind = Kind.MISSING_ATTRIBUTE if finding.kind is Kind.ATTRIBUTE else finding.kind
     alike = (other for other in known if other.kind is kind and other.certain >= finding.certain)
-    return bool(name) and any(re.search(rf"\b{name}\b", other.message) for other in alike)
+    return any(finding.subjects <= other.subjects for other in alike)
 
 
 class _Checker:
@@ -104,11 +100,8 @@ class _Checker:
         target, problem = self._place(patch, added)
         if patch.change.adds_target and target and self._source(target).facts.find(target).exists:
             label = self._source(target).label
-            return [
-                Finding(
-                    Kind.OBSOLETE, f"{label} has {target} itself, so the patch is skipped there"
-                )
-            ]
+            wording = "{host} has {subject} itself, so the patch is skipped there"
+            return [Finding(Kind.OBSOLETE, wording, target, host=label)]
         findings = [problem] if problem else []
         # Out of range, the only question is whether anything at all stands in the way.
         if self.applies(patch) or not findings:
@@ -121,7 +114,9 @@ class _Checker:
         return other or OtherPackage(str(self._release), self._facts)
 
     def _place(self, patch: Patch, added: Collection[str]) -> tuple[Target | None, Finding | None]:
-        """The first of the patch's targets that it could land on, and any trouble in finding it."""
+        """The first of the patch's targets that it could apply to,
+        and any trouble in finding it.
+        """
         if patch.change.adds_module:
             return patch.targets[0], None
         doubt, adds = None, patch.change.adds_name
@@ -132,18 +127,23 @@ class _Checker:
             if found.exists or rules.is_added(slot, added):
                 return target, None
             if found.exists is None and doubt is None:
-                message = f"the source of {label} does not settle {slot}: {found.doubt}"
+                wording, cause = (
+                    "the source of {host} does not settle {subject}: {found}",
+                    found.doubt,
+                )
                 if not facts.covers(slot):
-                    message = (
-                        f"the target is in {package_of(slot)}, so only the engine can check it"
-                    )
-                doubt = target, Finding(Kind.MISSING_TARGET, message, certain=False)
+                    wording = "the target is in {found}, so only the engine can check it"
+                    cause = package_of(slot)
+                finding = Finding(Kind.MISSING_TARGET, wording, slot, found=cause, host=label)
+                doubt = target, finding._replace(certain=False)
         if doubt:
             return doubt
         label, facts = self._source(slots[0])
-        message = f"{label} has no {' or '.join(map(str, slots))}"
         hint = facts.hint(slots[0]) if self.applies(patch) else ""
-        return None, Finding(Kind.MISSING_TARGET, with_hint(message, hint))
+        places = " or ".join(map(str, slots))
+        return None, Finding(
+            Kind.MISSING_TARGET, "{host} has no {subject}", places, host=label, hint=hint
+        )
 
     def _check_fit(self, patch: Patch, target: Target, added: Collection[str]) -> Iterator[Finding]:
         label, facts = self._source(target)
@@ -152,7 +152,7 @@ class _Checker:
             if isinstance(value, Ref):
                 return self._replacements.value(value.symbol)
             # Its bases are those of the installed host, which is not this release.
-            return facts_of(value, package_of(target))._replace(heir=None)
+            return facts_of(value, package_of(target))._replace(subclass=None)
 
         fit = Fit(
             target,
@@ -166,7 +166,9 @@ class _Checker:
         )
         patch.change.check(fit)
         yield from fit.findings
-        if not (patch.change.edits_body or patch.change.adds_module):
+        if fit.keys:
+            yield from entry_refusals(facts, target, label, fit.keys)
+        elif not (patch.change.edits_body or patch.change.adds_module):
             yield from refusals(
                 facts, target, label, is_hook=fit.is_hook, is_routine=fit.is_routine
             )
@@ -193,7 +195,7 @@ class _Checker:
             yield Claim(slot_of(facts, patch, target), None)
         if patch.change.discards_original and self._has_edits:
             found = list(functions_of(facts, target, label))
-            # One that replaces an inherited method leaves the base's body to the other heirs.
+            # One that replaces an inherited method leaves the base's body to the other subclasses.
             if not any(isinstance(f, Finding) and f.certain for f in found):
                 for function in (f for f in found if isinstance(f, Defined)):
                     yield Claim((function.module.path, getattr(function.node, "lineno", 0)), None)

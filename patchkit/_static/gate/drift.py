@@ -59,16 +59,16 @@ class Drift:
                 keep_body(found[1].fingerprint, found[1].text)
             else:
                 place, body = found
-                message = (
-                    f"the body of {place} in {release} differs from that reviewed in {reviewed}"
-                )
+                wording = "the body of {subject} in {host} differs from that reviewed in {wanted}"
                 old = self._reviewed_text(version, old_place, mark, release) if diffs else ""
+                finding = Finding(Kind.BODY_CHANGED, wording, place, reviewed, host=str(release))
                 if old is None:
-                    message += f"; check against {release.host}=={version} too, to see the diff"
+                    hint = f"check against {release.host}=={version} too, to see the diff"
+                    finding = finding._replace(hint=hint)
                 changed = list(differences(old, body.text, reviewed, str(release))) if old else []
                 for member, diff in changed or [Difference("", "")]:
-                    about = message.replace(str(place), f"{place}.{member}", bool(member))
-                    yield Finding(Kind.BODY_CHANGED, about, diff=diff)
+                    subject = f"{place}.{member}" if member else place
+                    yield finding._replace(subject=subject, diff=diff)
 
     def _reviewed_text(self, version: str, place: Target, mark: str, new: Release) -> str | None:
         if text := self._texts.get(mark) or kept_body(mark):
@@ -100,8 +100,8 @@ def _gone(
     remains = (place for place in places if facts.exists(place) is not False)
     place = next(remains, None)
     if place and facts.covers(place):
-        message = f"{place} was reviewed in {reviewed}, and {release} no longer defines it"
-        yield Finding(Kind.BODY_CHANGED, message)
+        wording = "{subject} was reviewed in {wanted}, and {host} no longer defines it"
+        yield Finding(Kind.BODY_CHANGED, wording, place, reviewed, host=str(release))
 
 
 def _remoteness(version: str, release: Release) -> tuple[bool, tuple[int, ...]]:

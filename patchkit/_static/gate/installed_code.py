@@ -2,37 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from types import FunctionType
 from typing import NamedTuple
 
-from patchkit._checks.findings import Finding, Kind
+from patchkit._checks.findings import Finding
 from patchkit._declare import Host, Patch, PatchSet, Ref, Target
 from patchkit._declare.target import is_dotted_name
 from patchkit._static.files.trees import ImportPath, module_name
 from patchkit._static.inference.values import is_function
 from patchkit._static.parsing.modules import Module
 from patchkit._static.plugin.ignores import Ignore, ignores_in
-from patchkit._static.plugin.reach import UNDECIDED, Exposure, Plugin, Reach
+from patchkit._static.plugin.reach import UNDECIDED, Error, Exposure, Plugin, Reach
 from patchkit._static.plugin.scanner import Owns
 from patchkit._static.plugin.sites import Unit, Use
 from patchkit._static.symbols.facts import SourceFacts
-from patchkit._static.uses.scene import Scene
-from patchkit._static.uses.survey import Exposed, Survey
+from patchkit._static.uses.collector import UseCollector
+from patchkit._static.uses.context import AuditContext
+from patchkit._static.uses.guards import Branches
 
-Reached = Mapping[Unit, Exposure]
+Reached = Callable[[Target, Error], Mapping[Unit, Exposure]]
+"""The code that loading and calling a symbol runs, with its exposure to an error."""
 
 
 class CodeInRelease(NamedTuple):
     """One package of plugin code under one release."""
 
-    scene: Scene
+    context: AuditContext
     reach: Reach
-    reached: Mapping[Target, Reached]
-    """From each symbol that a patch names or holds."""
+    reached: Reached
 
 
 class InstalledCode:
@@ -41,8 +43,8 @@ class InstalledCode:
     def __init__(self, patch_set: PatchSet, is_host: Owns, releases: int) -> None:
         self._patches, self._is_host = patch_set, is_host
         self.plugin = cache(lambda package: Plugin(ImportPath(only=package), is_host))
-        self._survey = Survey(releases)
-        self._running: list[dict[Target, Reached]] = []
+        self._collector = UseCollector(releases)
+        self._running: list[dict[tuple[Target, Error], Mapping[Unit, Exposure]]] = []
         self._mentioning = cache(_mentioning)
         self._ignores = cache(ignores_in)
 
@@ -70,51 +72,67 @@ class InstalledCode:
     def _look(
         self, plugin: Plugin, named: list[tuple[Patch, Target]], host: Host, facts: SourceFacts
     ) -> CodeInRelease:
-        reach, reached, running = Reach(plugin, host, facts), {}, self._running[-1]
+        starts: dict[Target, dict[Unit, Exposure]] = {}
         for patch, symbol in named:
             # The module of a function that the patch holds has been imported without trouble.
             loaded = plugin.units(symbol, True) if symbol in patch.change.references else []
-            starts = dict.fromkeys([*loaded, *plugin.units(symbol, False)], Exposure.FAILS)
-            reached[symbol] = reach.spread(starts, strict=True)
-            running[symbol] = reach.spread(starts, strict=True, narrow=True)
-        units = {unit for symbol in reached for unit in running[symbol]}
-        modules = {unit.module for each in reached.values() for unit in each}
+            starts[symbol] = dict.fromkeys([*loaded, *plugin.units(symbol, False)], Exposure.FAILS)
+        everything = {unit: at for each in starts.values() for unit, at in each.items()}
+        unguarded = Reach(plugin, facts, lambda *_: Exposure.FAILS)
+        modules = {unit.module for unit in unguarded.spread(everything, None)}
         # The rest of the plugin may subclass the host's classes, and give them attributes.
         modules |= self._mentioning(plugin, package_of(named[0][1]), host.package)
         scans = filter(None, map(plugin.scan, sorted(modules)))
-        scene = Scene(plugin, list(scans), host, facts)
-        scene.added |= {t.name for p in self._patches if p.change.adds_name for t in p.targets}
+        context = AuditContext(plugin, list(scans), host, facts)
+        context.added |= {t.name for p in self._patches if p.change.adds_name for t in p.targets}
         for patch, symbol in named:
             target = next((t for t in patch.targets if facts.covers(t) and facts.exists(t)), None)
             if target and not patch.change.edits_body:
                 function = next(filter(is_function, plugin.facts.find(symbol).things), None)
                 position = int(not patch.change.supplies_target)
-                scene.install(function and function.node, target, position)
+                context.install(function and function.node, target, position)
+        reach = Reach(plugin, facts, Branches(context).exposure)
+        units = reach.spread(everything, None, narrow=True)
         column = len(self._running) - 1
-        self._survey.look(column, scene, reach, lambda u: Exposure.FAILS if u in units else None)
-        return CodeInRelease(scene, reach, reached)
+        errors = self._collector.check(
+            column, context, reach, lambda unit, _: Exposure.FAILS if unit in units else None
+        )
+        for symbol, error in itertools.product(starts, errors):
+            self._running[-1][symbol, error] = reach.spread(starts[symbol], error, narrow=True)
+        return CodeInRelease(
+            context, reach, cache(lambda symbol, error: reach.spread(starts[symbol], error))
+        )
 
     def conclude(self) -> dict[tuple[Patch, int], list[Finding]]:
         """What each patch's code would trip over in each release, once all have been entered."""
         found: dict[tuple[Patch, int], list[Finding]] = defaultdict(list)
-        for use, results in self._survey.results():
-            for column, result in enumerate(results):
-                if result.conclusion and result.conclusion.message:
-                    for patch in self._patches:
-                        routes = (self._running[column][symbol] for symbol in self.symbols(patch))
-                        exposures = (route.get(use.unit, Exposure.NEVER_RUNS) for route in routes)
-                        at = max(exposures, default=Exposure.NEVER_RUNS)
-                        found[patch, column] += self._findings(use, result, at)
+        for rule, use, results in self._collector.results():
+            for column, (conclusion, exposure, error) in enumerate(results):
+                if not (conclusion and conclusion.findings) or self.is_ignored(
+                    use.module, use.line, rule.kind
+                ):
+                    continue
+                for patch in self._patches:
+                    routes = (
+                        self._running[column].get((symbol, error), {})
+                        for symbol in self.symbols(patch)
+                    )
+                    at = max(
+                        (route.get(use.unit, Exposure.NEVER_RUNS) for route in routes),
+                        default=Exposure.NEVER_RUNS,
+                    )
+                    found[patch, column] += _exposed(
+                        use, conclusion.findings.values(), min(at, exposure)
+                    )
         return dict(found)
 
-    def _findings(self, use: Use, result: Exposed, at: Exposure) -> Iterator[Finding]:
-        exposure, found = min(at, result.exposure), result.conclusion
-        if not found or exposure < Exposure.MAY_FAIL:
-            return
-        if not self.is_ignored(use.module, use.line, use.kind):
-            place, is_sure = f"{use.module.path}:{use.line}", exposure is Exposure.FAILS
-            message = f"{place}: {found.message}" + ("" if is_sure else f" {UNDECIDED}")
-            yield Finding(Kind(use.kind), message, is_sure and bool(found.certain))
+
+def _exposed(use: Use, findings: Iterable[Finding], exposure: Exposure) -> Iterator[Finding]:
+    for finding in findings if exposure >= Exposure.MAY_FAIL else ():
+        finding = finding._replace(place=f"{use.module.path}:{use.line}")
+        if exposure is Exposure.MAY_FAIL:
+            finding = finding._replace(certain=False, remark=f"{finding.remark} {UNDECIDED}")
+        yield finding
 
 
 def package_of(symbol: Target) -> str:

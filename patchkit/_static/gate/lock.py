@@ -7,7 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from patchkit._checks.hints import with_hint
+from patchkit._checks.findings import with_hint
 from patchkit._declare import Patch, PatchSet, Target, in_range
 from patchkit._errors import UsageError
 from patchkit._static.files.lockfile import Lock, Records, read_lock, reviewed_symbols

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from patchkit._checks.bodies.judging import HostBody, joint_problem
 from patchkit._checks.bodies.rewriting import Placed
-from patchkit._checks.findings import Finding, Kind
+from patchkit._checks.findings import Finding, Kind, Several
 from patchkit._declare import Patch, Phase, Target
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.lookups import Defined
@@ -74,7 +74,10 @@ def _clashes(
         is_repeat = patch.change.adds_module and patch.change == other.change
         if not is_repeat and (problem := _clash(mine, theirs, other in earlier)):
             kind = Kind.MISSING_SITE if mine.placed else Kind.REFUSED
-            yield _finding(kind, f"{other.id} {problem} in {host}", patch, [other])
+            finding = Finding(
+                kind, "{subject} {found} in {host}", other.id, found=problem, host=host
+            )
+            yield _unless_guarded(finding, patch, [other])
 
 
 def _together(
@@ -83,9 +86,10 @@ def _together(
     if mine.body and mine.placed:
         rewrites = [*earlier.values(), mine.placed]
         if problem := joint_problem(mine.body, rewrites):
-            ids = ", ".join(other.id for other in earlier)
-            message = f"the body cannot take it together with {ids} in {host}: {problem}"
-            yield _finding(Kind.MISSING_SITE, message, patch, earlier)
+            ids = Several(other.id for other in earlier)
+            wording = "the body cannot take it together with {subject} in {host}: {found}"
+            finding = Finding(Kind.MISSING_SITE, wording, ids, found=problem, host=host)
+            yield _unless_guarded(finding, patch, earlier)
 
 
 def _in_a_replaced_class(
@@ -96,14 +100,15 @@ def _in_a_replaced_class(
     for depth in range(1, len(slot.path) + slot.is_entry):
         owner = Target(slot.module, slot.path[:depth])
         for other, _ in by_place.get(owner, ()):
-            message = f"{other.id} replaces {owner} in {host}, so only the engine can check this"
-            yield Finding(Kind.MISSING_TARGET, message, certain=False, waivable=False)
+            wording = "{found} replaces {subject} in {host}, so only the engine can check this"
+            finding = Finding(Kind.MISSING_TARGET, wording, owner, found=other.id, host=host)
+            yield finding._replace(certain=False, waivable=False)
 
 
-def _finding(kind: Kind, message: str, patch: Patch, others: Iterable[Patch]) -> Finding:
+def _unless_guarded(finding: Finding, patch: Patch, others: Iterable[Patch]) -> Finding:
     certain = all(None in (patch.guard, o.guard) or patch.guard == o.guard for o in others)
     unless = "" if certain else ", unless their guards keep the two apart"
-    return Finding(kind, message + unless, certain, waivable=not certain)
+    return finding._replace(remark=unless, certain=certain, waivable=not certain)
 
 
 def _clash(mine: Claim, theirs: Claim, is_earlier: bool) -> str | None:

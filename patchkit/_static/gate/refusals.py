@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from patchkit._checks.findings import Finding, Kind
 from patchkit._declare import Target
@@ -19,6 +19,15 @@ _COMPILED_IN = frozenset(
     | {"model_validator", "root_validator", "validator"}
 )
 _DATA = (ast.Constant, ast.Dict, ast.List, ast.Set, ast.Tuple, ast.DictComp, ast.ListComp)
+_NO_MAPPINGS = (
+    ast.Constant,
+    ast.List,
+    ast.Set,
+    ast.Tuple,
+    ast.ClassDef,
+    ast.FunctionDef,
+    ast.Lambda,
+)
 _ADVICE = "so assigning it changes nothing (wrap __init__ instead)"
 
 
@@ -28,7 +37,28 @@ def refusals(
     """For a patch that puts a value in the target's place. ``is_routine`` describes the value."""
     causes = [*_futile(facts, target, is_routine), *(_no_hook(facts, target) if is_hook else ())]
     for cause in causes[:1]:
-        yield Finding(Kind.REFUSED, f"in {host}, {cause}", waivable=False)
+        yield Finding(
+            Kind.REFUSED, "in {host}, {found}", target, found=cause, host=host, waivable=False
+        )
+
+
+def entry_refusals(
+    facts: SourceFacts, target: Target, host: str, keys: Sequence[str]
+) -> Iterator[Finding]:
+    """The same for a patch that adds these keys to the mapping that is its target."""
+    entries = [Target(target.module, target.path, key) for key in keys]
+    nodes = _nodes(facts, target)
+    if all(
+        isinstance(node, _NO_MAPPINGS) and getattr(node, "value", 0) is not None for node in nodes
+    ):
+        yield Finding(
+            Kind.REFUSED, "in {host}, {subject} is no mapping", target, host=host, waivable=False
+        )
+    elif all(facts.find(entry).exists for entry in entries):
+        wording = "{host} has all of the keys of {subject} itself, so the patch is skipped there"
+        yield Finding(Kind.OBSOLETE, wording, target, host=host)
+    else:
+        yield from refusals(facts, entries[0], host, is_hook=False, is_routine=False)
 
 
 def _nodes(facts: SourceFacts, target: Target) -> list[ast.AST | None]:
@@ -58,9 +88,9 @@ def _futile(facts: SourceFacts, target: Target, is_routine: bool) -> Iterator[st
     owner = facts.resolver.lookup(target.module, target.owner_path).only_class()
     if owner is None:
         return
-    lineage, name, subject = facts.resolver.lineage(owner), target.name, target.qualname
-    outside = {base.name.rpartition(".")[2] for base in lineage if isinstance(base, Outside)}
-    classes = [base for base in lineage if isinstance(base, Defined)]
+    mro, name, subject = facts.resolver.mro(owner), target.name, target.qualname
+    outside = {base.name.rpartition(".")[2] for base in mro if isinstance(base, Outside)}
+    classes = [base for base in mro if isinstance(base, Defined)]
     records = [
         c
         for c in classes

@@ -23,10 +23,10 @@ _FIELDS = ("field", "Field", "get_field")
 
 def constructor(inference: Inference, cls: Defined) -> tuple[Routine, Defined] | None:
     """With ``self`` among the parameters, and the class that settles them."""
-    lineage = inference.resolver.lineage(cls)
-    is_record = any(isinstance(c, Outside) and c.name.endswith(_RECORDS) for c in lineage)
+    mro = inference.resolver.mro(cls)
+    is_record = any(isinstance(c, Outside) and c.name.endswith(_RECORDS) for c in mro)
     is_plain = True
-    for base in lineage:
+    for base in mro:
         if isinstance(base, Outside):
             standard = base.standard_class()
             if standard is None or standard.__module__ not in ("abc", "typing"):
@@ -62,7 +62,7 @@ def _generated(
 ) -> tuple[Routine, Defined]:
     fields: dict[str, Parameter | None] = {}
     home = cls
-    for members in reversed(inference.lineage(cls)):
+    for members in reversed(inference.mro(cls)):
         if is_record or is_dataclass(inference.resolver, members.cls):
             fields.update(_fields(members))
             home = members.cls if inference.resolver.is_hosts(members.cls) else home

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from patchkit._static.inference.annotations import allowed
-from patchkit._static.inference.frames import Frame, Given, statements
+from patchkit._static.inference.frames import Frame, Given, in_force, statements
 from patchkit._static.inference.joined import Joined
 from patchkit._static.inference.members import Members, decorators
 from patchkit._static.inference.values import (
@@ -51,10 +52,16 @@ class Inference:
     def __init__(self, resolver: Joined) -> None:
         self.resolver = resolver
         self.installed: dict[ast.AST, Installed] = {}
+        self.users_of_mixin: Callable[[Defined], Sequence[Defined]] = lambda cls: ()
+        """For a class without a base of the host's, the plugin's subclasses that have one."""
+        self.calls_of: Callable[[str], Iterable[tuple[Module, Frame | None, ast.Call]]] = (
+            lambda name: ()
+        )
+        """The plugin's calls of anything that has this name."""
         self._members: dict[ast.AST, Members] = {}
         self._known: dict[object, Values] = {}
         self._has_tests: dict[Frame, bool] = {}
-        self._lineages: dict[tuple[ast.AST, int], list[Members]] = {}
+        self._mros: dict[tuple[ast.AST, int], list[Members]] = {}
         self._depth = 0
 
     def members(self, cls: Defined) -> Members:
@@ -62,15 +69,23 @@ class Inference:
             self._members[cls.node] = Members(cls._replace(exact=True))
         return self._members[cls.node]
 
-    def lineage(self, cls: Defined, skip: int = 0) -> list[Members]:
+    def mro(self, cls: Defined, skip: int = 0) -> list[Members]:
         """Of the class and its bases, those whose source is at hand."""
-        if (key := (cls.node, skip)) not in self._lineages:
-            classes = self.resolver.lineage(cls)[skip:]
-            self._lineages[key] = [self.members(c) for c in classes if isinstance(c, Defined)]
-        return self._lineages[key]
+        if (key := (cls.node, skip)) not in self._mros:
+            classes = self.resolver.mro(cls)[skip:]
+            self._mros[key] = [self.members(c) for c in classes if isinstance(c, Defined)]
+        return self._mros[key]
 
-    def method(self, lineage: Sequence[Members], name: str) -> tuple[Members, Function] | None:
-        holder = next((members for members in lineage if name in members.scope.names), None)
+    def searched(self, value: Instance | Super | Defined) -> list[Defined | Outside]:
+        """The classes in which Python looks for an attribute of the value, in order."""
+        mro = self.resolver.mro(value if isinstance(value, Defined) else value.cls)
+        if not isinstance(value, Super):
+            return mro
+        nodes = [getattr(base, "node", None) for base in mro]
+        return mro[nodes.index(value.after.node) + 1 :] if value.after.node in nodes else []
+
+    def method(self, mro: Sequence[Members], name: str) -> tuple[Members, Function] | None:
+        holder = next((members for members in mro if name in members.scope.names), None)
         found = holder.method(name) if holder else None
         return (holder, found) if holder and found else None
 
@@ -160,7 +175,7 @@ class Inference:
         for around in frame.chain() if frame else ():
             if bindings := around.bindings.get(node.id):
                 if around is frame:
-                    bindings = _in_force(bindings, (node.lineno, node.col_offset))
+                    bindings = in_force(bindings, (node.lineno, node.col_offset))
                 return union(*(self._given(module, around, given) for given in bindings))
         if (key := (module, node.id)) not in self._known:
             self._known[key] = self._things(self.resolver.evaluate(module, node))
@@ -174,6 +189,8 @@ class Inference:
             values = self._receiver(module, frame, value) or values
             if not is_known(values) and not given.annotation:
                 values = self._as_in_host(module, frame, value.arg)
+                if not is_known(values) and module.is_view:
+                    values = self._as_passed(frame, value.arg)
         elif isinstance(value, Imported):
             path = [value.name] if value.name else []
             values = self._things(self.resolver.lookup(value.module, path))
@@ -197,13 +214,33 @@ class Inference:
         if "staticmethod" in forms:
             return ()
         is_implied = getattr(function, "name", "") in ("__new__", "__init_subclass__")
-        return (cls,) if "classmethod" in forms or is_implied else (Instance(cls),)
+        classes = (frame.method_of and self.users_of_mixin(cls)) or [cls]
+        return tuple(classes if "classmethod" in forms or is_implied else map(Instance, classes))
+
+    def _as_passed(self, frame: Frame, name: str) -> Values:
+        """A parameter without an annotation is what the plugin's calls pass, if each is known."""
+        function, passed = frame.node, []
+        if not isinstance(function, Function) or function.name.startswith("__"):
+            return UNKNOWN
+        names = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
+        for module, caller, call in self.calls_of(function.name):
+            for callee in self.of(module, caller, call.func):
+                is_bound = isinstance(callee, Method) and callee.is_bound
+                called = callee.function if isinstance(callee, Method) else callee
+                if isinstance(called, Defined) and called.node is function:
+                    plain = takewhile(lambda node: not isinstance(node, ast.Starred), call.args)
+                    given = dict(zip(names[is_bound:], plain, strict=False))
+                    given |= {
+                        keyword.arg: keyword.value for keyword in call.keywords if keyword.arg
+                    }
+                    passed += [self.of(module, caller, given[name])] if name in given else []
+        return union(*passed, UNKNOWN) if all(map(is_known, passed)) else UNKNOWN
 
     def _as_in_host(self, module: Module, frame: Frame, name: str) -> Values:
         """A parameter without an annotation is what the function that it stands for says."""
         original = place.original if (place := self.installed.get(frame.node)) else None
         if cls := frame.method_of:
-            bases = self.lineage(Defined(module, cls), skip=1)
+            bases = self.mro(Defined(module, cls), skip=1)
             if found := self.method(bases, getattr(frame.node, "name", "")):
                 original = Defined(found[0].cls.module, found[1])
         if original and isinstance(original.node, Function):
@@ -227,10 +264,8 @@ class Inference:
         return (thing._replace(exact=True),) if is_class(thing) or is_function(thing) else UNKNOWN
 
     def _member(self, value: Instance | Super | Defined, name: str) -> Values:
-        cls = value.heir if isinstance(value, Super) else getattr(value, "cls", value)
-        assert isinstance(cls, Defined)
         besides: Values = ()
-        for members in self.lineage(cls, skip=isinstance(value, Super)):
+        for members in (self.members(c) for c in self.searched(value) if isinstance(c, Defined)):
             if method := members.method(name):
                 found = Method(Defined(members.cls.module, method), members.cls, value)
                 if not decorators(method) & _PROPERTIES:
@@ -238,6 +273,8 @@ class Inference:
                 values = UNKNOWN if is_class(value) else self._returned(found)
             else:
                 values = union(*self._assigned(members, name, on_instance=not is_class(value)))
+                if name in members.scope.names and not (is_class(value) or members.stores(name)):
+                    values = tuple(_bound(each, members.cls, value) for each in values)
             if is_known(values) or (method and not is_class(value)):
                 return union(values, besides)
             besides = union(besides, values)  # a subclass puts something of its own there
@@ -285,9 +322,12 @@ class Inference:
 
     def _super(self, module: Module, frame: Frame, call: ast.Call) -> Values:
         if call.args:
-            return tuple(Super(c) for c in self.of(module, frame, call.args[0]) if is_class(c))
+            return tuple(Super(c, c) for c in self.of(module, frame, call.args[0]) if is_class(c))
         cls = next(filter(None, (around.method_of for around in frame.chain())), None)
-        return (Super(Defined(module, cls)),) if cls else UNKNOWN
+        if cls is None:
+            return UNKNOWN
+        own = Defined(module, cls)
+        return tuple(Super(each, own) for each in self.users_of_mixin(own) or [own])
 
     def result(self, callee: Value) -> Values:
         if is_class(callee):
@@ -322,11 +362,15 @@ def returned_expressions(function: Function) -> list[ast.expr]:
     return [node.value for node in returns if node.value]
 
 
-def _in_force(bindings: list[Given], position: tuple[int, int]) -> list[Given]:
-    """Those before a place, from the last that settles the matter. An annotation outlasts it."""
-    earlier = [given for given in bindings if given.end <= position] or bindings
-    start = max((index for index, given in enumerate(earlier) if given.is_settled), default=0)
-    return [*(given for given in earlier[:start] if given.annotation), *earlier[start:]]
+def _bound(member: Value, owner: Defined, instance: Instance | Super | Defined) -> Value:
+    """A function that a class body has assigned is a method like any other."""
+    if (
+        isinstance(member, Method)
+        and not member.is_bound
+        and "staticmethod" not in decorators(member.function.node)
+    ):
+        return member._replace(receiver=instance)
+    return Method(member, owner, instance) if is_function(member) else member
 
 
 def _from_container(container: Container, method: str) -> Values:

@@ -8,7 +8,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from patchkit._static.parsing.scopes import Imported, assignment_targets, imported_names
+from patchkit._static.parsing.modules import Module
+from patchkit._static.parsing.scopes import (
+    Imported,
+    assigned_value,
+    assignment_targets,
+    imported_names,
+)
 from patchkit._static.parsing.syntax import Function, last_name
 
 Step = int | Literal["item"]
@@ -146,3 +152,23 @@ def _spread(target: ast.expr, given: Given) -> Iterator[tuple[str, Given]]:
         for index, element in enumerate(target.elts):
             part = Given(given.end) if has_star else given._replace(steps=(*given.steps, index))
             yield from _spread(element, part)
+
+
+def in_force(bindings: list[Given], position: tuple[int, int]) -> list[Given]:
+    """Those before a place, from the last that settles the matter. An annotation outlasts it."""
+    earlier = [given for given in bindings if given.end <= position] or bindings
+    start = max((index for index, given in enumerate(earlier) if given.is_settled), default=0)
+    return [*(given for given in earlier[:start] if given.annotation), *earlier[start:]]
+
+
+def call_behind(module: Module, frame: Frame | None, node: ast.expr) -> ast.Call | None:
+    """The call whose result an expression is: itself, or what a variable was last set to."""
+    value: object = node
+    if isinstance(node, ast.Name) and frame and (bindings := frame.bindings.get(node.id)):
+        first, *others = in_force(bindings, (node.lineno, node.col_offset))
+        value = None if others or first.steps else first.value
+    elif isinstance(node, ast.Name) and not frame and (binding := module.scope.names.get(node.id)):
+        value = assigned_value(binding.origins[0]) if len(binding.origins) == 1 else None
+        value = value if value and value.lineno < node.lineno else None
+    value = value.value if isinstance(value, ast.Await) else value
+    return value if isinstance(value, ast.Call) else None

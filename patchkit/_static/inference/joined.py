@@ -40,11 +40,13 @@ class Joined(Resolver):
         super().__init__(_JoinedTree(plugin.tree, host.tree))
         self.unreadable = host.unreadable
         self.local_bases: dict[ast.expr, Lookup] = {}
-        """For the classes that are defined inside a function, whose names no module shows."""
+        """For the classes that are defined inside a function, whose names no module shows,
+        and for overlays.
+        """
 
         self._plugin, self._host, self._decide = plugin, host, decide
         self._views: dict[Module, Module] = {}
-        self._lineages: dict[ast.AST, list[Defined | Outside]] = {}
+        self._mros: dict[ast.AST, list[Defined | Outside]] = {}
         self._globals: dict[tuple[Module, str], Lookup] = {}
 
     def module(self, name: str) -> Module | None:
@@ -65,8 +67,8 @@ class Joined(Resolver):
     def is_hosts(self, thing: Thing | None) -> bool:
         return isinstance(thing, Defined) and not thing.module.is_view
 
-    def evaluate(self, module: Module, expression: ast.expr) -> Lookup:
-        return self.local_bases.get(expression) or super().evaluate(module, expression)
+    def base(self, module: Module, expression: ast.expr) -> Lookup:
+        return self.local_bases.get(expression) or super().base(module, expression)
 
     def declared(self, module: Module, expression: ast.expr) -> Lookup:
         """Like ``evaluate``, but as a type checker sees the module."""
@@ -75,12 +77,12 @@ class Joined(Resolver):
             return self.descend(self._bound(module, binding), rest)
         return self.evaluate(module, expression)
 
-    def lineage(self, cls: Defined) -> list[Defined | Outside]:
+    def mro(self, cls: Defined) -> list[Defined | Outside]:
         if cls.node in self._following:
-            return super().lineage(cls)
-        if cls.node not in self._lineages:
-            self._lineages[cls.node] = super().lineage(cls._replace(exact=True))
-        return self._lineages[cls.node]
+            return super().mro(cls)
+        if cls.node not in self._mros:
+            self._mros[cls.node] = super().mro(cls._replace(exact=True))
+        return self._mros[cls.node]
 
     def _global(self, module: Module, name: str) -> Lookup:
         if found := self._globals.get((module, name)):

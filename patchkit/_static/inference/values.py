@@ -6,7 +6,7 @@ import ast
 from typing import NamedTuple, TypeGuard
 
 from patchkit._static.inference.frames import Step
-from patchkit._static.parsing.syntax import Function
+from patchkit._static.parsing.syntax import Function, last_name
 from patchkit._static.symbols.lookups import Defined, Outside, Thing
 
 ANYTHING = Outside("anything")
@@ -20,9 +20,10 @@ class Instance(NamedTuple):
 
 
 class Super(NamedTuple):
-    """``super()`` in a method of this class."""
+    """``super()`` in a method of ``after``, for an instance of ``cls``."""
 
-    heir: Defined
+    cls: Defined
+    after: Defined
 
 
 class Method(NamedTuple):
@@ -31,6 +32,14 @@ class Method(NamedTuple):
     function: Defined
     owner: Defined
     receiver: Instance | Super | Defined
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether Python passes the first argument by itself."""
+        forms = set(map(last_name, getattr(self.function.node, "decorator_list", ())))
+        return "staticmethod" not in forms and (
+            "classmethod" in forms or not is_class(self.receiver)
+        )
 
 
 class Container(NamedTuple):

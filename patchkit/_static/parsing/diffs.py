@@ -11,7 +11,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from patchkit._static.parsing.fingerprint import fingerprint
-from patchkit._static.parsing.syntax import Function
+from patchkit._static.parsing.syntax import Function, dotted, last_name
+
+_MARKERS = frozenset({"abstractmethod", "final", "override"})
 
 
 class Difference(NamedTuple):
@@ -21,8 +23,13 @@ class Difference(NamedTuple):
     diff: str
 
 
-def differences(old: str, new: str, old_name: str, new_name: str) -> Iterator[Difference]:
-    """Layout, comments and docstrings alone make none."""
+def differences(
+    old: str, new: str, old_name: str, new_name: str, behaviour_only: bool = False
+) -> Iterator[Difference]:
+    """A unified diff for each part that differs by more than layout, comments and docstrings.
+
+    With ``behaviour_only``, neither do annotations, logging and the wording of errors count.
+    """
     before, after = _parts(old), _parts(new)
     for member in {**after, **before} if old != new else ():
         (old_text, old_nodes), (new_text, new_nodes) = (
@@ -30,11 +37,55 @@ def differences(old: str, new: str, old_name: str, new_name: str) -> Iterator[Di
         )
         if old_text == new_text:
             continue
+        if behaviour_only:
+            old_nodes, new_nodes = (
+                [_Behaviour().visit(n) for n in each] for each in (old_nodes, new_nodes)
+            )
         if not (old_nodes and new_nodes) or _differ(old_nodes, new_nodes):
             lines = old_text.splitlines(), new_text.splitlines()
             diff = difflib.unified_diff(*lines, old_name, new_name, lineterm="")
             if text := "\n".join(diff):
                 yield Difference(member, text)
+
+
+class _Behaviour(ast.NodeTransformer):
+    """Strips from a tree what cannot alter a result."""
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(node.arg)
+
+    def visit_FunctionDef(self, node: Function) -> ast.AST:
+        node.returns = None
+        node.decorator_list = [d for d in node.decorator_list if last_name(d) not in _MARKERS]
+        self.generic_visit(node)
+        code = [
+            line
+            for line in node.body
+            if not isinstance(getattr(line, "value", None), ast.Constant)
+            or isinstance(line, ast.Return | ast.Assign)
+        ]
+        is_abstract = (
+            len(code) == 1
+            and last_name(getattr(code[0], "exc", code[0]) or code[0]) == "NotImplementedError"
+        )
+        if is_abstract or all(isinstance(line, ast.Pass) for line in code):
+            node.body, node.args = [], ast.arguments([], [], None, [], [], None, [])
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        return ast.Assign([node.target], self.visit(node.value)) if node.value else node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST:
+        callee = dotted(getattr(node.value, "func", node))
+        return ast.Pass() if callee[:1] == ["logger"] or callee == ["warnings", "warn"] else node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        return ast.Assert(node.test)
+
+    def visit_Raise(self, node: ast.Raise) -> ast.AST:
+        return ast.Raise(getattr(node.exc, "func", node.exc))
 
 
 def _differ(old: list[ast.AST], new: list[ast.AST]) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,15 @@ from types import CodeType
 from patchkit._static.files.trees import Unreadable
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+_NEWER_SYNTAX = (
+    (15, r"^\s*lazy (import|from) |[\[({]\*+\w.* for "),
+    (14, r"^\s*except\*? [\w.]+, |(?<![\w\"'])r?t[\"']"),
+    (13, r"^\s*(type|class|def|async def) \w+\[[^\]]*="),
+    (12, r"^\s*(type \w+ *[=\[]|(class|def|async def) \w+\[)|\b[rR]?[fF][\"'].*\{"),
+    (11, r"^\s*except ?\*|\[\*|: \*\w"),
+)
 
 
 def decode(content: bytes, path: str) -> str:
@@ -41,9 +52,18 @@ def _compile(source: str | ast.Module, path: str, flags: int) -> object:
             warnings.simplefilter("ignore")
             return compile(source, path, "exec", flags, dont_inherit=True)
     except SyntaxError as error:
-        raise Unreadable(f"{path}:{error.lineno or 1}: syntax error: {error.msg}") from error
+        problem = f"{path}:{error.lineno or 1}: syntax error: {error.msg}"
+        raise Unreadable(problem + _newer_python(error)) from error
     except (MemoryError, RecursionError, ValueError) as error:
         raise Unreadable(f"{path} cannot be parsed: {error}") from error
+
+
+def _newer_python(error: SyntaxError) -> str:
+    """Which Python to run patchkit with, if the line is in a newer one's syntax."""
+    for minor, pattern in _NEWER_SYNTAX:
+        if sys.version_info < (3, minor) and re.search(pattern, error.text or ""):
+            return f"; Python 3.{minor} may read it, so run patchkit with that or a later one"
+    return ""
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from packaging.version import Version
 
@@ -16,7 +17,7 @@ from patchkit._static.parsing.syntax import last_name, literal_key
 from patchkit._static.symbols.lookups import Defined, Outside
 from patchkit._static.symbols.resolver import Resolver
 
-Relation = Callable[[Version, Version], bool]
+Relation = Callable[[Any, Any], bool]
 
 _OPERATORS: dict[type, Relation] = {
     ast.Eq: operator.eq,
@@ -79,33 +80,31 @@ class Conditions:
             return None
         return self.decide(*meaning, depth + 1)
 
-    def concerns_host(self, module: Module, test: ast.expr) -> bool:
-        """Whether a test that could not be decided may be a way of telling releases apart."""
-        probed = getattr(test, "args", [])[1:] if last_name(test) == "hasattr" else []
-        if any(f"self.{literal_key(name)} = " in module.text for name in probed):
-            return False  # the plugin's own mark
-        # Of `vllm_config.mode`, only `mode` says what is tested.
-        passed = {n.value for n in ast.walk(test) if isinstance(n, ast.Attribute)}
-        passed |= {a for n in ast.walk(test) if isinstance(n, ast.Call) for a in n.args}
-        for node in ast.walk(test):
-            name, package = last_name(node).lower(), self._host.package
-            words = f"{name} {literal_key(node)}".lower()
-            if name == package or any(
-                word in words for word in ("version", "hasattr", "find_spec")
-            ):
-                return True
-            if package in name and node not in passed and not name.endswith("config"):
-                return True
-        return False
-
     def _compare(self, module: Module, a: ast.expr, op: ast.cmpop, b: ast.expr) -> bool | None:
         sides = [self._release if self._is_host_version(module, x) else None for x in (a, b)]
         if sides[0] and isinstance(op, ast.In | ast.NotIn) and hasattr(b, "elts"):
             found = any_of(self._compare(module, a, ast.Eq(), item) for item in b.elts)
             return found if isinstance(op, ast.In) else negated(found)
-        left, right = sides[0] or self._literal(module, a), sides[1] or self._literal(module, b)
+        left: object = sides[0] or self._literal(module, a)
+        right: object = sides[1] or self._literal(module, b)
+        texts = self._text(module, a), self._text(module, b)
+        if all(texts):  # Python compares two strings letter by letter
+            left, right = texts
         relation = _OPERATORS.get(type(op))
         return relation(left, right) if relation and left and right and any(sides) else None
+
+    def _text(self, module: Module, node: ast.expr, depth: int = 0) -> str | None:
+        """The string that an expression is, where it is a literal or the host's
+        unparsed version.
+        """
+        if isinstance(node, ast.Constant):
+            return node.value if isinstance(node.value, str) else None
+        if depth < _DEEPEST and (meaning := self._meaning(module, node)):
+            return self._text(*meaning, depth + 1)
+        things = self._plugin.evaluate(module, node).things
+        names = [last_name(node), *(thing.name for thing in things if isinstance(thing, Outside))]
+        is_parsed = last_name(node) in _PARSERS or any(name.endswith("_tuple__") for name in names)
+        return self._host.version if not is_parsed and self._is_host_version(module, node) else None
 
     def _call(self, module: Module, call: ast.Call) -> bool | None:
         asked = self._literal(module, call.args[0])

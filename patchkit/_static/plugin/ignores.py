@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from patchkit._static.parsing.modules import Module
 
-KINDS = ("import", "patch", "override", "abstract", "call", "attribute", "unpack")
 _COMMENT = re.compile(r"#\s*patchkit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
 

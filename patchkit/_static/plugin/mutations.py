@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from patchkit._declare import Target
+from patchkit._declare.target import is_dotted_name
 from patchkit._static.parsing.syntax import last_name
+from patchkit._static.plugin.helpers import CONFIGURED, Helper
 from patchkit._static.plugin.names import SYS_MODULES, Meaning, Names
 from patchkit._static.plugin.sites import How
 
@@ -49,6 +51,47 @@ def by_call(call: ast.Call, names: Names) -> Iterator[Mutation]:
         pairs += zip(first.keys, first.values, strict=True) if isinstance(first, ast.Dict) else ()
         for key, value in pairs:
             yield from _entry(call.func.value, key, value, names)
+
+
+def by_helper(
+    call: ast.Call, helper: Helper, names: Names, decorated: str | None = None
+) -> Iterator[Mutation]:
+    """A call of a patch helper. ``decorated`` is the definition that it stands on, by name."""
+    owners, rest = helper_owner(call, helper, names)
+    spelled = [node for node in rest if isinstance(names.key(node), str)]
+    spelled = [n for n in spelled if n in helper.arguments(call, helper.owner | helper.name)][:1]
+    values = [n for n in rest if n in helper.arguments(call, helper.value) and n not in spelled]
+    value = values[-1] if values and not decorated else None
+    is_path = bool(owners) and owners[0].symbol.path != () and not spelled
+    # As in helper("module.name", value), where the helper splits the string.
+    is_whole = is_path and (
+        (helper == CONFIGURED and not decorated) or bool(helper.owner & helper.name)
+    )
+    if spelled:
+        path = str(names.key(spelled[0])).split(".")
+    elif is_whole:
+        path = []
+    elif set(rest) & set(helper.arguments(call, helper.name - helper.value)) and not decorated:
+        return  # the name is computed
+    else:
+        path = [decorated or last_name(value or call.func) * bool(value)]
+    if all(part.isidentifier() for part in path):
+        for symbol, guards in owners:
+            slot = Meaning(Target(symbol.module, (*symbol.path, *path)), guards)
+            yield Mutation("assignment", slot, value)
+
+
+def helper_owner(
+    call: ast.Call, helper: Helper, names: Names
+) -> tuple[list[Meaning], list[ast.expr]]:
+    """What a call of a patch helper names as the owner, and its other arguments."""
+    first = next(iter(helper.arguments(call, helper.owner)), None)
+    rest = [n for n in (*call.args, *(k.value for k in call.keywords)) if n is not first]
+    text = str(names.key(first)).replace(":", ".")
+    if isinstance(names.key(first), str) and is_dotted_name(text):
+        package, *path = text.split(".")
+        return [Meaning(Target(package, tuple(path)))], rest
+    return names.meanings(first), rest
 
 
 def _entry(

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 
-from patchkit._declare import Host, Target
+from patchkit._declare import Target
 from patchkit._static.files.trees import Tree, Unreadable, module_name
+from patchkit._static.inference.values import is_function
 from patchkit._static.parsing.modules import Module
-from patchkit._static.plugin.conditions import Conditions, all_of, negated
+from patchkit._static.plugin.conditions import all_of, negated
+from patchkit._static.plugin.helpers import Helpers
 from patchkit._static.plugin.scanner import Owns, scan
-from patchkit._static.plugin.sites import Branch, Edge, Guard, Handled, Scan, Site, Unit
+from patchkit._static.plugin.sites import Branch, Guard, Handled, Scan, Site, Unit
 from patchkit._static.symbols.facts import SourceFacts
 from patchkit._static.symbols.resolver import Resolver
 
 UNDECIDED = "(under a condition that cannot be decided)"
-_CATCH_ALL = frozenset({"Exception", "BaseException"})
+Error = type | None
+"""What a fault raises; ``None`` where it only has no effect."""
 
 
 class Exposure(IntEnum):
@@ -36,11 +39,16 @@ def exposure_of(runs: bool | None) -> Exposure:
 class Plugin:
     """A plugin's source, scanned once for all releases."""
 
-    def __init__(self, tree: Tree, is_host: Owns) -> None:
+    def __init__(self, tree: Tree, is_host: Owns, helpers: Collection[Target] = ()) -> None:
         self.facts = SourceFacts(tree)
+        self._helpers = Helpers(self.facts.resolver, helpers)
         self._is_host = is_host
         self._scans: dict[str, Scan | None] = {}
+        self.is_function = cache(self._is_function)
         self.units = cache(lambda symbol, is_import: list(self._units(symbol, is_import)))
+
+    def _is_function(self, symbol: Target) -> bool:
+        return any(map(is_function, self.facts.find(symbol).things))
 
     @property
     def resolver(self) -> Resolver:
@@ -50,7 +58,9 @@ class Plugin:
         if name not in self._scans:
             module = self.resolver.module(name)
             is_own = self.facts.tree.holds
-            self._scans[name] = scan(module, self._is_host, is_own) if module else None
+            self._scans[name] = (
+                scan(module, self._is_host, is_own, self._helpers) if module else None
+            )
         return self._scans[name]
 
     def scan_file(self, path: str) -> Scan | None:
@@ -62,7 +72,7 @@ class Plugin:
         content = tree.read(path)
         if content is None:
             raise Unreadable(f"{path} is no file, or is a link to none")
-        return scan(Module(path, content), self._is_host, tree.holds)
+        return scan(Module(path, content), self._is_host, tree.holds, self._helpers)
 
     def _units(self, symbol: Target, is_import: bool) -> Iterator[Unit]:
         """The code that importing the symbol runs, or that using it may run."""
@@ -80,27 +90,39 @@ class Plugin:
                 yield Unit(module)
 
 
-class Reach:
-    def __init__(self, plugin: Plugin, host: Host, facts: SourceFacts) -> None:
-        self._plugin, self._facts = plugin, facts
-        conditions = Conditions(plugin.resolver, host)
-        self._decide, self._concerns_host = (
-            cache(conditions.decide),
-            cache(conditions.concerns_host),
-        )
+BranchJudge = Callable[[Module, Branch, str], Exposure]
+"""Whether a branch is taken, for a site that is about the given name."""
 
-    def of_site(self, site: Site) -> Exposure:
-        """By the site's own guards alone."""
-        exposures = (self.of_guard(site.module, guard, site.error) for guard in site.guards)
-        return min(exposures, default=Exposure.FAILS)
+
+class Reach:
+    """Follows a plugin's imports and calls, through the guards around them, under one release."""
+
+    def __init__(self, plugin: Plugin, facts: SourceFacts, of_branch: BranchJudge) -> None:
+        self._plugin, self._facts, self._of_branch = plugin, facts, of_branch
+        self.fails_to_import = cache(self._fails_to_import)
+
+    def error_at(self, site: Site) -> Error:
+        """What Python raises at a site if its symbol is missing."""
+        if site.how == "import":
+            is_module = self._facts.exists(Target(site.target.module)) is False
+            return ModuleNotFoundError if is_module else ImportError
+        return TypeError if site.how == "fallback" else AttributeError
+
+    def of_guards(
+        self, module: Module, guards: Iterable[Guard], error: Error, name: str = ""
+    ) -> Exposure:
+        """The exposure of a place by its own guards alone."""
+        return min((self._of_guard(module, g, error, name) for g in guards), default=Exposure.FAILS)
+
+    def of_site(self, site: Site, error: Error) -> Exposure:
+        """The same for a site."""
+        return self.of_guards(site.module, site.guards, error, site.target.name)
 
     def spread(
-        self, starts: Mapping[Unit, Exposure], *, strict: bool, narrow: bool = False
+        self, starts: Mapping[Unit, Exposure], error: Error, *, narrow: bool = False
     ) -> dict[Unit, Exposure]:
-        """The exposure of all the code that is reached from ``starts``.
+        """The exposure to an error of all the code that is reached from ``starts``.
 
-        Unless ``strict``, an undecided test on the way counts only if it may concern the host:
-        a module that is imported for one feature is still broken for that feature.
         If ``narrow``, what the top level of a module only names, as a registry does, is left out.
         """
         reached, waiting = dict(starts), list(starts)
@@ -113,35 +135,55 @@ class Reach:
                 is_run = edge.is_import or edge.destination.name in scanned.called
                 if narrow and not (unit.name or is_run):
                     continue
-                exposure = min(reached[unit], self._edge(scanned.module, edge, strict))
+                # A try does not cover a function that is only handed on, to be called later.
+                is_now = edge.is_import or (
+                    edge.is_call and self._plugin.is_function(edge.destination)
+                )
+                before = reached[unit]
+                if before is Exposure.HANDLED and not (is_now or self.fails_to_import(unit.module)):
+                    before = Exposure.FAILS
+                own = self.of_guards(scanned.module, edge.guards, error if is_now else None)
                 for other in self._plugin.units(edge.destination, edge.is_import):
-                    if other not in reached or exposure > reached[other]:
-                        reached[other] = exposure
+                    if other not in reached or min(before, own) > reached[other]:
+                        reached[other] = min(before, own)
                         waiting.append(other)
         return reached
 
-    def _edge(self, module: Module, edge: Edge, strict: bool) -> Exposure:
-        exposure = Exposure.FAILS
-        for guard in edge.guards:
-            found = self.of_guard(module, guard, "ImportError")
-            if not strict and found is Exposure.MAY_FAIL and isinstance(guard, Branch):
-                found = found if self._concerns_host(module, guard.test) else Exposure.FAILS
-            exposure = min(exposure, found)
-        return exposure
+    def exposures(self, starts: Mapping[Unit, Exposure]) -> Callable[[Unit, Error], Exposure]:
+        """Like ``spread``, for any error. Code that is not reached is taken to run."""
+        spread = cache(partial(self.spread, starts))
 
-    def of_guard(self, module: Module, guard: Guard, error: str) -> Exposure:
+        def exposure(unit: Unit, error: Error) -> Exposure:
+            module = Unit(unit.module)
+            loading = spread(error).get(module, Exposure.FAILS)
+            is_optional = spread(ImportError).get(module) is Exposure.HANDLED
+            if is_optional and self.fails_to_import(unit.module):
+                loading = Exposure.HANDLED
+            elif unit.name and loading is Exposure.HANDLED:
+                loading = Exposure.FAILS  # the try around the import has ended by then
+            return min(loading, spread(error).get(unit, Exposure.FAILS))
+
+        return cache(exposure)
+
+    def _fails_to_import(self, module: str) -> bool:
+        scanned = self._plugin.scan(module)
+        return any(
+            self._facts.exists(site.target) is False
+            and self.of_site(site, self.error_at(site)) is Exposure.FAILS
+            for site in (scanned.sites if scanned else ())
+            if site.how == "import" and not site.unit.name
+        )
+
+    def _of_guard(self, module: Module, guard: Guard, error: Error, name: str) -> Exposure:
         if isinstance(guard, Handled):
-            names = {error, "ModuleNotFoundError"} if error == "ImportError" else {error}
-            return Exposure.HANDLED if guard.exceptions & (names | _CATCH_ALL) else Exposure.FAILS
+            return Exposure.HANDLED if guard.survives(error) else Exposure.FAILS
         if isinstance(guard, Branch):
-            decided = self._decide(module, guard.test)
-            if decided is None and guard.is_assertion:
-                return exposure_of(None if self._concerns_host(module, guard.test) else True)
-            return exposure_of(decided if guard.outcome else negated(decided))
-        if not guard.tried:
-            return exposure_of(None if guard.failed else True)
+            return self._of_branch(module, guard, name)
         succeeds = all_of(map(self._facts.exists, guard.tried))
-        return exposure_of(negated(succeeds) if guard.failed else succeeds)
+        # A handler may also run for a cause that has nothing to do with the host.
+        return exposure_of(
+            (negated(succeeds) if guard.failed else succeeds) if guard.tried else True
+        )
 
 
 def entry_points(plugin: Plugin, scans: Iterable[Scan]) -> set[Unit]:

@@ -11,22 +11,28 @@ from patchkit._static.inference.frames import Frame
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.syntax import Function
 
-How = Literal["import", "attribute", "assignment", "entry", "module"]
+How = Literal["import", "attribute", "assignment", "entry", "module", "fallback"]
 
 
 class Branch(NamedTuple):
-    """Runs only where ``test`` comes out as ``outcome``."""
+    """A guard: the code runs only where ``test`` comes out as ``outcome``."""
 
     test: ast.expr
     outcome: bool
-    is_assertion: bool = False
-    """The other outcome raises, so a test that is not understood is taken to pass."""
+    frame: Frame | None = None
+    """The function in which the test stands."""
 
 
 class Handled(NamedTuple):
-    """Sits in a ``try`` or a ``suppress`` that catches these exceptions."""
+    """A guard: the code is in a ``try`` or a ``suppress``."""
 
-    exceptions: frozenset[str]
+    handlers: tuple[tuple[frozenset[str], bool], ...]
+    """For each ``except`` clause in order: the names that it catches, and whether it goes on."""
+
+    def survives(self, error: type | None) -> bool:
+        """Whether the plugin goes on after this error. ``None`` is a fault that raises nothing."""
+        names = {cls.__name__ for cls in error.__mro__} if error else set()
+        return next((goes_on for caught, goes_on in self.handlers if caught & names), False)
 
 
 class Fallback(NamedTuple):
@@ -57,27 +63,33 @@ class Site:
     unit: Unit
     guards: tuple[Guard, ...]
     value: ast.expr | None = None
-    function: Function | ast.Lambda | None = None
+    function: Function | ast.Lambda | ast.ClassDef | None = None
     """The definition that ``value`` names, where it is a function of the same file."""
 
     source: Target | None = None
     """The symbol that ``value`` names, where it was imported."""
-
     frame: Frame | None = None
+    decorator: ast.expr | None = None
+    """The decorator of ``function`` that installs it."""
+    node: ast.AST | None = None
+    """The statement or the call."""
+
+    @property
+    def is_overlaid(self) -> bool:
+        """Whether it is a member of a class that a helper copies to the host."""
+        return isinstance(self.node, Function) or (
+            self.frame is not None and isinstance(self.frame.node, ast.ClassDef)
+        )
 
     @property
     def kind(self) -> str:
-        return "import" if self.how in ("import", "attribute") else "patch"
-
-    @property
-    def error(self) -> str:
-        """What Python raises here if the symbol is missing."""
-        return "ImportError" if self.how == "import" else "AttributeError"
+        """``import`` or ``patch``."""
+        return "import" if self.how in ("import", "attribute", "fallback") else "patch"
 
 
-UseForm = Literal["attribute", "call", "unpack", "class", "base", "method", "patch"]
-_KINDS = {"class": "abstract", "base": "override", "method": "override"}
-_ERRORS = {"attribute": "AttributeError", "unpack": "ValueError"}
+UseForm = Literal["attribute", "call", "result", "class", "as class", "function", "member", "patch"]
+"""``result`` takes a call's result apart. ``as class`` is a base, or what ``isinstance`` tests for.
+``member`` is an assignment in a class body."""
 
 
 @dataclass(eq=False, slots=True)
@@ -92,10 +104,6 @@ class Use:
     guards: tuple[Guard, ...]
 
     @property
-    def kind(self) -> str:
-        return _KINDS.get(self.how, self.how)
-
-    @property
     def line(self) -> int:
         """Of an attribute, that of its name."""
         return (self.how == "attribute" and self.node.end_lineno) or self.node.lineno
@@ -103,10 +111,6 @@ class Use:
     @property
     def is_store(self) -> bool:
         return isinstance(getattr(self.node, "ctx", None), ast.Store)
-
-    @property
-    def error(self) -> str:
-        return _ERRORS.get(self.how, "TypeError")
 
 
 class Edge(NamedTuple):
@@ -116,6 +120,9 @@ class Edge(NamedTuple):
     destination: Target
     guards: tuple[Guard, ...]
     is_import: bool
+    is_call: bool = False
+    is_always: bool = False
+    """It is a statement of the unit's own body, with nothing before it that may leave."""
 
 
 @dataclass
@@ -138,8 +145,14 @@ class Scan:
     stores: dict[str, list[Use]] = field(default_factory=dict)
     """The assignments to an attribute and the calls of ``setattr``, by its name."""
 
-    read: set[str] = field(default_factory=set)
-    """The attributes that it reads, other than from ``super()``."""
+    reads: dict[str, list[Use]] = field(default_factory=dict)
+    """The reads of an attribute, other than from ``super()``, by its name."""
+    calls: dict[str, list[Use]] = field(default_factory=dict)
+    """The calls, by the last name of what is called."""
+    overlays: dict[ast.ClassDef, ast.expr] = field(default_factory=dict)
+    """The classes whose members a helper copies to the host, each with where they go."""
+    unchecked: dict[ast.expr, None] = field(default_factory=dict)
+    """The host's names in strings, and those computed at run time, which no site stands for."""
 
     called: set[str] = field(default_factory=set)
     handed_over: set[str] = field(default_factory=set)

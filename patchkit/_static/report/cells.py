@@ -58,7 +58,7 @@ def _across_releases(row: list[Result]) -> Iterable[Detail]:
     for result in row:
         for finding in result.standing:
             status = _STATUS.get(finding.kind, "broken") if finding.certain else "unknown"
-            general = finding.message.replace(str(result.release), result.release.host, 1)
+            general = finding.in_any_release(str(result.release), result.release.host).message
             change = finding.diff.partition("\n@@")[2]
             detail = Detail([result.patch.id], [], status, str(finding.kind), general, finding.diff)
             detail = merged.setdefault((status, general, change), detail)

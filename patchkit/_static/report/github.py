@@ -19,7 +19,7 @@ Place = tuple[str, int]
 
 
 def render(matrix: Matrix) -> str:
-    places = _declarations(matrix.patch_set)
+    places = declaration_places(matrix.patch_set)
     lines = []
     for detail in details(matrix):
         others = f" and {len(detail.ids) - 1} more" if detail.ids[1:] else ""
@@ -46,7 +46,7 @@ def _escaped(text: str) -> str:
     return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
 
 
-def _declarations(patch_set: PatchSet) -> dict[str, Place]:
+def declaration_places(patch_set: PatchSet) -> dict[str, Place]:
     """Where each patch is written, in the loaded package that holds the set."""
     namespaces = {name: getattr(m, "__dict__", {}) for name, m in list(sys.modules.items())}
     packages = {

@@ -25,7 +25,7 @@ def diff_lines(diff: str) -> list[str]:
 
 
 def render(matrix: Matrix) -> str:
-    lines = [title(matrix), *_tables(matrix)]
+    lines = [title(matrix), tally(map(status_of, matrix.results))]
     for detail in details(matrix):
         status = paint(detail.status, detail.status)
         where = f"{status} on {matrix.spell(detail.versions)} [{detail.kind}]"
@@ -34,7 +34,7 @@ def render(matrix: Matrix) -> str:
         lines += diff_lines(detail.diff)
     if advice := list(advise(matrix)):
         lines += ["", "Ranges", *(f"  {item.id}: {item.message}" for item in advice)]
-    return "\n".join([*lines, "", tally(map(status_of, matrix.results))])
+    return "\n".join([*lines, *_tables(matrix)])
 
 
 def _tables(matrix: Matrix) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import configparser
-import importlib
 import math
 import os
 import re
@@ -17,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from patchkit._env import env_flag
 from patchkit._errors import UsageError
+from patchkit._static.files.pyproject import read_toml
 
 DEFAULT_INDEX = ""
 """Stands for the public index among ``indexes``, until `IndexSettings.with_default` names it."""
@@ -166,13 +166,7 @@ def _uv_files() -> dict[str, Any]:
 def _uv_file(file: Path) -> dict[str, Any]:
     if not os.path.isfile(file):
         return {}
-    try:
-        toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
-        table = toml.loads(file.read_text("utf-8-sig"))
-    except ImportError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read uv's configuration in {file}: {error}") from error
+    table = read_toml(file)
     try:
         if file.name == "pyproject.toml":
             table = table.get("tool", {}).get("uv", {})

@@ -4,44 +4,78 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+import weakref
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from packaging.version import InvalidVersion, Version
 
 from patchkit._declare import Host
 from patchkit._errors import UsageError
-from patchkit._static.files.trees import Tree
+from patchkit._static.sources.folders import folder_release
 from patchkit._static.sources.release import Release
+
+_PLAIN_CHECKOUT = [
+    *(
+        "-c",
+        "core.sparseCheckout=false",
+        "-c",
+        "core.splitIndex=false",
+        "-c",
+        "submodule.recurse=false",
+    ),
+    *("-c", "filter.lfs.process=", "-c", "filter.lfs.smudge=", "-c", "filter.lfs.required=false"),
+]
 
 
 def git_release(source: str, host: str) -> Release:
-    """From ``git+PATH@REF``. Both may hold an ``@``, and without a ref it is ``HEAD``."""
+    """The release at ``git+PATH@REF``, or ``git+PATH@REF@VERSION``. Without a ref it is ``HEAD``.
+
+    The commit is checked out into a temporary folder, which is then read like any other.
+    """
     text = source.removeprefix("git+").removeprefix("file://")
     splits = [(text, "HEAD"), *((text[:i], text[i + 1 :]) for i, c in enumerate(text) if c == "@")]
     places = ((Path(os.path.expanduser(folder)), ref) for folder, ref in splits if folder)
     clone, ref = next((place for place in places if os.path.isdir(place[0])), (None, ""))
     if clone is None:
         raise UsageError(f"{source!r} names no folder; clone it first, and give git+PATH@REF")
-    _git(clone, "rev-parse", "--git-dir")
+    git_folder = _git(clone, "rev-parse", "--absolute-git-dir").rstrip("\n")
+    inside = _git(clone, "rev-parse", "--show-prefix").rstrip("\n")
+    ref, commit, version = _commit(clone, ref)
+    scratch = TemporaryDirectory(prefix="patchkit-")
+    top = (
+        Path(git_folder).parent.name
+        if inside or git_folder.endswith("/.git")
+        else clone.resolve().name
+    )
+    files = Path(scratch.name, "files", top)
+    files.mkdir(parents=True)
+    options = [f"--git-dir={git_folder}", f"--work-tree={files}", *_PLAIN_CHECKOUT]
+    _git(files, *options, "read-tree", "--reset", "-u", commit, index=f"{scratch.name}/index")
     try:
-        commit = _git(
-            clone, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}"
-        ).strip()
+        release = folder_release(files / inside, host, version or _version(clone, commit, ref))
     except UsageError:
-        raise UsageError(f"the clone {clone} has no branch, tag or commit {ref!r}") from None
-    package = Host(host, None).package
-    for root in ("", "src/"):
-        paths = (f"{root}{package}", f"{root}{package}.py")
-        listing = _git(clone, "ls-tree", "-r", "-z", "--full-tree", commit, "--", *paths)
-        entries = (entry.split(None, 3) for entry in listing.split("\0") if entry)
-        blobs = {path.removeprefix(root): id for _, kind, id, path in entries if kind == "blob"}
-        if blobs:
-            return Release(host, _version(clone, commit, ref), source, partial(_open, clone, blobs))
-    raise UsageError(f"{source} holds no package {package}, directly or under src/")
+        raise UsageError(
+            f"{source} holds no package {Host(host, None).package}, directly or under src/"
+        ) from None
+    release = replace(release, origin=source if "@" in text else f"{source}@HEAD")
+    weakref.finalize(release, scratch.cleanup)
+    return release
+
+
+def _commit(clone: Path, text: str) -> tuple[str, str, str | None]:
+    """The ref, its commit, and the version that is stated after it."""
+    readings: list[tuple[str, str | None]] = [(text, None)]
+    ref, _, stated = text.rpartition("@")
+    with suppress(InvalidVersion):
+        readings += [(ref, str(Version(stated)))] if ref else []
+    for name, version in readings:
+        with suppress(UsageError):
+            arguments = "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}"
+            return name, _git(clone, *arguments).strip(), version
+    raise UsageError(f"the clone {clone} has no branch, tag or commit {readings[-1][0]!r}")
 
 
 def _version(clone: Path, commit: str, ref: str) -> str | None:
@@ -67,52 +101,20 @@ def _versions(among: list[str] | None, clone: Path, *selection: str) -> dict[str
     return found
 
 
-def _git(clone: Path, *arguments: str) -> str:
+def _git(folder: Path, *arguments: str, index: str | None = None) -> str:
+    # Inside a git hook, these would lead to the plugin's own repository.
+    variables = {
+        k: v
+        for k, v in os.environ.items()
+        if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    }
+    variables |= {"GIT_INDEX_FILE": index} if index else {}
     try:
-        done = subprocess.run(["git", "-C", clone, *arguments], capture_output=True, env=_plain())
+        done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, env=variables)
     except OSError as error:
         raise UsageError(f"cannot run git: {error.strerror}") from error
     if done.returncode:
-        raise UsageError(f"git cannot read {clone}: {done.stderr.decode(errors='replace').strip()}")
+        raise UsageError(
+            f"git cannot read {folder}: {done.stderr.decode(errors='replace').strip()}"
+        )
     return os.fsdecode(done.stdout)
-
-
-def _plain() -> dict[str, str]:
-    """Inside a git hook, these would lead to the plugin's own repository."""
-    return {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE")}
-
-
-class _Commit(Tree):
-    def __init__(self, reader: subprocess.Popen[bytes], blobs: dict[str, str]) -> None:
-        self._reader, self._blobs = reader, blobs
-        self._folders: dict[str, set[str]] = defaultdict(set)
-        for path in blobs:
-            while path:
-                path, _, leaf = path.rpartition("/")
-                self._folders[path].add(leaf)
-
-    def read(self, path: str) -> bytes | None:
-        if path not in self._blobs:
-            return None
-        assert self._reader.stdin and self._reader.stdout
-        self._reader.stdin.write(f"{self._blobs[path]}\n".encode())
-        self._reader.stdin.flush()
-        header = self._reader.stdout.readline().split()
-        if len(header) != 3:
-            raise UsageError(f"git cannot read {path}: the clone lacks it")
-        return self._reader.stdout.read(int(header[2]) + 1)[:-1]
-
-    def entries(self, folder: str) -> list[str]:
-        return list(self._folders.get(folder, ()))
-
-    def holds(self, package: str) -> bool:
-        return package in self._folders or f"{package}.py" in self._blobs
-
-
-@contextmanager
-def _open(clone: Path, blobs: dict[str, str]) -> Iterator[Tree]:
-    command = ["git", "-C", str(clone), "cat-file", "--batch"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=_plain()
-    ) as reader:
-        yield _Commit(reader, blobs)

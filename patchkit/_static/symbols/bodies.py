@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import TypeGuard
 
 from patchkit._checks.bodies.definitions import FunctionNode, Outline, first_line, is_kernel
@@ -22,17 +23,22 @@ _NOT_THE_BODY = frozenset({"overload", "setter", "deleter"})
 _NO_FUNCTIONS = (ast.ClassDef, ast.Constant, ast.Dict, ast.Lambda, ast.List, ast.Set, ast.Tuple)
 
 
+_obstacle = partial(Finding, Kind.MISSING_SITE, waivable=False)
+_doubt = partial(Finding, Kind.MISSING_SITE, certain=False)
+
+
 def functions_of(facts: SourceFacts, symbol: Target, host: str) -> Iterator[Defined | Finding]:
     """One for each branch that may define the symbol, and what stands in the way or is in doubt."""
     things = facts.find(symbol).things
+    unseen = _doubt("the source of {host} does not show the body of {subject}", symbol, host=host)
     if not things:
-        yield _doubt(f"the source of {host} does not show the body of {symbol}")
+        yield unseen
     for thing in things:
         node = (assigned_value(thing.node) or thing.node) if isinstance(thing, Defined) else None
         if isinstance(thing, Package) or isinstance(node, _NO_FUNCTIONS):
-            yield _obstacle(f"{symbol} in {host} is not a function made by def")
+            yield _obstacle("{subject} in {host} is not a function made by def", symbol, host=host)
         elif not (isinstance(thing, Defined) and isinstance(node, FunctionNode)):
-            yield _doubt(f"the source of {host} does not show the body of {symbol}")
+            yield unseen
         elif not _NOT_THE_BODY.intersection(map(last_name, node.decorator_list)):
             yield from _obstacles(facts, symbol, thing, node, host)
             yield thing
@@ -52,9 +58,10 @@ def _body(facts: SourceFacts, function: Defined, added: Collection[str]) -> Host
     try:
         definition = outline.definition(node.name, first_line(node))
         if not (definition and definition.code):
-            return _doubt(f"{module.path}:{node.lineno} cannot be compiled by itself")
+            return _doubt("{subject} cannot be compiled by itself", f"{module.path}:{node.lineno}")
     except SyntaxError as error:
-        return _doubt(f"{module.path}:{error.lineno} does not compile: {error.msg}")
+        place = f"{module.path}:{error.lineno}"
+        return _doubt("{subject} does not compile: {found}", place, found=error.msg)
 
     def has_global(name: str) -> bool | None:
         symbol = Target(module.name, (name,))
@@ -72,22 +79,24 @@ def _obstacles(
 ) -> Iterator[Finding]:
     cls = None if symbol.is_entry else facts.resolver.lookup(symbol.module, symbol.owner_path)
     if owner := cls and cls.only_class():
-        for base in facts.resolver.lineage(owner)[1:]:
+        for base in facts.resolver.mro(owner)[1:]:
             if isinstance(base, Defined) and isinstance(base.node, ast.ClassDef):
                 binding = base.module.scope_of(base.node).names.get(node.name)
                 if binding and node in binding.origins and base.node.name != symbol.path[-2]:
-                    message = (
-                        f"{symbol} is inherited in {host}, and its body serves other classes too "
-                        f"(name {base.module.name}:{base.node.name}.{node.name})"
+                    wording = (
+                        "{subject} is inherited in {host}, and its body serves other classes too "
+                        "(name {found})"
                     )
-                    yield _obstacle(message)
+                    home = f"{base.module.name}:{base.node.name}.{node.name}"
+                    yield _obstacle(wording, symbol, found=home, host=host)
     for decorator in () if is_kernel(node) else node.decorator_list:
         if last_name(decorator) not in _CALL_THROUGH:
             callee = getattr(decorator, "func", decorator)
             found = facts.resolver.evaluate(function.module, callee).things
             nodes = [thing.node if isinstance(thing, Defined) else None for thing in found]
             if not nodes or not all(_keeps_it(other, callee is decorator) for other in nodes):
-                yield _doubt(f"@{ast.unparse(callee)} on {symbol} may keep its body from running")
+                wording = "@{found} on {subject} may keep its body from running"
+                yield _doubt(wording, symbol, found=ast.unparse(callee))
 
 
 def _keeps_it(decorator: ast.AST | None, is_direct: bool) -> bool:
@@ -105,11 +114,3 @@ def _keeps_it(decorator: ast.AST | None, is_direct: bool) -> bool:
 
 def _is_wraps(node: ast.AST) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and last_name(node) == "wraps" and bool(node.args)
-
-
-def _obstacle(message: str) -> Finding:
-    return Finding(Kind.MISSING_SITE, message, waivable=False)
-
-
-def _doubt(message: str) -> Finding:
-    return Finding(Kind.MISSING_SITE, message, certain=False)

@@ -125,47 +125,49 @@ class SourceClass:
         self.name = cls.node.name
         self._resolver = resolver
         self._cls = cls
-        self._lineage = resolver.lineage(cls)
+        self._mro = resolver.mro(cls)
 
     def lacks_private_method(self, name: str) -> bool:
         return False  # such a base is, as a rule, outside the source at hand
 
     def provides(self, attribute: str) -> bool | None:
         member = self._member(attribute)
-        if member or hasattr(type, attribute) or attribute in self._declared(self._lineage):
+        if member or hasattr(type, attribute) or attribute in self._declared(self._mro):
             return True
         found = methods_provide(self._methods, attribute)
         if found:
             return True
-        heirs = list(self._heirs())
-        if attribute in self._declared(heirs) or methods_provide(_methods(heirs), attribute):
+        subclasses = list(self._subclasses())
+        if attribute in self._declared(subclasses) or methods_provide(
+            _methods(subclasses), attribute
+        ):
             return True
-        intercepts = {"__getattr__", "__getattribute__"} & self._declared(self._lineage)
+        intercepts = {"__getattr__", "__getattribute__"} & self._declared(self._mro)
         return None if member is None or intercepts or self._standard_state() else found
 
     def attributes(self) -> set[str]:
-        return self._declared(self._lineage).union(*(self_use(c).sets for c in self._methods))
+        return self._declared(self._mro).union(*(self_use(c).sets for c in self._methods))
 
     def _member(self, name: str) -> bool | None:
         return self._resolver.descend(Lookup(True, (self._cls,)), [name]).exists
 
     def _standard_state(self) -> bool:
         """Whether a base from the standard library may set attributes in its own ``__init__``."""
-        bases = (base.standard_class() for base in self._lineage if isinstance(base, Outside))
+        bases = (base.standard_class() for base in self._mro if isinstance(base, Outside))
         stateless = ("abc", "builtins", "typing")
         return any(base is not None and base.__module__ not in stateless for base in bases)
 
     @cached_property
     def _methods(self) -> list[CodeType]:
-        return list(_methods(self._lineage))
+        return list(_methods(self._mro))
 
-    def _heirs(self) -> Iterator[Defined | Outside]:
+    def _subclasses(self) -> Iterator[Defined | Outside]:
         module = self._cls.module
         for node in module.node.body:
             if isinstance(node, ast.ClassDef) and node is not self._cls.node:
-                lineage = self._resolver.lineage(Defined(module, node))
-                if any(isinstance(c, Defined) and c.node is self._cls.node for c in lineage):
-                    yield lineage[0]
+                mro = self._resolver.mro(Defined(module, node))
+                if any(isinstance(c, Defined) and c.node is self._cls.node for c in mro):
+                    yield mro[0]
 
     @staticmethod
     def _declared(classes: list[Defined | Outside]) -> set[str]:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from itertools import chain, islice
 from typing import NamedTuple
 
-from patchkit._checks.hints import nearest, successor
+from patchkit._checks.findings import nearest, successor
 from patchkit._declare import Target
 from patchkit._static.files.trees import Tree
 from patchkit._static.parsing.fingerprint import fingerprint
@@ -20,7 +20,6 @@ from patchkit._static.symbols.mappings import find_entry, known_entries
 from patchkit._static.symbols.resolver import Resolver
 from patchkit._static.symbols.texts import TextIndex
 
-# A name that is defined in more places than this, such as "logger", has not moved to any of them.
 _MOST_HOMES = 3
 _MOST_OLDER = 2
 _STORE = re.compile(r"self\.(\w+) *(?::[^\n=]*)?=(?!=)")
@@ -116,17 +115,41 @@ class SourceFacts:
             function = Target(symbol.module, symbol.path[-1:])
             is_member = len(symbol.path) > 1 and not symbol.is_entry
             return f"there is a {function} now" if is_member and self.find(function).exists else ""
-        olders = self._spelling(symbol.module, (*symbol.path, "")[0])
-        before = next((older for older in olders if older.find(symbol).things), None)
-        candidates = self.index(package).candidates(symbol, before.tree if before else None)
-        if len(candidates) > _MOST_HOMES:
+        homes = self.new_homes(symbol)
+        if not homes and symbol.path[1:]:
+            homes = self.new_homes(symbol := Target(symbol.module, symbol.path[:1]))
+            subject = symbol.name
+        else:
+            subject = "it"
+        places = " or ".join(map(str, homes))
+        if not homes:
             return ""
-        homes = [str(place) for place in candidates if self.find(place).exists]
-        if homes:
-            return f"it now lives at {' or '.join(homes)}"
-        outer = Target(symbol.module, symbol.path[:1])
-        moved = self.moved(outer, package) if symbol != outer else ""
-        return moved.replace("it", outer.name, 1)
+        # Without a release that had it, nothing shows that the two are the same thing.
+        return (
+            f"{subject} now lives at {places}" if self.last_with(symbol) else f"there is a {places}"
+        )
+
+    def last_with(self, symbol: Target) -> SourceFacts | None:
+        """The newest of the older releases that had the symbol."""
+        olders = self._spelling(symbol.module, (*symbol.path, "")[0])
+        return next((older for older in olders if older.find(symbol).things), None)
+
+    def new_homes(self, symbol: Target) -> list[Target]:
+        """The places to which a missing symbol may have moved.
+
+        A namesake that an older release had beside it is none.
+        """
+        before, package = self.last_with(symbol), symbol.module.partition(".")[0]
+
+        def is_namesake(place: Target) -> bool:
+            if before is None or not (things := before.find(place).things):
+                return False
+            return things != before.find(symbol).things
+
+        candidates = self.index(package).candidates(symbol, is_namesake)
+        return (
+            [p for p in candidates if self.find(p).exists] if len(candidates) <= _MOST_HOMES else []
+        )
 
     def nearest(self, symbol: Target) -> str:
         """A clause that names the closest name to the symbol's first missing part, or nothing."""
@@ -147,7 +170,10 @@ class SourceFacts:
         return nearest(symbol.name, (str(key) for m in mappings for key in known_entries(m)))
 
     def renamed(self, holder: Target, name: str) -> str:
-        """The same for a member. If an older release had it, only a new name can be its heir."""
+        """The same for a member.
+
+        If an older release had it, only a new name can be its subclass.
+        """
         names = self._members(holder)
         for older in self._spelling(holder.module, "" if holder.path else name):
             if name in (before := older._members(holder)):
@@ -164,7 +190,7 @@ class SourceFacts:
     def _members(self, holder: Target) -> set[str]:
         found = self.find(holder)
         if cls := found.only_class():
-            return {name for base in self.resolver.lineage(cls) for name in _spelt_in(base)}
+            return {name for base in self.resolver.mro(cls) for name in _spelt_in(base)}
         first = next(iter(found.things), None)
         module = self.resolver.module(first.name) if isinstance(first, Package) else None
         return {*module.scope.names, *module.scope.annotated} if module else set()

@@ -75,26 +75,30 @@ class Resolver:
             found = Lookup(True, (Outside(f"builtins.{parts[0]}"),))
         return self.descend(found, parts[1:])
 
-    def lineage(self, cls: Defined) -> list[Defined | Outside]:
+    def mro(self, cls: Defined) -> list[Defined | Outside]:
         """A class and its bases, in the order in which Python would search them."""
         assert isinstance(cls.node, ast.ClassDef)
         if cls.node in self._following:
             return [Outside(cls.node.name)]
         self._following.add(cls.node)
-        order: list[Defined | Outside] = [cls]
+        orders: list[list[Defined | Outside]] = []
         for base in cls.node.bases:
-            found = self.evaluate(
-                cls.module, base.value if isinstance(base, ast.Subscript) else base
-            )
+            found = self.base(cls.module, base)
             if parent := found.only_class():
-                order += self.lineage(parent)
+                orders.append(self.mro(parent._replace(exact=True)))
             elif len(found.things) == 1 and isinstance(found.things[0], Outside):
-                order.append(found.things[0])
+                orders.append([found.things[0]])
             else:
-                order.append(Outside(ast.unparse(base)))
+                orders.append([Outside(ast.unparse(base))])
         self._following.remove(cls.node)
-        # Keeping the last of each puts a shared base after all of its heirs.
-        return list(reversed(dict.fromkeys(reversed(order))))
+        return [cls, *_linearised([*orders, [order[0] for order in orders]])]
+
+    def base(self, module: Module, expression: ast.expr) -> Lookup:
+        """What a base in a class statement stands for."""
+        is_generic = isinstance(expression, ast.Subscript)
+        return self.evaluate(
+            module, getattr(expression, "value", expression) if is_generic else expression
+        )
 
     def _find_module(self, name: str) -> Lookup:
         if name not in self._found:
@@ -203,7 +207,7 @@ class Resolver:
     def _class_member(self, cls: Defined, name: str) -> Lookup:
         assert isinstance(cls.node, ast.ClassDef)
         doubt, exact = "", True
-        for base in self._lazy_lineage(cls):
+        for base in self._lazy_mro(cls):
             if isinstance(base, Defined):
                 found = self._own_member(base, name)
                 if found.things:
@@ -222,10 +226,10 @@ class Resolver:
             return Lookup(True, (Outside(f"builtins.object.{name}"),))
         return unknown(doubt) if doubt else MISSING
 
-    def _lazy_lineage(self, cls: Defined) -> Iterator[Defined | Outside]:
+    def _lazy_mro(self, cls: Defined) -> Iterator[Defined | Outside]:
         """Spares parsing the files of the bases where the class itself has the answer."""
         yield cls
-        yield from (base for base in self.lineage(cls) if base != cls)
+        yield from (base for base in self.mro(cls) if base != cls)
 
     def _own_member(self, cls: Defined, name: str) -> Lookup:
         module, node = cls.module, cls.node
@@ -274,3 +278,11 @@ def _structure_field(module: Module, fields: Origin, name: str) -> Lookup:
         return unknown("its fields are listed at run time")
     found = tuple(Defined(module, pair) for pair in pairs if literal_key(pair.elts[0]) == name)
     return Lookup(bool(found), found)
+
+
+def _linearised(orders: list[list[Defined | Outside]]) -> Iterator[Defined | Outside]:
+    """Python's C3 merge. Where there is no consistent order, the first base's comes first."""
+    while orders := [order for order in orders if order]:
+        free = (o[0] for o in orders if not any(o[0] in other[1:] for other in orders))
+        yield (head := next(free, orders[0][0]))
+        orders = [[cls for cls in order if cls != head] for order in orders]

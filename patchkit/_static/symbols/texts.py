@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import groupby
 
 from patchkit._declare import Target
 from patchkit._static.files.trees import Tree, module_name
 
 _DEFINITION = re.compile(rb"\n(?:(?:async def|def|class) (\w+)|(\w+) *(?::[^\n=]*)?=(?!=))")
+
+
+_MOST_NAMESAKES = 12
+"""A name that more modules define, such as ``logger``, has not moved to any of them."""
 
 
 class TextIndex:
@@ -31,6 +37,14 @@ class TextIndex:
             ]
         return self._found[word]
 
+    def texts(self) -> Iterator[tuple[str, str]]:
+        """The path and the text of every file."""
+        return ((path, content.decode(errors="replace")) for path, content in self._files.items())
+
+    def defines(self, name: str) -> bool:
+        """Whether the package has a class, a function or a method of this name."""
+        return name in self._homes or bool(self.texts_with(f"def {name}("))
+
     @cached_property
     def _homes(self) -> dict[str, list[str]]:
         homes = defaultdict(list)
@@ -39,17 +53,20 @@ class TextIndex:
                 homes[b"".join(names).decode()].append(module)
         return homes
 
-    def candidates(self, symbol: Target, before: Tree | None) -> list[Target]:
-        """The places that may hold the symbol now: those whose path is most like its old one.
-
-        ``before`` is a release that had the symbol. A module that it had too is no new home.
-        """
+    def candidates(self, symbol: Target, is_excluded: Callable[[Target], bool]) -> list[Target]:
+        """The places that may hold the symbol now: those whose path is most like its old one."""
         if symbol.is_module:
             homes = [m for m in self._modules if m.rpartition(".")[2] == symbol.name]
-            homes = [m for m in homes if not (before and before.source_of(m))]
         else:
             homes = self._homes.get(symbol.path[0], [])
         old = set(symbol.module.split("."))
-        shared = {m: len(old.intersection(m.split("."))) for m in homes if m != symbol.module}
-        most = max(shared.values(), default=0)
-        return [Target(m, symbol.path, symbol.key) for m in sorted(shared) if shared[m] == most]
+        ranked = sorted(
+            (-len(old.intersection(m.split("."))), m) for m in homes if m != symbol.module
+        )
+        for _, group in groupby(
+            ranked if len(ranked) <= _MOST_NAMESAKES else (), lambda pair: pair[0]
+        ):
+            places = (Target(module, symbol.path, symbol.key) for _, module in group)
+            if found := [place for place in places if not is_excluded(place)]:
+                return found
+        return []

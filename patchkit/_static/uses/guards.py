@@ -1,7 +1,7 @@
-"""Whether a use runs under one release.
+"""Whether the branch that a site stands in is taken under one release.
 
-Nearly every use stands under some ``if``. So one that cannot be decided counts as passed, unless
-it may be a way of telling releases apart.
+A test that cannot be decided counts as passed, since some user's settings will pass it. The
+exception is one that may be a way of telling the host's releases apart.
 """
 
 from __future__ import annotations
@@ -9,74 +9,100 @@ from __future__ import annotations
 import ast
 import re
 
+from patchkit._checks.bodies.variables import assigned
+from patchkit._static.inference.frames import Frame, statements
 from patchkit._static.inference.members import Members
 from patchkit._static.inference.values import ANYTHING
 from patchkit._static.parsing.modules import Module
 from patchkit._static.parsing.scopes import assigned_value
-from patchkit._static.parsing.syntax import Function, last_name, literal_key
+from patchkit._static.parsing.syntax import Function, dotted, last_name, literal_key
 from patchkit._static.plugin.conditions import Conditions, negated
-from patchkit._static.plugin.reach import Exposure, Reach, exposure_of
-from patchkit._static.plugin.sites import Branch, Use
-from patchkit._static.symbols.lookups import Defined, Lookup, Package
-from patchkit._static.uses.attributes import class_of, holder
-from patchkit._static.uses.scene import Scene
+from patchkit._static.plugin.reach import Exposure, exposure_of
+from patchkit._static.plugin.sites import Branch
+from patchkit._static.symbols.lookups import Defined, Lookup, Outside, Package
+from patchkit._static.uses.attributes import holder
+from patchkit._static.uses.context import AuditContext, class_of
 
-_TELLS_RELEASES = re.compile(r"version|release|signature|_fields_|find_spec|co_varnames", re.I)
+_INTROSPECTION = frozenset(
+    {
+        "signature",
+        "getfullargspec",
+        "co_varnames",
+        "fields",
+        "__dataclass_fields__",
+        "__struct_fields__",
+    }
+)
+_VERSION = frozenset({"version", "release"})
+# Any other word beside "version" says that it is the version of something else.
+_NEUTRAL = _VERSION | {
+    "",
+    "current",
+    "get",
+    "installed",
+    "is",
+    "new",
+    "old",
+    "parsed",
+    "str",
+    "tuple",
+}
+_NUMBER = re.compile(r"v?\d+\.\d+")
 _DEEPEST = 3
 
 
-class UseGuards(Conditions):
-    def __init__(self, scene: Scene, reach: Reach) -> None:
-        super().__init__(scene.plugin.resolver, scene.host)
-        self._scene, self._reach = scene, reach
-        self._decided: dict[ast.expr, bool | None] = {}
-        self._use: Use | None = None
+class Branches(Conditions):
+    """Decides a plugin's tests with the help of inference, so ``hasattr`` on the host too."""
 
-    def exposure(self, use: Use, has_problems: bool) -> Exposure:
-        """Without problems, all that matters is whether it runs."""
-        self._use = use
-        name = getattr(use.node, "attr", None)
-        found = [Exposure.FAILS]
-        for guard in use.guards:
-            if not isinstance(guard, Branch):
-                found.append(self._reach.of_guard(use.module, guard, use.error))
-                continue
-            if guard.test not in self._decided:
-                self._decided[guard.test] = self.decide(use.module, guard.test)
-            if (decided := self._decided[guard.test]) is not None:
-                found.append(exposure_of(decided if guard.outcome else negated(decided)))
-            elif not has_problems:
-                continue
-            elif name and any(literal_key(node) == name for node in ast.walk(guard.test)):
-                found.append(Exposure.HANDLED)
-            elif self._tells(use.module, guard.test, 0):
-                found.append(Exposure.MAY_FAIL)
-        return min(found)
+    def __init__(self, context: AuditContext) -> None:
+        super().__init__(context.plugin.resolver, context.host)
+        self._context = context
+        self._known: dict[ast.expr, bool | None] = {}
+        self._telling: dict[ast.expr, bool] = {}
+        self._at: tuple[Module, Frame | None] | None = None
+
+    def exposure(self, module: Module, branch: Branch, name: str) -> Exposure:
+        """What a fault about ``name`` would do inside the branch."""
+        test, self._at = branch.test, (module, branch.frame)
+        if test not in self._known:
+            self._known[test] = self.decide(module, test)
+        if (decided := self._known[test]) is not None:
+            return exposure_of(decided if branch.outcome else negated(decided))
+        if name and any(literal_key(node) == name for node in ast.walk(test)):
+            return Exposure.HANDLED
+        if test not in self._telling:
+            self._telling[test] = self._tells(module, test, 0)
+        return Exposure.MAY_FAIL if self._telling[test] else Exposure.FAILS
 
     def decide(self, module: Module, test: ast.expr, depth: int = 0) -> bool | None:
         if isinstance(test, ast.Call) and last_name(test) == "hasattr" and len(test.args) == 2:
-            return self._has(module, test.args[0], test.args[1])
+            return self._has(module, test.args[0], str(literal_key(test.args[1])))
         if (value := self._local(module, test)) and not isinstance(value, ast.Constant):
             return super().decide(module, value, depth + 1)
         return super().decide(module, test, depth)
 
-    def _has(self, module: Module, owner: ast.expr, attribute: ast.expr) -> bool | None:
+    def _frame(self, module: Module) -> Frame | None:
+        return self._at[1] if self._at and module is self._at[0] else None
+
+    def _has(self, module: Module, owner: ast.expr, name: str) -> bool | None:
         """Only of the host's modules and classes: an instance may have been given anything."""
-        scene, name = self._scene, str(literal_key(attribute))
-        frame = self._use.frame if self._use and module is self._use.module else None
-        values = scene.inference.of(scene.resolver.view(module), frame, owner)
-        if len(values) != 1 or values[0] == ANYTHING:
+        context = self._context
+        values = context.inference.of(context.resolver.view(module), self._frame(module), owner)
+        if len(values) != 1 or values[0] == ANYTHING or not name.isidentifier() or name == "None":
             return None
+        found: Members | bool | None = None
         if isinstance(values[0], Package):
-            return scene.resolver.descend(Lookup(True, (values[0],)), [name]).exists
-        found = holder(scene, values[0], name) if class_of(values[0]) else None
-        if isinstance(found, Members):
-            return True if name in found.scope.names else None
-        return found if isinstance(values[0], Defined) else None
+            found = context.resolver.descend(Lookup(True, (values[0],)), [name]).exists
+        elif class_of(values[0]):
+            found = holder(context, values[0], name)
+            if isinstance(found, Members):
+                return True if name in found.scope.names else None
+            found = found if isinstance(values[0], Defined) else None
+        return None if found is None or (not found and context.stores(name)) else bool(found)
 
     def _local(self, module: Module, node: ast.expr) -> ast.expr | None:
         """What a local variable was set to, if it is set once."""
-        frame = self._use.frame if self._use and module is self._use.module else None
+        frame = self._frame(module)
         for around in frame.chain() if frame and isinstance(node, ast.Name) else ():
             if bindings := around.bindings.get(getattr(node, "id", "")):
                 value = bindings[0].value
@@ -85,41 +111,86 @@ class UseGuards(Conditions):
         return None
 
     def _tells(self, module: Module, test: ast.AST, depth: int) -> bool:
+        """Whether the code may be a way of telling the host's releases apart."""
         for node in ast.walk(test):
-            if not isinstance(node, ast.Name | ast.Attribute | ast.Call):
-                continue
-            if _TELLS_RELEASES.search(last_name(node)):
+            if isinstance(node, ast.Try) and self._imports_host(node):
                 return True
-            if last_name(node) == "hasattr" and isinstance(node, ast.Call) and node.args:
-                # A name that the plugin sets is its own mark, and no sign of a release.
-                is_mark = self._scene.stores(str(literal_key(node.args[-1])))
-                if not is_mark and (depth or self._is_hosts(module, node.args[0])):
-                    return True
-            elif not isinstance(node, ast.Call) and self._means_such(module, node, depth):
+            if isinstance(node, ast.Call) and self._probes_host(module, node, depth):
+                return True
+            if isinstance(node, ast.Name | ast.Attribute) and (
+                last_name(node) in _INTROSPECTION
+                or self._is_version(module, node)
+                or (depth < _DEEPEST and self._stands_for_such(module, node, depth))
+            ):
                 return True
         return False
 
-    def _is_hosts(self, module: Module, owner: ast.expr) -> bool:
-        frame = self._use.frame if self._use else None
-        values = self._scene.inference.of(self._scene.resolver.view(module), frame, owner)
+    def _imports_host(self, block: ast.AST) -> bool:
+        imports = (
+            node for node in ast.walk(block) if isinstance(node, ast.Import | ast.ImportFrom)
+        )
+        names = (getattr(node, "module", None) or node.names[0].name for node in imports)
+        return any(self._context.facts.tree.holds(name.partition(".")[0]) for name in names)
+
+    def _probes_host(self, module: Module, call: ast.Call, depth: int) -> bool:
+        name, texts = last_name(call), [str(literal_key(each)) for each in call.args]
+        if name in ("find_spec", "version"):
+            return any(
+                text.partition(".")[0] in (self._host.package, self._host.name) for text in texts
+            )
+        if name == "hasattr" or (name == "getattr" and len(texts) == 3):
+            # A name that the plugin sets is its own mark, such as an apply-once flag.
+            if len(texts) < 2 or self._context.stores(texts[1]):
+                return False
+            return self._is_hosts(module, call.args[0], name == "hasattr") or (
+                name == "hasattr" and depth > 0
+            )
+        return self._host.package in name.lower() and any(map(_NUMBER.match, texts))
+
+    def _is_version(self, module: Module, node: ast.expr) -> bool:
+        words = set(last_name(node).lower().replace(self._host.package, "").split("_"))
+        if not words & _VERSION:
+            return False
+        if self._host.package in last_name(node).lower() or self._is_host_version(module, node):
+            return True
+        things = self._plugin.evaluate(module, ast.Name((dotted(node) or [""])[0])).things
+        return words <= _NEUTRAL and not any(isinstance(thing, Outside) for thing in things)
+
+    def _is_hosts(self, module: Module, owner: ast.expr, instances_too: bool) -> bool:
+        context = self._context
+        values = context.inference.of(context.resolver.view(module), self._frame(module), owner)
         return any(
-            isinstance(v, Package) or self._scene.resolver.is_hosts(class_of(v)) for v in values
+            context.facts.tree.holds(value.name.partition(".")[0])
+            if isinstance(value, Package)
+            else context.resolver.is_hosts(class_of(value) if instances_too else value)  # type: ignore[arg-type]
+            for value in values
         )
 
-    def _means_such(self, module: Module, node: ast.expr, depth: int) -> bool:
-        if depth >= _DEEPEST:
-            return False
+    def _stands_for_such(self, module: Module, node: ast.expr, depth: int) -> bool:
         if value := self._local(module, node):
-            return isinstance(value, ast.Compare | ast.Call) and self._tells(
-                module, value, depth + 1
-            )
-        binding = module.scope.names.get(getattr(node, "id", ""))
-        if binding and len(binding.origins) > 1:
-            return True  # as a flag is that a try sets
+            return self._tells(module, value, depth + 1)
+        frame = self._frame(module)
+        if frame and len(frame.bindings.get(getattr(node, "id", ""), ())) > 1:
+            return self._chooses(module, frame.node, last_name(node), depth)
         for thing in self._plugin.evaluate(module, node).things:
-            if isinstance(thing, Defined):
-                is_short = isinstance(thing.node, Function) and len(thing.node.body) <= 3
-                meaning = thing.node if is_short else assigned_value(thing.node)
-                if meaning and self._tells(thing.module, meaning, depth + 1):
+            if isinstance(thing, Defined) and isinstance(thing.node, Function):
+                if len(thing.node.body) <= 5 and self._tells(thing.module, thing.node, depth + 1):
+                    return True
+            elif isinstance(thing, Defined) and (value := assigned_value(thing.node)):
+                name = last_name(getattr(thing.node, "targets", [node])[0])
+                if self._tells(thing.module, value, depth + 1) or (
+                    thing.node not in thing.module.node.body
+                    and self._chooses(thing.module, thing.module.node, name, depth)
+                ):
+                    return True
+        return False
+
+    def _chooses(self, module: Module, scope: ast.AST, name: str, depth: int) -> bool:
+        """Whether a ``try`` of the host's imports, or a version test, sets the variable."""
+        for block, _ in statements(getattr(scope, "body", None)):
+            if isinstance(block, ast.Try | ast.If) and name in assigned([block]):
+                if isinstance(block, ast.Try) and self._imports_host(block):
+                    return True
+                if isinstance(block, ast.If) and self._tells(module, block.test, depth + 1):
                     return True
         return False

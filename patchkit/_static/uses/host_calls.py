@@ -6,37 +6,167 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from inspect import Parameter, Signature
+from typing import NamedTuple
 
+from patchkit._checks.signatures import Parameters
+from patchkit._checks.subclasses import Override
+from patchkit._declare import Target
+from patchkit._static.files.trees import module_name
 from patchkit._static.inference.members import Members
-from patchkit._static.uses.scene import Scene
+from patchkit._static.parsing.syntax import dotted, last_name
+from patchkit._static.uses.calls import binds, without_launch_options
+from patchkit._static.uses.context import AuditContext, symbol_of
 
 _DEFINITION = re.compile(r"^(?:class (\w+)|    (?:async )?def (\w+)|(?:async )?def )", re.M)
 _OWN = re.compile(r"\b(?:self|cls|super\(\))\Z")
 _LONGEST = 4000
+_MOST_FILES = 30
+NO_CALL_FAILS = {
+    True: "",
+    False: ", though no call of the host's fails yet",
+    None: ", though none of the host's calls that can be seen fails",
+}
+"""What a finding adds, for each answer of ``would_fail``."""
 
 
-def calls_to(scene: Scene, name: str, lineage: Sequence[Members]) -> list[ast.Call] | None:
-    """Those that may reach the first class's method. ``None`` where some cannot be seen."""
+class HostCalls(NamedTuple):
+    """The host's calls of one function."""
+
+    calls: list[ast.Call]
+    is_complete: bool
+    """False where the function is also passed around, or called by name or through a base class."""
+
+
+def would_fail(
+    context: AuditContext, pair: Override, supplied: tuple[int, int], found: HostCalls
+) -> bool | None:
+    """Whether a call of the host's fails, or goes astray, in the plugin's function.
+
+    ``supplied`` is the number of arguments that Python passes by itself, to the original and to the
+    new function. ``None`` means that no call which can be seen fails, and that there may be others.
+    """
+    original, new = pair.original.signature, pair.new.signature
+    assert original and new
+
+    def fails(call: ast.Call) -> bool:
+        if not binds(original, call, supplied[0]):
+            return False  # it is a call of something else
+        theirs, ours = (Parameters(*each) for each in zip((original, new), supplied, strict=True))
+        passed = zip(call.args, theirs.positional, ours.positional, strict=False)
+        is_shifted = any(
+            a.name != b.name and (a.name in ours.named or b.name in theirs.named)
+            for _, a, b in passed
+        )
+        return (
+            is_shifted
+            or pair.new.is_async != pair.original.is_async
+            or not binds(new, call, supplied[1])
+        )
+
+    if any(map(fails, found.calls)):
+        return True
+    if found.is_complete and not any(_has_stars(call) for call in found.calls):
+        return False
+    least = _least_calls(original, supplied[0])
+    if least and all(map(fails, least)):
+        return True
+    taken = Parameters(new, supplied[1])
+    lacking = (
+        [] if taken.extra else Parameters(original, supplied[0]).named.keys() - taken.named.keys()
+    )
+    return (
+        any(fails(call) for name in sorted(lacking) for call in _indirect_calls(context, name))
+        or None
+    )
+
+
+def calls_of_method(context: AuditContext, name: str, mro: Sequence[Members]) -> HostCalls:
+    """The calls that may reach the first class's method. They are found without parsing files."""
+    if name == "__init__":
+        homes = (symbol_of(members.cls) for members in context.hosts(mro)[:1])
+        return HostCalls(
+            [call for home in homes for call in calls_of_function(context, home).calls], False
+        )
     if name.startswith(("__", "forward")):
-        return None
-    calls = []
-    lineages = [lineage, *map(scene.inference.lineage, scene.heirs(lineage[0].cls))]
-    for path, text in scene.texts_with(name):
-        if f'"{name}"' in text or f"'{name}'" in text:
-            return None
+        return HostCalls([], False)
+    calls, is_complete = [], True
+    mros = [mro, *map(context.inference.mro, context.subclasses(mro[0].cls))]
+    for path, text in context.texts_with(name):
+        is_complete &= f'"{name}"' not in text and f"'{name}'" not in text
         for match in re.finditer(rf"\.{name}\b(\()?", text):
             own = _OWN.search(text, max(match.start() - 8, 0), match.start())
             if (own and own[0] == "super()") or _is_prose(text, match.start()):
                 continue
-            if own and not any(_runs_on(each, path, text[: match.start()]) for each in lineages):
+            if own and not any(_runs_on(each, path, text[: match.start()]) for each in mros):
                 continue
             call = next(_parsed(text, match.end()), None) if match[1] else None
-            if call is None or any(isinstance(a, ast.Starred) for a in call.args):
-                return None
-            if any(keyword.arg is None for keyword in call.keywords):
-                return None
-            calls.append(call)
-    return calls
+            calls += [call] if call else []
+            is_complete &= call is not None
+    return HostCalls(calls, is_complete)
+
+
+def calls_of_function(context: AuditContext, symbol: Target) -> HostCalls:
+    """The calls of a function, a Triton kernel or a class at the top level of a module."""
+    name, calls, is_complete = symbol.name, [], True
+    wanted = context.facts.find(symbol).things
+    for path, _ in context.texts_with(name):
+        module = context.facts.resolver.module(module_name(path))
+        if module is None or (
+            name in module.scope.names
+            and context.facts.resolver.evaluate(module, ast.Name(name)).things != wanted
+        ):
+            continue
+        callees: set[ast.AST] = set()
+        for node in ast.walk(module.node):
+            if isinstance(node, ast.Call):
+                is_launch = isinstance(node.func, ast.Subscript)
+                callee = getattr(node.func, "value", node) if is_launch else node.func
+                if dotted(callee)[-1:] == [name] and dotted(callee)[0] not in ("self", "cls"):
+                    callees.add(callee)
+                    calls.append(without_launch_options(node) if is_launch else node)
+            elif node not in callees:
+                is_renamed = (
+                    isinstance(node, ast.alias)
+                    and node.name == name
+                    and node.asname not in (None, name)
+                )
+                is_complete &= not (is_renamed or dotted(node)[-1:] == [name])
+    return HostCalls(calls, is_complete)
+
+
+def _has_stars(call: ast.Call) -> bool:
+    return any(isinstance(a, ast.Starred) for a in call.args) or any(
+        not k.arg for k in call.keywords
+    )
+
+
+def _least_calls(signature: Signature, supplied: int) -> list[ast.Call]:
+    """The calls with only the required arguments: by position, and by name."""
+    parameters = list(signature.parameters.values())[supplied:]
+    if any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        return []
+    required = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+    value = ast.Constant(None)
+    return [
+        ast.Call(
+            value,
+            [value for p in required if p.kind < first],
+            [ast.keyword(p.name, value) for p in required if p.kind >= first],
+        )
+        for first in (Parameter.KEYWORD_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+    ]
+
+
+def _indirect_calls(context: AuditContext, keyword: str) -> Iterator[ast.Call]:
+    """The calls with this keyword whose callee is a variable, such as a layer or a chosen class."""
+    for path, _ in context.texts_with(f"{keyword}=")[:_MOST_FILES]:
+        module = context.facts.resolver.module(module_name(path))
+        for node in ast.walk(module.node) if module else ():
+            if isinstance(node, ast.Call) and any(each.arg == keyword for each in node.keywords):
+                index, name = context.facts.index(context.host.package), last_name(node)
+                if not (index.defines(name) or name in ("dict", "partial", "replace", "update")):
+                    yield node
 
 
 def _is_prose(text: str, position: int) -> bool:
@@ -44,12 +174,12 @@ def _is_prose(text: str, position: int) -> bool:
     return "#" in line or "`" in line or text.count('"""', 0, position) % 2 == 1
 
 
-def _runs_on(lineage: Sequence[Members], path: str, before: str) -> bool:
+def _runs_on(mro: Sequence[Members], path: str, before: str) -> bool:
     """Whether the method in which the text ends can run with the first class as ``self``."""
     cls = method = None
     for match in _DEFINITION.finditer(before):
         cls, method = (cls, match[2]) if match[2] else (match[1], None)
-    for members in lineage:
+    for members in mro:
         if (members.cls.module.path, members.node.name) == (path, cls):
             return True
         own = members.method(method or "")

@@ -4,56 +4,166 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import islice
 
-from patchkit._checks.heirs import Override, override_problems
-from patchkit._checks.hints import with_hint
-from patchkit._static.inference.expressions import returned_expressions
+from patchkit._checks.findings import Kind
+from patchkit._checks.subclasses import Override, override_mismatches
 from patchkit._static.inference.members import Members, decorators
-from patchkit._static.inference.values import Instance, Method
+from patchkit._static.inference.values import ANYTHING, Instance, Method, is_function
+from patchkit._static.parsing.scopes import assignment_targets
 from patchkit._static.parsing.syntax import Function, dotted, last_name
 from patchkit._static.plugin.sites import Use
 from patchkit._static.symbols.classes import node_routine
-from patchkit._static.symbols.facts import body_of
+from patchkit._static.symbols.facts import SourceFacts, body_of
 from patchkit._static.symbols.lookups import Defined
-from patchkit._static.uses.calls import binds, lengths, spell_lengths
-from patchkit._static.uses.host_calls import calls_to
-from patchkit._static.uses.scene import Scene
-from patchkit._static.uses.sightings import Problem, Sighting, symbol_of
+from patchkit._static.uses.context import AuditContext, symbol_of
+from patchkit._static.uses.host_calls import NO_CALL_FAILS, calls_of_method, would_fail
+from patchkit._static.uses.results import result_misfit
+from patchkit._static.uses.rules import GONE, CheckResult, Problem, Rule
 
-_Problems = Iterator[tuple[str, Problem]]
+_Problems = Iterator[tuple[Hashable, Problem]]
 
 
-def look_at_override(scene: Scene, use: Use, with_body: bool) -> Sighting | None:
-    method = use.node
-    assert isinstance(method, Function) and use.frame
-    cls, name = Defined(scene.module(use), use.frame.node), method.name
-    lineage = scene.inference.lineage(cls)
-    hosts = [members for members in lineage if scene.resolver.is_hosts(members.cls)]
-    if not hosts or {"setter", "deleter", "overload"} & decorators(method):
+class OverrideRule(Rule):
+    """A method must take the host's calls, give what they expect, and still be called.
+
+    A base, and whatever ``isinstance`` tests for, must still be a class.
+    """
+
+    kind, forms, verb = "override", ("function", "member", "as class"), "overrides"
+
+    def check(self, context: AuditContext, use: Use) -> CheckResult | None:
+        if use.how == "as class":
+            return _as_class(context, use)
+        if (
+            not (use.frame and isinstance(use.frame.node, ast.ClassDef))
+            or use.frame.node in context.overlays
+        ):
+            return None
+        cls, function = (
+            Defined(context.module(use), use.frame.node),
+            Defined(context.module(use), use.node),
+        )
+        name = getattr(use.node, "name", "")
+        if isinstance(use.node, ast.Assign | ast.AnnAssign) and use.node.value:
+            values = context.inference.of(cls.module, use.frame.outer, use.node.value)
+            value = (
+                values[0].function
+                if values and isinstance(values[0], Method)
+                else next(iter(values), None)
+            )
+            if len(values) != 1 or not is_function(value) or context.resolver.is_hosts(value):
+                return None
+            function, name = value, last_name(assignment_targets(use.node)[0])
+        if {"setter", "deleter", "overload"} & decorators(function.node):
+            return None
+        results: list[CheckResult] = []
+        for user in context.users_of_mixin(cls) or [cls]:
+            mro = context.inference.mro(user)
+            if next((m.node for m in mro if name in m.scope.names), cls.node) is cls.node:
+                results += filter(None, [_override(context, mro, name, function)])
+        return next((result for result in results if result.problems), next(iter(results), None))
+
+
+def _as_class(context: AuditContext, use: Use) -> CheckResult | None:
+    assert isinstance(use.node, ast.expr)
+    values = [value for value in context.values(use, use.node) if value != ANYTHING]
+    first = values[0] if values else None
+    if not isinstance(first, Defined) or not context.resolver.is_hosts(first):
         return None
-    found = scene.inference.method(hosts, name)
+    result = CheckResult(symbol_of(first), declaration=context.declaration(first))
+    if not all(map(is_function, values)):
+        return result
+    wording = "{subject} is a function in {host}, and the plugin uses it as a class"
+    finding = context.finding(Kind.OVERRIDE, wording, result.target, certain=True)
+    return result._replace(problems={"class": Problem(finding)})
+
+
+def _override(
+    context: AuditContext, mro: Sequence[Members], name: str, function: Defined
+) -> CheckResult | None:
+    method, hosts = function.node, context.hosts(mro)
+    assert isinstance(method, Function)
+    if not hosts:
+        return None
+    found = context.inference.method(hosts, name)
     if found is None:
-        return _not_in_host(scene, hosts, name)
+        return _not_in_host(context, mro[0].cls, hosts, name)
     # What a method that only passes its arguments on stands for, as forward_oot does.
-    owner, theirs = scene.inference.method(hosts, _passes_on_to(found[1])) or found
-    target = symbol_of(owner.cls, theirs.name)
-    ours, original = (
-        Method(Defined(holder.module, node), holder, Instance(holder))
-        for holder, node in ((cls, method), (owner.cls, theirs))
-    )
+    owner, theirs = context.inference.method(hosts, _passes_on_to(found[1])) or found
+    target, home = symbol_of(owner.cls, theirs.name), Defined(owner.cls.module, theirs)
     pair = Override(target.qualname, node_routine(method, None), node_routine(theirs, None))
-    # One that only raises is not meant to be called.
-    lines = method.body[bool(ast.get_docstring(method)) :]
-    is_stub = bool(lines) and isinstance(lines[0], ast.Raise)
-    problems = {} if is_stub else dict(_signature(scene, lineage, name, pair))
+    problems = {} if only_raises(method) else dict(_signature(context, mro, name, pair))
     if any("Protocol" in ast.unparse(base) for base in owner.node.bases):
         # It describes the classes that the host builds, and a plugin may list it for other ends.
-        problems = {key: found._replace(is_certain=False) for key, found in problems.items()}
-    problems.update(_result(scene, pair.name, ours, original))
+        problems = {
+            k: p._replace(finding=p.finding._replace(certain=False)) for k, p in problems.items()
+        }
+    ours, original = (
+        Method(function, mro[0].cls, Instance(mro[0].cls)),
+        Method(home, owner.cls, Instance(owner.cls)),
+    )
+    is_private = name.startswith("_") and context.reads_from(mro[0].cls, name)
+    if not is_private and (misfit := result_misfit(context, pair.name, ours, original)):
+        problems["result"] = Problem(misfit, is_common=True, raises=False)
     if name == "__init__" and not any(_calls_init(node) for node in ast.walk(method)):
-        problems.update(_skipped_fields(scene, lineage, hosts))
-    return Sighting(target, problems, body_of([original.function]).text if with_body else "")
+        problems.update(_skipped_fields(context, mro, hosts))
+    is_drift = context.with_drift and not only_raises(method)
+    is_drift = is_drift and not always_calls(
+        method, lambda callee: last_name(callee) == name and _is_base(callee)
+    )
+    return CheckResult(
+        target, problems, body_of([home]).text if is_drift else "", context.declaration(home)
+    )
+
+
+def only_raises(method: Function) -> bool:
+    """Whether a method is not meant to be called."""
+    lines = method.body[bool(ast.get_docstring(method)) :]
+    return bool(lines) and isinstance(lines[0], ast.Raise)
+
+
+def always_calls(function: Function, is_original: Callable[[ast.expr], bool]) -> bool:
+    """Whether every run of a function that returns has called the original,
+    and so has its new body.
+    """
+
+    def calls(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call) and is_original(node.func):
+            return True
+        if isinstance(node, ast.IfExp):
+            return calls(node.test) or (calls(node.body) and calls(node.orelse))
+        if isinstance(node, ast.BoolOp):
+            return calls(node.values[0])
+        is_later = isinstance(node, Function | ast.Lambda | ast.ClassDef) or hasattr(
+            node, "generators"
+        )
+        return not is_later and any(map(calls, ast.iter_child_nodes(node)))
+
+    def covers(block: Sequence[ast.stmt]) -> bool | None:
+        """``None`` where the block's end is reached without the call."""
+        for line in block:
+            found: set[bool | None] = {calls(line) or None}
+            if isinstance(line, ast.If):
+                found = {True} if calls(line.test) else {covers(line.body), covers(line.orelse)}
+            elif isinstance(line, ast.With | ast.AsyncWith | ast.Try):
+                found = {covers(line.body)}
+            elif isinstance(line, ast.For | ast.AsyncFor | ast.While | ast.Match):
+                found = {False if any(isinstance(n, ast.Return) for n in ast.walk(line)) else None}
+            elif isinstance(line, ast.Return | ast.Raise):
+                found = {calls(line) or isinstance(line, ast.Raise)}
+            if False in found or found == {True}:
+                return False not in found
+        return None
+
+    return covers(function.body) is True
+
+
+def _is_base(callee: ast.expr) -> bool:
+    """Whether a method is taken from ``super()`` or from a class that is named."""
+    owner = last_name(getattr(callee, "value", callee))
+    return owner == "super" or owner[:1].isupper()
 
 
 def _passes_on_to(method: Function) -> str:
@@ -64,83 +174,43 @@ def _passes_on_to(method: Function) -> str:
     return last_name(call) if passes and call else ""
 
 
-def _signature(scene: Scene, lineage: Sequence[Members], name: str, pair: Override) -> _Problems:
-    if not override_problems(pair, strict=True):
+def _signature(
+    context: AuditContext, mro: Sequence[Members], name: str, pair: Override
+) -> _Problems:
+    if not override_mismatches(pair, strict=True):
         return
-    assert pair.new.signature and pair.original.signature
-    cls, clauses = lineage[0], override_problems(pair)
-    is_certain, is_telling, is_silent, remark = False, True, False, ""
-    if name == "__init__":
-        # A class that the plugin builds itself may take what it likes.
-        is_own = scene.calls(cls.node.name) or scene.heirs(cls.cls)
-        if is_own and not scene.hands_over(cls.node.name):
-            return
-        is_silent = True
-    elif (calls := calls_to(scene, name, lineage)) is None:
-        is_certain = pair.new.exact and pair.original.exact and _is_plain_misfit(pair)
-    else:
-        supplied = [int(routine.form != "staticmethod") for routine in (pair.original, pair.new)]
-        theirs = [call for call in calls if binds(pair.original.signature, call, supplied[0])]
-        failing = [call for call in theirs if not binds(pair.new.signature, call, supplied[1])]
-        is_certain = bool(failing) and pair.new.exact
-        clauses = override_problems(pair, strict=bool(failing))
-        is_shifted = any("position" in key for key in clauses) and any(c.args for c in theirs)
-        if not (failing or is_shifted or (calls and "async" in clauses)):
-            is_telling, is_silent, remark = False, True, ", though no call of the host's fails yet"
-    for key, clause in clauses.items():
-        message = f"the override does not fit {pair.name} in {scene.label}{remark}: it {clause}"
-        yield key, Problem(message, is_certain, is_telling, is_silent)
-
-
-def _is_plain_misfit(pair: Override) -> bool:
-    """Whether even the least call, with only the required arguments, fails in both spellings."""
-    assert pair.original.signature and pair.new.signature
-    supplied = int(pair.original.form != "staticmethod")
-    parameters = list(pair.original.signature.parameters.values())[supplied:]
-    if any(p.kind == p.VAR_POSITIONAL for p in parameters):
-        return False
-    required = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
-    value = ast.Constant(None)
-    by_position = ast.Call(
-        value,
-        [value for p in required if p.kind != p.KEYWORD_ONLY],
-        [ast.keyword(p.name, value) for p in required if p.kind == p.KEYWORD_ONLY],
+    cls = mro[0]
+    # A class that the plugin builds itself may take what it likes.
+    is_own = context.calls(cls.node.name) or context.subclasses(cls.cls)
+    if name == "__init__" and is_own and not context.hands_over(cls.node.name):
+        return
+    supplied = int(pair.original.form != "staticmethod"), int(pair.new.form != "staticmethod")
+    fails = would_fail(context, pair, supplied, calls_of_method(context, name, mro))
+    wording = (
+        "the override does not fit {subject} in {host}" + NO_CALL_FAILS[fails] + ": it {found}"
     )
-    by_name = ast.Call(value, [], [ast.keyword(p.name, value) for p in required])
-    own = int(pair.new.form != "staticmethod")
-    return not any(binds(pair.new.signature, call, own) for call in (by_position, by_name))
-
-
-def _result(scene: Scene, name: str, ours: Method, original: Method) -> _Problems:
-    own, theirs = ours.function.node, original.function.node
-    assert isinstance(own, Function) and isinstance(theirs, Function)
-    given, expected = lengths(scene, ours), lengths(scene, original)
-    if given and expected and not given & expected and not own.name.startswith("_"):
-        message = (
-            f"{name} returns {spell_lengths(sorted(expected))} in {scene.label}, "
-            f"and the override {spell_lengths(sorted(given))}"
+    is_guess = name == "__init__" or not (pair.new.exact and pair.original.exact)
+    for mismatch in override_mismatches(pair, strict=bool(fails)):
+        finding = context.finding(
+            Kind.OVERRIDE, wording, pair.name, found=mismatch, certain=bool(fails) and not is_guess
         )
-        yield "length", Problem(message, is_silent=True)
-    elif theirs.returns and _returns_nothing(own):
-        declared = ast.unparse(theirs.returns)
-        if not re.search(r"\b(?:None|Any|Optional|NoReturn)\b", declared):
-            message = f"{name} returns {declared} in {scene.label}, and the override nothing"
-            yield "result", Problem(message, is_silent=True)
-
-
-def _returns_nothing(method: Function) -> bool:
-    if returned_expressions(method) or isinstance(method.body[-1], ast.Raise):
-        return False
-    return not any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(method))
+        yield (
+            mismatch[:2],
+            Problem(
+                finding, bool(fails), is_common=fails is False or name == "__init__", raises=False
+            ),
+        )
 
 
 def _calls_init(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "__init__"
 
 
-def _skipped_fields(scene: Scene, lineage: Sequence[Members], hosts: list[Members]) -> _Problems:
+def _skipped_fields(
+    context: AuditContext, mro: Sequence[Members], hosts: list[Members]
+) -> _Problems:
     """A constructor that does not call the host's must set what the inherited methods read."""
-    found = scene.inference.method(hosts, "__init__")
+    found = context.inference.method(hosts, "__init__")
     assert found
     owner, init = found
     fields = {n.partition(".")[2] for n in owner.frame_of(init).bindings if n.startswith("self.")}
@@ -149,41 +219,69 @@ def _skipped_fields(scene: Scene, lineage: Sequence[Members], hosts: list[Member
         for members in hosts
         for name in members.scope.names
         if (method := members.method(name)) and name != "__init__"
-        if scene.inference.method(lineage, name) == (members, method)
+        if context.inference.method(mro, name) == (members, method)
     ]
     reads = {
         m: {last_name(n) for n in ast.walk(m) if dotted(n)[:-1] == ["self"]} for m in inherited
     }
     called = {name for names in reads.values() for name in names}
-    running = [m for m in inherited if m.name[0] != "_" or m.name in called or scene.reads(m.name)]
+    running = [
+        m for m in inherited if m.name[0] != "_" or m.name in called or context.reads(m.name)
+    ]
     for name in sorted(fields):
-        stores = (frame.node for members in lineage for frame, _ in members.stores(name))
-        is_set = any(m.scope.names.get(name) for m in lineage) or any(n is not init for n in stores)
+        stores = (frame.node for members in mro for frame, _ in members.stores(name))
+        is_set = any(m.scope.names.get(name) for m in mro) or any(n is not init for n in stores)
         reader = next((method for method in running if name in reads[method]), None)
-        if reader and not (is_set or scene.stores(name)):
-            message = (
-                f"the override skips {owner.node.name}.__init__ in {scene.label}: "
-                f"{reader.name} reads {name}, which only that sets"
+        if reader and not (is_set or context.stores(name)):
+            wording = (
+                "the override skips {wanted}.__init__ in {host}: "
+                "{found} reads {subject}, which only that sets"
             )
-            yield f"field {name}", Problem(message, is_silent=True, needs_older=True)
+            finding = context.finding(
+                Kind.OVERRIDE, wording, name, wanted=owner.node.name, found=reader.name
+            )
+            yield ("field", name), Problem(finding, is_common=True, needs_older=True, raises=False)
 
 
-def _not_in_host(scene: Scene, hosts: list[Members], name: str) -> Sighting | None:
+def _not_in_host(
+    context: AuditContext, cls: Defined, hosts: list[Members], name: str
+) -> CheckResult | None:
     target = symbol_of(hosts[0].cls, name)
-    if name == "__init__" and (generated := scene.constructor(hosts[0].cls)):
-        return Sighting(symbol_of(generated[1], name))
+    if name == "__init__" and (generated := context.constructor(hosts[0].cls)):
+        return CheckResult(symbol_of(generated[1], name))
     if name.startswith("__") or any(m.declares(name) or m.stores(name) for m in hosts):
         return None
-    if scene.reads(name):
-        return None  # the plugin calls it itself
-    if not any(scene.had(symbol_of(members.cls), f"def {name}(") for members in hosts):
+    if not any(context.had(symbol_of(members.cls), f"def {name}(") for members in hosts):
         return None
-    lacks = f"{target.path[0]} has no {name} in {scene.label}"
-    hint = scene.hint(symbol_of(hosts[0].cls), name)
-    message = with_hint(f"{lacks}, so the override is never called", hint)
-    problem = Problem(message, is_silent=True, needs_older=True)
-    use = re.compile(rf"{name}(?:(?<=\.{name})(?<!self\.{name})(?<!\(\)\.{name})\b|[\"'])")
-    texts = scene.texts_with(name)
-    if any(members.mentions(name) for members in hosts) or any(use.search(t) for _, t in texts):
-        problem = problem._replace(message=f"{lacks}, which may still call it", is_telling=False)
-    return Sighting(target, {"gone": problem})
+    if context.reads_from(cls, name):
+        return None  # the plugin calls it itself
+    finding = context.finding(
+        Kind.OVERRIDE, "{found} has no {subject} in {host}", name, found=target.path[0]
+    )
+    may_call = any(members.mentions(name) for members in hosts) or _is_still_called(context, name)
+    if may_call:
+        finding = finding._replace(remark=", which may still call it")
+    else:
+        wording, hint = (
+            finding.wording + ", so the override is never called",
+            context.hint(symbol_of(hosts[0].cls), name),
+        )
+        finding = finding._replace(wording=wording, hint=hint)
+    problem = Problem(finding, not may_call, is_common=True, needs_older=True, raises=False)
+    return CheckResult(target, {GONE: problem}, declaration=context.declaration(hosts[0].cls))
+
+
+def _is_still_called(context: AuditContext, name: str) -> bool:
+    """Whether the host names the method as often as before, though none of its classes has it."""
+    use = re.compile(
+        rf"{name}(?:(?<=\.{name})(?<!self\.{name})(?<!\(\)\.{name})\b|(?<=[\"']{name})[\"'])"
+    )
+
+    def count(facts: SourceFacts) -> int:
+        return sum(
+            len(use.findall(text)) for _, text in facts.index(context.host.package).texts_with(name)
+        )
+
+    if context.texts_with(f"def {name}(") or not (now := count(context.facts)):
+        return False
+    return all(count(older) <= now for older in islice(context.facts.older(), 1))

@@ -37,7 +37,7 @@ def test_a_symbol_that_is_there_or_cannot_be_judged_passes(refusal, symbol):
     [
         ("toy.mod:Scheduler.updat", "the nearest name is 'update'"),
         ('toy.mod:TABLE["ncl"]', "the nearest name is 'nccl'"),
-        ("toy.old:Scheduler", "it now lives at toy.mod:Scheduler"),
+        ("toy.old:Scheduler", "there is a toy.mod:Scheduler"),
     ],
 )
 def test_a_missing_one_refuses_the_patch(refusal, symbol, hint):
@@ -64,9 +64,9 @@ def test_a_half_imported_module_is_judged_by_its_source(toy):
     assert engine.report()["p"].status == "applied"
 
 
-def test_a_moved_target_says_where_it_lives_now(refusal, toy):
+def test_a_moved_target_names_its_namesake(refusal, toy):
     toy.write("toy.math_utils", "def cdiv(a, b): ...")
-    assert "it now lives at toy.math_utils:cdiv" in refusal(HOST, NEW, "cdiv")
+    assert "there is a toy.math_utils:cdiv" in refusal(HOST, NEW, "cdiv")
     assert "toy.math_utils" not in sys.modules
 
 

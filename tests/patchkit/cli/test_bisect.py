@@ -6,7 +6,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from patchkit._cli import main
-from patchkit._cli.culprits import ever_smaller_causes, with_needs
+from patchkit._cli.bisection import ever_smaller_causes, with_needs
 
 SET = ["--set", "declared:PATCHES"]
 

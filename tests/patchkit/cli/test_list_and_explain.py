@@ -98,6 +98,35 @@ def test_the_table_folds_skipped_patches_by_reason_unless_asked(toy, capsys):
     ]
 
 
+def test_a_large_set_is_listed_by_prefix_and_fits_the_terminal(toy, capsys, monkeypatch):
+    toy.write(
+        "many",
+        """
+        from declared import *
+        long = dict(guard=lambda context: Skip("no such device " * 12))
+        PATCHES = PatchSet(name="many", host="toy", patches=[
+            *(make(f"{prefix}.number-{n}") for n in range(20) for prefix in ("moe", "core")),
+            *(make(f"gpu.{'x' * 40}{n}", **long) for n in range(3)),
+        ])
+        """,
+    )
+    monkeypatch.setenv("COLUMNS", "80")
+    command = ["list", "--set", "many:PATCHES", "--host-version", "1.2"]
+
+    def listed(*more):
+        assert main([*command, *more]) == 0
+        text = capsys.readouterr().out
+        assert max(map(len, text.splitlines())) <= 80
+        return lines(text)
+
+    assert {"core.* 20 planned", "moe.* 20 planned"} <= set(listed()) and len(listed()) < 15
+    ids = [line.split()[0] for line in listed("--all") if ".number" in line]
+    assert ids == [f"{prefix}.number-{n}" for prefix in ("moe", "core") for n in range(20)]
+    assert listed("moe.number-1*", "GPU.*")[0] == "Set many on toy 1.2: 11 planned, 3 skipped"
+    assert main([*command, "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["patches"]) == 43
+
+
 def test_a_set_is_found_by_its_name_beside_one_that_does_not_load(toy, capsys):
     points = "[patchkit.sets]\nany-label = declared:PATCHES\nbroken = absent:PATCHES"
     info = {

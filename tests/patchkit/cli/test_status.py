@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import stat
 import subprocess
 import sys
 
 import pytest
 
-from patchkit import Add, _status_files
+from patchkit import Add, Replace, _status_files
 from patchkit._cli import main
 from support.toy_host import patch
 
@@ -103,11 +104,52 @@ def test_a_parent_removes_the_reports_of_the_children_that_it_killed(toy, serve)
 def test_a_disagreement_between_peers_is_flagged(serve, capsys):
     with serve("work"):
         assert main(["status"]) == 1
-    lines = capsys.readouterr().out.splitlines()
-    assert [line.split() for line in lines if "differs" in line] == [
-        ["work", "-", "-", "applied", "disabled", "<-", "differs"]
+        short = without_pids(capsys)
+        assert main(["status", "--all"]) == 1
+    assert short[0] == "Server: 4 processes, which disagree on 1"
+    assert short[5:] == [
+        "work: differs, applied in worker 0",
+        "work: differs, disabled in worker 1: PATCHKIT_DISABLE lists work",
     ]
-    assert any("work is disabled in worker 1" in line for line in lines)
+    assert "work - - applied disabled <- differs" in without_pids(capsys)
+
+
+def without_pids(capsys):
+    text = re.sub(r" \(\d+\)|(?<=Server) \d+", "", capsys.readouterr().out)
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def test_a_healthy_server_is_one_block_of_counts(serve, capsys):
+    with serve(""):
+        assert main(["status"]) == 0
+    assert without_pids(capsys) == [
+        "Server: 4 processes, which agree",
+        "front end 1 applied, 1 pending, 1 skipped, 0 failed",
+        "EngineCore 1 applied, 1 pending, 1 skipped, 0 failed",
+        "worker 0 3 applied, 0 failed",
+        "worker 1 3 applied, 0 failed",
+    ]
+
+
+def test_two_servers_are_compared_only_when_their_pids_are_named(serve, capsys, monkeypatch):
+    with serve("") as one:
+        monkeypatch.setenv("PATCHKIT_DISABLE", "eager")
+        with serve("eager") as other:
+            assert main(["status"]) == 0
+            lines = without_pids(capsys)
+            assert main(["status", "--pid", str(one.pid), "--pid", str(other.pid)]) == 1
+    assert lines.count("Server: 4 processes, which agree") == 2
+    assert lines[-1] == "eager: disabled: PATCHKIT_DISABLE lists eager"
+
+
+def test_warnings_are_shown_and_explain_has_the_live_state(toy, capsys):
+    toy.load("toy.core", "def f(): ...\nTABLE = {'f': f}")
+    declared = patch("p", "toy.core:f", Replace(lambda: 1))
+    toy.load("declared", "").PATCHES = toy.apply(declared).patch_set
+    assert main(["status"]) == 0
+    assert "p: warning: the original f is still a value of toy.core:TABLE" in without_pids(capsys)
+    assert main(["explain", "p*", "--set", "declared:PATCHES"]) == 0
+    assert any(line.startswith("live applied in MainProcess; the") for line in without_pids(capsys))
 
 
 @pytest.fixture

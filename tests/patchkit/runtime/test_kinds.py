@@ -2,11 +2,12 @@
 
 import asyncio
 import inspect
+import math
 import pickle
 
 import pytest
 
-from patchkit import Replace, Wrap
+from patchkit import AddEntries, Ref, Replace, Wrap
 from support.toy_host import patch, tag
 
 SOURCE = """
@@ -206,3 +207,18 @@ def test_wrapped_functions_and_methods_can_be_pickled(toy, core):
     toy.apply(patch("local", "toy.user:generator", Wrap(through), aliases=False))
     for value in (core.plain, core.cached, core.Thing.inherited, core.Thing.static, user.generator):
         assert pickle.loads(pickle.dumps(value)) is value
+
+
+def test_add_entries_leaves_the_hosts_keys_and_reverts(toy):
+    core = toy.load("toy.core", "TABLE = {'a': 1}\nLIST = []")
+    engine = toy.apply(
+        patch("some", "toy.core:TABLE", AddEntries({"a": 0, "b": 2, "c": Ref("math:pi")})),
+        patch("none", "toy.core:TABLE", AddEntries({"a": 0})),
+        patch("list", "toy.core:LIST", AddEntries({"a": 0})),
+    )
+    assert [outcome.status for outcome in engine.report()] == ["applied", "skipped", "failed"]
+    assert dict(core.TABLE) == {"a": 1, "b": 2, "c": math.pi}
+    del core.TABLE["b"]
+    assert engine.report()["some"].status == "displaced"
+    engine.revert()
+    assert core.TABLE == {"a": 1}

@@ -93,7 +93,7 @@ class TestGroup:
         )
         assert vars(core) == before and user.f is core.f
         assert set(statuses(engine).values()) == {"failed"}
-        assert engine.report()["a"].reason == "lands in the group pair with bad, which failed"
+        assert engine.report()["a"].reason == "is in the group pair with bad, which failed"
 
     def test_it_stays_lazy_and_then_imports_its_other_modules(self, toy):
         toy.write("toy.core", CORE)

@@ -80,7 +80,7 @@ def test_a_module_loaded_by_hand_is_patched_at_the_next_occasion(toy, route, occ
         core = sys.modules["toy.core"] = ModuleType("toy.core")
         core.f = lambda: "f"
     toy.load("toy.other") if occasion == "import" else getattr(engine, occasion)()
-    assert core.f() == "a(f)" and "landed late" in engine.report()["p"].warnings[0]
+    assert core.f() == "a(f)" and "was applied late" in engine.report()["p"].warnings[0]
 
 
 def test_a_required_patch_that_fails_late_stops_the_next_import(toy):
@@ -129,4 +129,4 @@ def test_a_required_patch_on_the_main_module_stops_it(toy):
 
 def test_a_required_patch_that_never_got_an_occasion_is_told_of_at_exit(toy):
     stub = "import sys\ncore = sys.modules['toy.core'] = type(sys)('toy.core')\ncore.f = lambda: 1"
-    assert "landed late" in toy.run(f"{APPLY}engine.apply()\n{stub}").stderr
+    assert "was applied late" in toy.run(f"{APPLY}engine.apply()\n{stub}").stderr

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from support.toy_releases import host_files, wheel_bytes, write_files
@@ -15,6 +17,7 @@ NEW = """
     def kept(a): ...
     class C:
         def method(self, a, b=None): ...
+    def use(c): return c.method(1, b=2)
 """
 OK, BROKEN, UNKNOWN, OUT = "ok", "broken", "unknown", "out-of-range"
 
@@ -94,7 +97,7 @@ def test_mapping_entries(audit, change):
 def test_a_patch_on_a_module_that_has_gone_keeps_its_address(audit):
     run = audit("import toy.moved.away\ntoy.moved.away.kept = f")
     assert verdicts(run, "patch") == {"toy.moved.away:kept": [BROKEN, BROKEN]}
-    assert "it now lives at toy.mod:kept" in run.json["sites"][-1]["message"]
+    assert "there is a toy.mod:kept" in run.json["sites"][-1]["message"]
 
 
 def test_a_module_put_in_sys_modules_can_be_imported(audit):
@@ -150,7 +153,18 @@ IMPORT = "from toy.mod import new"
         (f"if toy_at_least('2.0'):\n  {IMPORT}", OUT),
         (f"if not toy_version_is('1.0'):\n  {IMPORT}", OUT),
         (f"if toy_at_least('1.0'):\n  {IMPORT}", BROKEN),
-        (f"if torch_at_least('1.0'):\n  {IMPORT}", UNKNOWN),
+        (f"if torch_at_least('1.0'):\n  {IMPORT}", BROKEN),
+        (f"import torch\nif torch.__version__ >= '2':\n  {IMPORT}", BROKEN),
+        (f"from . import envs\nif envs.TOY_PLUG_FAST:\n  {IMPORT}", BROKEN),
+        (f"def f(version):\n  if version > 1:\n    {IMPORT}", UNKNOWN),
+        (f"if toy_is_roughly('2.0'):\n  {IMPORT}", UNKNOWN),
+        (f"from .compat import HAS_NEW\nif HAS_NEW:\n  {IMPORT}", UNKNOWN),
+        (f"from toy import mod\nif hasattr(mod, 'new'):\n  {IMPORT}", OUT),
+        (f"try:\n  {IMPORT}\nexcept ModuleNotFoundError:\n  pass", BROKEN),
+        (f"try:\n  {IMPORT}\nexcept ImportError:\n  sys.exit(1)", BROKEN),
+        (f"try:\n  {IMPORT}\nexcept ImportError:\n  raise\nexcept Exception:\n  pass", BROKEN),
+        (f"def f():\n  {IMPORT}\ntry:\n  f()\nexcept ImportError:\n  pass", OUT),
+        (f"def f():\n  {IMPORT}\ntry:\n  later(f)\nexcept ImportError:\n  pass", BROKEN),
         (f"import toy\nif Version(toy.__version__) >= Version('2'):\n  {IMPORT}", OUT),
         (f"from toy import __version__ as v\nif not v.startswith('1.'):\n  {IMPORT}", OUT),
         (f"from .compat import IS_NEW\nif IS_NEW:\n  {IMPORT}", OUT),
@@ -158,7 +172,7 @@ IMPORT = "from toy.mod import new"
         (f"def f():\n  if toy_below('2'):\n    return\n  {IMPORT}", OUT),
         (f"def f(x):\n  if x:\n    raise ValueError\n  {IMPORT}", BROKEN),
         (f"def f():\n  {IMPORT}\nif toy_at_least('2'):\n  f()", OUT),
-        (f"if anything():\n  {IMPORT}", UNKNOWN),
+        (f"if anything():\n  {IMPORT}", BROKEN),
     ],
 )
 def test_guards(audit, source, on_old):
@@ -168,6 +182,11 @@ def test_guards(audit, source, on_old):
         IS_NEW = RELEASE >= parse("2")
         def is_new():
             return IS_NEW
+        try:
+            from toy.mod import kept
+            HAS_NEW = True
+        except ImportError:
+            HAS_NEW = False
     """
     assert verdicts(audit(source, compat=compat))["toy.mod:new"] == [on_old, OK]
 
@@ -221,7 +240,11 @@ def test_a_file_that_cannot_be_parsed_is_named_and_the_rest_is_audited(audit):
 def test_text_and_annotations_show_only_trouble(audit):
     source = "from toy.mod import kept, old"
     text = audit(source, "--format", "text").out
-    assert text.startswith("toy.mod:old: broken on 2.0\n") and "plug/main.py:1: import" in text
+    assert text.startswith("toy 1.0: 2 ok\ntoy 2.0: 1 broken, 1 ok\n")
+    assert (
+        "toy.mod:old: broken on 2.0\n  1.0, toy/mod.py:3: def old(a)\n" in text
+        and "plug/main.py:1: import" in text
+    )
     assert "kept" not in text
     [line] = audit(source, "--format", "github").out.splitlines()
     assert line.startswith("::error file=")
@@ -237,38 +260,95 @@ def test_a_wheel_and_a_project_folder(gate, tmp_path):
         assert verdicts(run) == {"toy.mod:old": [BROKEN]}
 
 
-HAND_MADE = """
-    import sys
-    from toy import mod
-    from plug import impl
-    from plug.impl import old
-    def method(self, a, b=None):
-        return "method", self.extra
-    def apply():
-        mod.old = old
-        mod.C.method = method
-        mod.C.extra = 5
-        mod.TABLE["kept"] = impl.old
-        mod.kept = lambda a: a
-        sys.modules["toy.shim"] = impl
+HELPERS = """
+    import importlib
+    def _owner(path):
+        return importlib.import_module(path)
+    def _install(owner, name, value):
+        setattr(owner, name, value)
+    def swap(module, name=None):
+        def decorate(value):
+            _install(_owner(module), name or value.__name__, value)
+            return value
+        return decorate
+    def put(path, value):
+        module, _, name = path.rpartition(".")
+        _install(_owner(module), name, value)
+    def extend(owner):
+        def decorate(cls):
+            for name, member in vars(cls).items():
+                setattr(owner, name, member)
+        return decorate
+    class Overlay:
+        def __class_getitem__(cls, owner): ...
+        @classmethod
+        def install(cls):
+            for name in vars(cls): setattr(cls.owner, name, getattr(cls, name))
+    def show(owner, name, value): print(owner, name, value)
 """
+STALE = "def method(self, a): ..."
 
 
-def test_emitted_declarations_load_and_do_what_the_hand_made_patches_did(audit, gate):
-    toy = gate.toy
-    impl = "def old(a): return 'old'"
-    audit(HAND_MADE, "--emit", toy.root / "starter.py", impl=impl)
-    text = (toy.root / "starter.py").read_text()
-    assert audit(HAND_MADE, "--emit", impl=impl).out == text
-    assert "sets toy.mod:kept; give its value a name" in " ".join(text.replace("#", "").split())
-    mod, patches = toy.load("toy.mod", OLD), toy.load("starter").PATCHES
-    assert patches["mod.old"].versions == "<2.0"
-    toy.apply(*patches)
-    assert (mod.old(1), mod.TABLE["kept"](1), mod.C().method(1)) == ("old", "old", ("method", 5))
-    assert toy.load("toy.shim").old is mod.old
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("@h.swap('toy.mod', 'old')\ndef f(a): ...", "old"),
+        ("@h.swap('toy.mod')\ndef old(a): ...", "old"),
+        (f"@h.swap(name='C.method', module='toy.mod')\n{STALE}", "C.method"),
+        (f"{STALE}\nh._install(C, 'method', method)", "C.method"),
+        ("def f(a): ...\nh.put('toy.mod.old', f)", "old"),
+        (f"@h.extend(C)\nclass P:\n  {STALE}", "C.method"),
+        (f"class P(h.Overlay[C]):\n  {STALE}", "C.method"),
+    ],
+)
+def test_a_patch_that_a_helper_makes(audit, source, target):
+    run = audit(f"from toy.mod import C\nfrom . import h\n{source}", h=HELPERS)
+    assert verdicts(run, "patch") == {f"toy.mod:{target}": [OK, BROKEN]}
+    assert run.json["unchecked"] == []
 
 
-def test_emit_overwrites_nothing(audit, gate):
-    run = audit(HAND_MADE, "--emit", gate.toy.root / "plug/main.py")
-    assert run.status == 2
-    assert "File exists" in run.err
+def test_what_no_site_stands_for_is_counted(audit):
+    source = """\
+        from toy import mod
+        from . import h
+        h.show("toy.mod", "old", 1)
+        for name in NAMES:
+            setattr(mod, name, None)
+            h._install(mod, name, None)
+    """
+    run = audit(source, h=HELPERS)
+    assert not verdicts(run, "patch")
+    assert [each["line"] for each in run.json["unchecked"]] == [3, 5, 6]
+    assert "Unchecked host names: 3" in audit(source, "--format", "text", h=HELPERS).out
+
+
+def test_pyproject_names_the_host_the_yardstick_and_helpers(gate):
+    gate.release("1.0", mod=OLD)
+    table = '[tool.patchkit]\nhost = "toy"\nsince = "1.0"\npatch-helpers = ["lib:swap"]'
+    source = "import lib, toy.never\n@lib.swap('toy.mod', 'old')\ndef f(a): ..."
+    root = write_files(gate.folder, {"pyproject.toml": f"\ufeff{table}", "plug/main.py": source})
+    command = "audit", root / "plug", "--against", gate.release("2.0", mod=NEW), "--json"
+    assert [(s["kind"], s["verdict"]) for s in gate.run(*command).json["sites"]] == [
+        ("patch", BROKEN)
+    ]
+    write_files(root, {"pyproject.toml": table.replace("patch-h", "patch_h")})
+    run = gate.run(*command)
+    assert run.status == 2 and "did you mean 'patch-helpers'" in run.err
+
+
+def test_a_try_does_not_excuse_a_patch_that_raises_nothing(audit):
+    source = "from toy import mod\ntry:\n  mod.old = f\nexcept Exception:\n  pass"
+    assert verdicts(audit(source), "patch") == {"toy.mod:old": [OK, BROKEN]}
+
+
+@pytest.mark.parametrize(
+    ("use", "status"), [("old(1)", 1), ("if old: old(1)", 0), ("print(old)", 0)]
+)
+def test_the_none_that_a_failed_import_leaves(audit, use, status):
+    run = audit(f"try:\n  from toy.mod import old\nexcept ImportError:\n  old = None\n{use}")
+    assert run.status == status
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="this Python reads it")
+def test_newer_syntax_names_the_python_to_use(audit):
+    assert "Python 3.12 may read it" in audit("def f[T](x: T): ...").err

@@ -91,7 +91,11 @@ def test_values_that_are_defined_beside_the_patch(gate):
         Layer.forward = Mine.forward
         toy.mod.Layer = Mine
     """
-    host = gate.release("1.0", mod=OLD.replace("def load(self)", "def __init__(self, size)"))
+    host = gate.release(
+        "1.0",
+        mod=OLD.replace("def load(self)", "def __init__(self, size)")
+        + "    Layer(1).forward(1, 2)",
+    )
     plugin = write_files(gate.folder, {"plug.py": source}) / "plug.py"
     found = sites(gate.run("audit", plugin, "--host", "toy", "--json", "--against", host))
     assert {(6, "patch", "broken"), (7, "patch", "broken")} <= set(found)
@@ -194,3 +198,136 @@ def test_the_hint_holds_many_releases_after_the_rename(gate):
     plugin = write_files(gate.folder, {"plug.py": "from toy.mod import Experts"}) / "plug.py"
     run = gate.run("audit", plugin, "--host", "toy", "--json", "--against", *releases)
     assert all("'ExpertsFactory'" in site["message"] for site in run.json["sites"][1:])
+
+
+def audit_pair(gate, old, new, source, *options):
+    releases = "--since", gate.release("1.0", mod=old), "--against", gate.release("2.0", mod=new)
+    plugin = write_files(gate.folder, {"plug.py": source}) / "plug.py"
+    return gate.run("audit", plugin, "--host", "toy", *releases, *(options or ["--json"]))
+
+
+@pytest.mark.parametrize(
+    ("body", "drifts"),
+    [
+        ("return super().load() + 1", False),
+        ("with lock:\n            return Layer.load(self)", False),
+        ("if a: x = super().load()\n        else: raise ValueError", False),
+        ("raise NotImplementedError", False),
+        ("if a: return 0\n        return super().load()", True),
+        ("return a or super().load()", True),
+        ("return self.other.load()", True),
+    ],
+)
+def test_an_override_drifts_unless_the_hosts_body_always_runs(audit, body, drifts):
+    run = audit(
+        f"from toy.mod import Layer\nclass Mine(Layer):\n    def load(self):\n        {body}"
+    )
+    assert sites(run) == [(3, "override", "drifted")] * drifts
+
+
+def test_a_wrapper_of_the_original_does_not_drift(audit):
+    source = "from toy import mod\nkept = mod.helper\ndef f(a): return kept(a) * 2\nmod.helper = f"
+    assert sites(audit(source)) == []
+
+
+def test_annotations_logging_and_wording_are_no_drift(gate):
+    old = "def f(a):\n    if a: raise ValueError('a')\n    x = a\n    return x"
+    new = "def f(a: int) -> int:\n    logger.info(a)\n"
+    new += "    if a: raise ValueError('b')\n    x: int = a\n    return x"
+    assert sites(audit_pair(gate, old, new, "import toy.mod\ntoy.mod.f = lambda a: 0")) == []
+
+
+def test_drift_has_its_own_ignore_and_fail_on(audit):
+    source = "from toy import mod\nmod.helper = lambda a: a{}\nfrom toy.mod import Experts{}"
+    assert (
+        audit(source.format("", "  # patchkit: ignore[import]"), "--fail-on", "broken").status == 0
+    )
+    assert audit(source.format("", ""), "--fail-on", "broken").status == 1
+    run = audit(source.format(*["  # patchkit: ignore[drifted]"] * 2))
+    assert sites(run) == [(3, "import", "broken")] and len(run.json["unused_ignores"]) == 1
+
+
+PACK = """\
+def pack(blocks, size, heads):
+    if size % 16:
+        raise ValueError('size')
+    width = size * heads
+    total = blocks * width
+    width += total % 8
+    return (2, blocks, width)
+"""
+
+
+def test_a_copy_drifts_with_its_original_until_it_has_taken_the_change(gate):
+    new, copy = (
+        PACK.replace("2, blocks", "blocks, 2"),
+        PACK.replace("pack", "lay_out").replace("16", "32"),
+    )
+    (site,) = audit_pair(gate, PACK, new, copy).json["sites"]
+    assert (site["kind"], site["target"], site["verdict"]) == ("copy", "toy.mod:pack", "drifted")
+    assert "+    return (blocks, 2, width)" in site["message"]
+    assert sites(audit_pair(gate, PACK, new, copy.replace("2, blocks", "blocks, 2"))) == []
+    assert sites(audit_pair(gate, PACK, new, "def pack(blocks, size, heads): return 0")) == []
+
+
+@pytest.mark.parametrize(
+    ("call", "verdict"),
+    [
+        ("f(a=1, b=2)", "unknown"),
+        ("f(1, 2, 3)", "broken"),
+        ("f(1, c=3)", "broken"),
+        ("g(f)", "unknown"),
+    ],
+)
+def test_a_replacement_is_broken_only_if_a_call_of_the_hosts_fails(gate, call, verdict):
+    hosts = "def f(a, b=0): ...", f"def f(a, b=0, c=0): ...\ndef run(): {call}"
+    run = audit_pair(gate, *hosts, "import toy.mod\ndef f(a, b=0): ...\ntoy.mod.f = f")
+    assert sites(run) == [(3, "patch", verdict)]
+
+
+def test_a_new_doubt_is_shown_beside_an_old_one_with_its_reason(gate):
+    host = "import torch\nclass C(torch.Base):\n    def f(self, a{}): ..."
+    source = "from toy.mod import C\ndef f(self, a): return self.x\nC.f = f"
+    (site,) = audit_pair(gate, host.format(""), host.format(", b=0"), source).json["sites"]
+    assert site["verdict"] == "unknown" and "does not take 'b'" in site["message"]
+
+
+def test_only_what_has_moved_is_said_to_live_elsewhere(gate):
+    old = gate.release("1.0", mod="A = 1\nB = 2", other="A = 3")
+    new = gate.release("2.0", mod="", other="A = 3\nB = 2")
+    plugin = write_files(gate.folder, {"plug.py": "from toy.mod import A, B"}) / "plug.py"
+    run = gate.run("audit", plugin, "--host", "toy", "--json", "--since", old, "--against", new)
+    assert [site["message"] for site in run.json["sites"]] == [
+        "toy 2.0 has no toy.mod:A",
+        "toy 2.0 has no toy.mod:B; it now lives at toy.other:B",
+    ]
+
+
+def test_a_report_gives_both_signatures_and_fits_a_comment(gate):
+    def host(more, result):
+        body = "".join(f"    x{n} = {result}\n" for n in range(40))
+        return "".join(f"def f{n}(a):\n{body}" for n in range(150)) + f"def g(a{more}): ..."
+
+    source = "from toy import mod\nmod.g(1)\n" + "".join(f"mod.f{n} = abs\n" for n in range(150))
+    text = audit_pair(gate, host("", 1), host(", b", 2), source, "--format", "markdown").out
+    assert 60_000 < len(text) < 65_536 and text.count("<details>") == text.count("</details>")
+    assert text.count(": drifted on") == 150 and "Left out to fit a comment: 0 entries" in text
+    broken = "- 1.0, toy/mod.py:6151: `def g(a)`\n- 2.0, toy/mod.py:6151: `def g(a, b)`"
+    assert text.index("1 broken, 150 drifted") < text.index(broken) < text.index(": drifted on")
+
+
+def test_a_git_source_reads_as_the_same_files_in_a_folder(gate, tmp_path):
+    root = write_files(
+        tmp_path / "repo", {"toy/__init__.py": "", "next/toy/real.py": "def f(): ..."}
+    )
+    (root / "next/toy/mod.py").symlink_to("real.py")
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "One"]):
+        subprocess.run(["git", "-C", root, *identity, *command], check=True, capture_output=True)
+    plugin = write_files(gate.folder, {"plug.py": "from toy.mod import f"}) / "plug.py"
+    for folder, status in ((root, 1), (root / "next", 0)):
+        sources = f"{folder}@2.0", f"git+{folder}@HEAD@2.0"
+        runs = [
+            gate.run("audit", plugin, "--host", "toy", "--json", "--against", s) for s in sources
+        ]
+        assert runs[0] == runs[1] and runs[0].status == status

@@ -83,7 +83,7 @@ def test_an_alias_needs_its_real_module(gate):
         ("try:\n  import plug.helper\nexcept ImportError:\n  pass\ndef new(a): ...", "ok"),
         ("if toy_at_least('2'):\n  import toy.gone\ndef new(a): ...", "ok"),
         ("if toy_at_least('1'):\n  import toy.gone\ndef new(a): ...", "broken"),
-        ("if anything():\n  import toy.gone\ndef new(a): ...", "unknown"),
+        ("if anything():\n  import toy.gone\ndef new(a): ...", "broken"),
         ("import toy.aliased\ndef new(a): ...", "ok"),
         ("def other(a): ...", "broken"),
         ("def new(a:", "broken"),

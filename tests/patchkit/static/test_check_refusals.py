@@ -2,7 +2,7 @@
 
 import pytest
 
-from patchkit import Add, AliasModule, Ref, Replace, Wrap
+from patchkit import Add, AddEntries, AliasModule, Ref, Replace, Wrap
 from support.toy_host import patch
 
 HOST = """
@@ -125,3 +125,14 @@ def test_the_parameters_of_a_triton_kernel_are_compared(gate):
     gate.declare(patch("p", "toy.mod:kernel", Replace(Ref("plug:kernel"))))
     releases = [gate.release(f"1.{n}", mod=kernel.format(", y" * n)) for n in (0, 1)]
     assert gate.check(*releases).verdicts == ["ok", "broken"]
+
+
+def test_add_entries_is_judged_as_the_engine_does(gate):
+    gate.declare(
+        patch("some", "toy.mod:TABLE", AddEntries({"a": 0, "b": 2})),
+        patch("none", "toy.mod:TABLE", AddEntries({"a": 0})),
+        patch("list", "toy.mod:LIST", AddEntries({"a": 0})),
+    )
+    run = gate.check(gate.release("1.0", mod="TABLE = {'a': 1}\nLIST = []"))
+    assert run.verdicts == ["ok", "ok", "broken"]
+    assert [kind for kind, _ in run.findings] == ["obsolete", "refused"]

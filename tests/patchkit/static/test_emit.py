@@ -1,4 +1,4 @@
-"""``audit --emit``. The oracle is the hand-made plugin: its declarations must do what it does."""
+"""``audit --emit``. The oracle is the hand-made plugin: what is switched on must do the same."""
 
 import os
 import subprocess
@@ -10,9 +10,11 @@ import pytest
 from support.toy_releases import write_files
 
 HOST = """
-    import math
     FLAG = False
     TABLE = {"kept": 1}
+    class C:
+        @staticmethod
+        def still(): return "host"
     def first(): return "host"
     def second(): return "host"
     def scale(values, factor):
@@ -21,94 +23,112 @@ HOST = """
             if value < 0:
                 raise ValueError(value)
             total += value * factor
-        limit = math.floor(total)
-        return min(limit, 100), len(values)
+        return min(total, 100), len(values)
 """
-VALUES = "def ours(): return 'ours'\ndef other(): return 'other'\ndef chip(): return False"
-HEAD = "import toy\nfrom toy import mod\nfrom plug.values import chip, other, ours\n"
-SEEN = "print(mod.first(), mod.second(), mod.FLAG, mod.TABLE, mod.scale([90, 30], 1))"
-BY_HAND = f"import plug.main\nfrom toy import mod\n{SEEN}"
+VALUES = "def ours(*_): return 'ours'\ndef other(): return 'other'\ndef chip(): return False"
+HEAD = "from toy import mod\nfrom plug.values import chip, other, ours\n"
+SEEN = "print(mod.first(), mod.second(), mod.FLAG, mod.TABLE, getattr(mod.C(), 'new', str)())"
+BY_HAND = f"import plug\nfrom toy import mod\n{SEEN}"
 DECLARED = f"""
-import patchkit, starter, toy
+import patchkit, starter
 from toy import mod
-report = patchkit.Engine(starter.PATCHES, toy.__version__).apply()
-assert all(outcome.status in ("applied", "skipped") for outcome in report), list(map(str, report))
+report = patchkit.Engine(starter.PATCHES, "1.0").apply()
+assert all(outcome.status == "applied" for outcome in report), list(map(str, report))
 {SEEN}
 """
 
 
 @pytest.fixture
-def emit(gate):
-    """The text, once it has passed ``check`` and been seen to do the same on both releases."""
-    releases = [gate.release(v, mod=HOST, init=f"__version__ = {v!r}") for v in ("1.0", "2.0")]
+def release(gate):
+    return gate.release("1.0", mod=HOST)
 
-    def output(code, release):
-        path = os.pathsep.join(map(str, [release, gate.toy.root]))
-        environment = {**os.environ, "PYTHONPATH": path, "PATCHKIT_STATUS": "off"}
-        return subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
 
-    def emit(main, values="", **others):
-        modules = {"__init__": "", "main": main, **others}
-        files = {f"plug/{n}.py": HEAD * bool(t) + textwrap.dedent(t) for n, t in modules.items()}
-        files["plug/values.py"] = f"{VALUES}\n{textwrap.dedent(values)}"
+@pytest.fixture
+def emit(gate, release):
+    """The text and the summary, once the text has passed ``check``."""
+
+    def emit(main, values="", init="import plug.main", **others):
+        modules = {"main": main, **others}
+        files = {f"plug/{name}.py": HEAD + textwrap.dedent(text) for name, text in modules.items()}
+        files |= {"plug/__init__.py": init, "plug/values.py": f"{VALUES}\n{values}"}
         root = write_files(gate.toy.root, files)
-        against = ["--against", *releases]
-        run = gate.run(
-            "audit", root / "plug", "--host", "toy", *against, "--emit", root / "starter.py"
-        )
+        options = "--host", "toy", "--against", release, "--emit", root / "starter.py"
+        run = gate.run("audit", root / "plug", *options)
         assert run.status in (0, 1), run.err
         gate.toy.load("starter")
-        assert gate.run("check", "--set", "starter:PATCHES", *against).status == 0
-        for release in releases:
-            assert output(DECLARED, release) == output(BY_HAND, release)
-        return (root / "starter.py").read_text()
+        assert gate.run("check", "--set", "starter:PATCHES", "--against", release).status == 0
+        return (root / "starter.py").read_text(), run.err.strip().rpartition(": ")[2]
 
     return emit
 
 
-def test_a_version_test_becomes_a_range(emit):
-    text = emit("""
-        if toy.__version__ >= "2.0":
-            mod.first = ours
-        else:
-            mod.first = other
+def test_what_is_switched_on_does_what_the_hand_made_patches_did(emit, gate, release):
+    def output(code):
+        path = os.pathsep.join(map(str, [release, gate.toy.root]))
+        environment = {**os.environ, "PYTHONPATH": path, "PATCHKIT_STATUS": "off"}
+        return subprocess.check_output(
+            [sys.executable, "-B", "-c", code], env=environment, text=True
+        )
+
+    _, summary = emit("""
+        mod.first = ours
+        setattr(mod, "second", other)
+        mod.FLAG = True
         mod.TABLE["new"] = 2
+        mod.C.new = ours
     """)
-    assert 'versions=">=2.0"' in text and 'versions="<2.0"' in text
+    assert summary == "5 on, 0 switched off, 0 left as comments"
+    by_hand = output(BY_HAND)
+    write_files(gate.toy.root, {"plug/main.py": ""})
+    assert output(DECLARED) == by_hand == "ours other True {'kept': 1, 'new': 2} ours\n"
 
 
-def test_another_condition_leaves_the_patch_off_with_a_note(emit):
-    text = emit(
-        "if chip():\n    import plug.small\nif chip():\n    mod.second = ours\nmod.FLAG = True",
-        small="mod.first = ours",
+@pytest.mark.parametrize(
+    ("main", "others"),
+    [
+        ("if chip():\n    mod.first = ours", {}),
+        ("def load():\n    mod.first = ours\nload()", {}),
+        ("for _ in ():\n    mod.first = ours", {}),
+        ("try:\n    mod.first = ours\nexcept Exception: ...", {}),
+        ("", {"forgotten": "mod.first = ours"}),
+        ("if chip():\n    import plug.small", {"small": "mod.first = ours"}),
+        ("mod.first = other\nmod.first = ours", {}),
+        ("mod.first = ours", {"fallback": "from toy.mod import first"}),
+        ("mod.first = mod.second", {}),
+        ("mod.first = lambda: 1", {}),
+        ("def f(): ...\nmod.first = f\ndef f(): return 1", {}),
+        ("mod.FLAG += 1", {}),
+        ("mod.TABLE.setdefault('kept', 2)", {}),
+        ("MINE = {}\nmod.TABLE = MINE\nmod.TABLE['kept'] = 2", {}),
+        ("mod.C.still = ours", {}),
+        ("mod.scale = other", {}),
+    ],
+)
+def test_all_else_is_off_with_its_source_quoted(emit, main, others):
+    text, summary = emit(main, **others)
+    lines = [line.strip() for source in (main, *others.values()) for line in source.splitlines()]
+    assert summary.startswith("0 on, ")
+    assert all(f"# > {line}" in text for line in lines if line.startswith("mod."))
+
+
+def test_an_entry_point_counts_as_an_import(emit, gate):
+    write_files(
+        gate.toy.root, {"pyproject.toml": '[project.entry-points.toy]\np = "plug:register"'}
     )
-    assert text.count("guard=off(") == 2 and "`chip()` is true" in text
+    assert emit("mod.first = ours", init="def register():\n    import plug.main")[1].startswith(
+        "1 on"
+    )
 
 
-def test_a_swap_stays_temporary_and_its_restoring_line_is_no_patch(emit):
-    text = emit("""
-        def load():
-            saved = mod.first
-            mod.first = ours
-            try:
-                return mod.first()
-            finally:
-                mod.first = saved
-        load()
-    """)
-    assert text.count("Patch(") == 1 and "during" in text and "restores the original" in text
-
-
-def test_of_two_patches_of_one_target_the_later_is_declared(emit):
-    text = emit("import plug.early\nmod.first = other", early="mod.first = ours")
-    assert text.count("Patch(") == 1 and "overwrites" in text
-
-
-def test_a_near_copy_becomes_edits(emit):
+def test_a_near_copys_edits_are_offered_as_a_comment(emit):
     copy = textwrap.dedent(HOST)[textwrap.dedent(HOST).index("def scale") :]
-    copy = copy.replace("100", "CEILING").replace("value * factor", "value * factor * 2")
-    text = emit(
-        "from plug.values import scale\nmod.scale = scale", f"import math\nCEILING = 500\n{copy}"
-    )
-    assert text.count("change=Edit(") == 2 and "Replace" not in text
-    assert 'Ref("plug.values:CEILING")' in text
+    copy = copy.replace("value * factor", "value * factor * 2")
+    text, _ = emit("from plug.values import scale\nmod.scale = scale", copy)
+    assert "#   Edit('total += value * factor', 'total += value * factor * 2')" in text
+    assert 'change=Replace(Ref("plug.values:scale"))' in text
+
+
+def test_emit_overwrites_nothing(gate, release):
+    plugin = write_files(gate.folder, {"plug.py": "import toy"}) / "plug.py"
+    run = gate.run("audit", plugin, "--host", "toy", "--against", release, "--emit", plugin)
+    assert run.status == 2 and "File exists" in run.err

@@ -30,7 +30,7 @@ def render(gate):
 
 def test_terminal(render):
     text = render("text")
-    assert [line.split() for line in text.splitlines()[2:6]] == [
+    assert [line.split() for line in text.splitlines()[-4:]] == [
         ["PATCH", "RANGE", "1.0", "2.0"],
         ["drifts", "any", "ok", "drifted"],
         ["breaks", ">=2", "-", "broken"],
@@ -38,7 +38,7 @@ def test_terminal(render):
     ]
     assert "+  return '100%'" in text
     assert "breaks: its range (>=2) is too wide" in text
-    assert text.endswith("1 broken, 1 drifted, 1 obsolete, 2 ok, 1 out-of-range\n")
+    assert text.splitlines()[1] == "1 broken, 1 drifted, 1 obsolete, 2 ok, 1 out-of-range"
 
 
 def test_markdown(render):

@@ -137,9 +137,9 @@ def test_unknown_comes_with_its_cause(facts):
 @pytest.mark.parametrize(
     ("symbol", "hint"),
     [
-        ("toy.old:Base.inherited", "it now lives at toy.base:Base.inherited"),
-        ("toy.old:Base.gone", "Base now lives at toy.base:Base"),
-        ("toy.old.leaf", "it now lives at toy.namespace.leaf"),
+        ("toy.old:Base.inherited", "there is a toy.base:Base.inherited"),
+        ("toy.old:Base.gone", "there is a toy.base:Base"),
+        ("toy.old.leaf", "there is a toy.namespace.leaf"),
         ("toy.core:Engine.setter", "there is a toy.core:setter now"),
         ("toy.factry:nothing", "the nearest name is 'factory'"),
         ("toy.core:zzzzz", ""),

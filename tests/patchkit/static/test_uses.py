@@ -20,7 +20,7 @@ from support.toy_releases import write_files
 # «old|new» differs between the two releases.
 HOST = """
 import abc, enum
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 
 @dataclass
 class Cache:
@@ -77,6 +77,22 @@ class Norm(Op):
     def forward_native(self, x«|, weight»): ...
 class Worker:
     def warm_up(self) -> «None|float»: ...
+@dataclass
+class Window:
+    length: «int|InitVar[int]» = 8
+class Finder:
+    def find(self) -> «tuple[int, ...]|tuple[tuple[int, ...], int]»: return (1, 2, 3)«|, 0»
+def found(finder: Finder): «return finder.find()|blocks, count = finder.find()»
+def pairs() -> list[tuple[int, int«|, int»]]: return [(1, 2«|, 3»)]
+def output(): return «Cache(1)|Cache(1, 2), 0»
+def sizes(): return 1, 2«, 3|»
+class A:
+    def f(self, x«|, y»): ...
+class B:
+    def f(self, x): ...
+class X(A, B): ...
+class Y(A): ...
+class Z(X, Y): ...
 def start(cls): return cls(configure()«|, "model"»)
 def warm(worker: Worker): return «worker.warm_up()|max(worker.warm_up(), 0)»
 """
@@ -129,8 +145,50 @@ BREAKS = [
     ("attribute", "SLOW", "def run(): Mode.SLOW"),
     ("attribute", "waiting", subclass("def f(self): return self.waiting", "start(Mine).f()")),
     ("unpack", "3 values", "def run(): a, b = blocks()"),
+    ("unpack", "3 values", "def run():\n    both = blocks()\n    a, b = both"),
+    ("unpack", "items of 3", "def run():\n    for a, b in pairs(): ..."),
+    ("unpack", "item 2", "def run(): sizes()[2]"),
+    ("unpack", ".size is read", "def run():\n    cache = output()\n    cache.size"),
+    ("attribute", "InitVar", "def run(): [0][Window(length=0).length]"),
+    ("attribute", "hash_size", "def f(c): c.hash_size\ndef run(): f(configure().cache)"),
+    (
+        "attribute",
+        "waiting",
+        subclass("def f(self):\n    if self.waiting: self.waiting = []", "start(Mine).f()"),
+    ),
+    ("override", "as a class", "def run(): isinstance(1, Experts)"),
+    (
+        "override",
+        "tuple[int, ...]",
+        subclass(
+            "def find(self) -> tuple[int, ...]: return tuple(range(3))", "found(Mine())", "Finder"
+        ),
+    ),
+    (
+        "override",
+        "throttle",
+        "class Mixin:\n    def schedule(self): ...\n" + subclass("pass", base="Mixin, Scheduler"),
+    ),
+    ("override", "throttle", "def f(self): ...\n" + subclass("schedule = f")),
+    (
+        "override",
+        "never called",
+        subclass("def on_step(self): CALLS.append(1)", "start(Mine).step(); CALLS.pop()")
+        + "\nCALLS = []\ndef tick(optimizer): optimizer.on_step()",
+    ),
+    (
+        "call",
+        "'y'",
+        "class Mixin:\n    def g(self): super().f(1)\n"
+        + subclass("pass", "Mine().g()", "Mixin, A"),
+    ),
+    ("call", "'y'", "def run(): Z().f(1)"),
+    ("call", "'y'", subclass("def g(self): A.f(self, 1)", "Mine().g()", "A")),
+    ("call", "legacy", "def run():\n    try: build(1, legacy=True)\n    except KeyError: ..."),
 ]
 HOLDS = [
+    "class Mine:\n    f = B.f\ndef run(): Mine().f(1)",
+    "def run(): blocks()[1]; blocks().count(1)",
     "def run(): build(1); configure().cache.size; Mode.FAST.value; a, *rest = blocks()",
     "def run(): build(*[1], **{})",
     "def run(): Traced().trace",

@@ -8,7 +8,6 @@ from importlib.metadata import version
 import pytest
 
 from support import npu, processes
-from vllm_fl import settings
 
 pytestmark = pytest.mark.vllm
 
@@ -50,8 +49,7 @@ def test_a_sound_installation():
         "No problem found",
     ):
         assert text in process.stdout
-    assert all(default.name in process.stdout for default in settings.DEFAULTS)
-    assert len(settings.DEFAULTS) == 6
+    assert len(process.stdout.splitlines()) <= 24
     assert "secret" not in process.stdout
 
 

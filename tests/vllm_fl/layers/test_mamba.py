@@ -57,7 +57,7 @@ def test_a_prefill_is_no_loop_over_tokens_and_reads_nothing_back():
     """A meta tensor has no value to read."""
     inputs = arguments(1, 512, "meta")
     table = torch.empty(2, 9, dtype=torch.int32, device="meta")
-    _, batch = batching.plan([0, 1, 513], [7, 600], table, 128, every_block=False).turns
+    _, batch = batching.plan([0, 1, 513], [7, 600], table, 128, every_block=False).batches
     cache = torch.empty(9, 600, device="meta")[:, :512]
     with Calls() as calls:
         batch.advance(mamba.gated_delta_rule, inputs[:-1], cache, (4, 8, 16))
@@ -88,7 +88,7 @@ def test_a_convolution_in_any_steps_equals_the_whole(steps, block, every_block):
         found = torch.full_like(rows, torch.nan)
         for batch in batching.plan(
             [0, *accumulate(counts)], lengths, table, block, every_block
-        ).turns:
+        ).batches:
             inputs = (batch.take(rows), weight, bias, True)
             y = batch.advance(mamba.causal_conv1d, inputs, cache, (3, 6))
             found[batch.rows] = y.flatten(0, 1)

@@ -69,7 +69,7 @@ def test_level_2_releases_the_weights_and_serves_only_a_whole_update(live, llm):
     assert held(llm) < with_weights + 0.1 * CACHE
     assert "the engine is asleep" in refusal(llm)
     llm.wake_up(tags=["kv_cache"])
-    assert "no update has filled model.embed_tokens.weight" in refusal(llm)
+    assert "has filled lm_head.weight, model.embed_tokens.weight" in refusal(llm)
     llm.collective_rpc("load_file", args=(live.new, "layers.1.self_attn.k_proj"))
     llm.sleep(level=1)
     llm.wake_up()

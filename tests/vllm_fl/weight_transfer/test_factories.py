@@ -86,9 +86,11 @@ def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
 
 def test_start_up_loads_no_engine():
     script = (
-        "import sys, json, vllm_fl.weight_transfer.registry;"
-        "import vllm_fl.weight_transfer.engine.core;"
-        "print('RESULT', json.dumps([m for m in ('torch', 'vllm') if m in sys.modules]))"
+        "import sys, json, vllm_fl.weight_transfer.engine.core;"
+        "loaded = [m for m in ('torch', 'vllm') if m in sys.modules];"
+        "import vllm_fl.weight_transfer.registry;"
+        "loaded += [m for m in sys.modules if m.startswith('vllm.distributed')];"
+        "print('RESULT', json.dumps(loaded))"
     )
     assert processes.result(processes.python("-c", script)) == []
 

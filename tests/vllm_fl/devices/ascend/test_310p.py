@@ -147,7 +147,7 @@ def try_integers_without_a_child():
 def test_a_trial_of_integers_that_cannot_run_stops_nothing(tmp_path):
     outcome = npu.run(try_integers_without_a_child, "310P", VLLM_CACHE_ROOT=str(tmp_path))
     assert outcome.value is None
-    assert "integers(int32) gave no verdict: it could not be tried" in outcome.output
+    assert "integers(int32) gave no result: it could not be tried" in outcome.output
 
 
 @pytest.mark.nightly(also_in_ci=[NEWEST])

@@ -23,6 +23,11 @@ VENDOR, REFERENCE = "vllm_fl.devices.ascend.kernels", "vllm_fl.ops.backends.refe
 HALF = torch.float16
 
 
+def shown(value):
+    """A parameter's part of a test id, which is the same in every process."""
+    return "+".join(sorted(value)) if isinstance(value, set | frozenset) else str(value)
+
+
 def rotary(dtype, size, width, neox):
     return Spec.of("rotary_embedding", dtype, head_size=size, rotary_dim=width, neox=neox)
 
@@ -172,7 +177,7 @@ FIXED = SPLIT if npu_models.LACKS_FIXED_MASK else f"{SPLIT}_v2"
         ("310P", attention(4, 1, 256, 64), {PAGED, SPLIT}),
         ("310P", attention(4, 1, 256, 128), {PAGED, SPLIT}),
     ],
-    ids=str,
+    ids=shown,
 )
 @pytest.mark.parametrize("window", [None, 40])
 def test_attention_equals_dense_attention_and_never_waits(chip, spec, operators, window):
@@ -240,7 +245,7 @@ def enter_stale_blocks(spec, is_told, chunk_end=None):
         ("A5", attention(2, 1, 32, 256)),
         ("A2", latent(block=256)),
     ],
-    ids=str,
+    ids=shown,
 )
 @pytest.mark.nightly(also_in_ci=[NEWEST])
 def test_a_block_that_held_a_state_is_cleared_before_it_is_read(chip, spec):
@@ -280,7 +285,7 @@ CHUNKED, FROM_0_35 = "npu_chunk_gated_delta_rule", pytest.mark.releases(">=0.35"
         pytest.param("A5", DELTA, {CHUNKED}, marks=FROM_0_35),
         pytest.param("A5", convolution(), {"npu_fused_causal_conv1d"}, marks=FROM_0_35),
     ],
-    ids=str,
+    ids=shown,
 )
 @pytest.mark.nightly(also_in_ci=[NEWEST])
 def test_the_rarer_kernels_pass_their_trials(chip, spec, operators):
@@ -292,7 +297,7 @@ def test_the_rarer_kernels_pass_their_trials(chip, spec, operators):
 @pytest.mark.parametrize(
     ("spec", "fault"),
     [(latent(), "short context"), pytest.param(DELTA, "steep decay", marks=FROM_0_35)],
-    ids=str,
+    ids=shown,
 )
 @pytest.mark.nightly(also_in_ci=[NEWEST])
 def test_their_trials_catch_a_fault(spec, fault):
@@ -335,7 +340,7 @@ def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
         ("A2", Spec.of("gated_delta_rule", torch.bfloat16, overshoots=True), "beta exceeds 1"),
         ("A2", convolution(), "only on the A5"),
     ],
-    ids=str,
+    ids=shown,
 )
 def test_a_layer_outside_the_limits_is_refused(chip, spec, reason):
     assert reason in npu.run(refusal, chip, spec).value

@@ -37,7 +37,7 @@ def test_the_operator_cache_does_not_outlive_numba():
         python("-c", f"import sys; {first}; {ops}") for first in (0, "sys.modules['numba']=None")
     ]
     assert [run.returncode for run in runs] == [0, 0], runs[1].stderr
-    assert "narrow" not in runs[1].stdout
+    assert "gemv" not in runs[1].stdout
 
 
 @pytest.mark.nightly(also_in_ci=[NEWEST])
@@ -47,16 +47,16 @@ def test_a_kernel_is_kept_on_disk_and_a_damaged_one_is_built_again(tmp_path):
     again = multiply(**env).stdout
     assert "data loaded" in again
     assert again.split()[-1] == "ours"
-    (code,) = tmp_path.rglob("narrow.multiply*.nbc")
+    (code,) = tmp_path.rglob("gemv.multiply*.nbc")
     code.write_bytes(code.read_bytes()[:100])
     assert multiply(**env).stdout.split()[-1] == "ours"
 
 
 FAULTS = """
 import resource
-from vllm_fl.devices.cpu import heap
+from vllm_fl.devices.cpu import host
 
-heap.keep_freed_memory()
+host.keep_freed_memory()
 for _ in range(2):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     blocks = [b"x" * 24 * 2**20 for _ in range(4)]

@@ -71,7 +71,7 @@ def test_unmeasured_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(to
 def choose(monkeypatch, tmp_path, **gemm_kernels):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setattr(
-        linear.compiled,
+        linear.jit,
         "load",
         lambda module, *shape: gemm_kernels.get(module) if shape[1:] != (8,) else None,
     )
@@ -87,7 +87,9 @@ def taken():
 
 @pytest.fixture
 def gemm(monkeypatch, taken):
-    """Makes ways that move a clock, and nothing else does, so the machine's load does not count."""
+    """Makes kernels that move a clock, and nothing else does,
+    so the machine's load does not count.
+    """
     clock = [0.0]
 
     def make(name, cost, product=F.linear):
@@ -106,7 +108,7 @@ def gemm(monkeypatch, taken):
 
 def test_the_dispatcher_takes_what_it_measured_and_remembers(monkeypatch, tmp_path, gemm, taken):
     gemm_kernels = dict(
-        narrow=gemm("gemv", lambda n: 3 * n), wide=gemm("gemm_tiled", lambda n: 5 + n)
+        gemv=gemm("gemv", lambda n: 3 * n), gemm_tiled=gemm("gemm_tiled", lambda n: 5 + n)
     )
     for _ in range(2):
         taken.clear()
@@ -121,9 +123,9 @@ def test_the_dispatcher_takes_what_it_measured_and_remembers(monkeypatch, tmp_pa
     assert not measured
 
 
-def test_a_way_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch, tmp_path, gemm):
+def test_a_kernel_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch, tmp_path, gemm):
     wide = gemm("gemm_tiled", lambda n: 1, lambda x, weight, bias: x @ weight.T * (len(x) < 99))
-    _, choice = choose(monkeypatch, tmp_path, wide=wide)
+    _, choice = choose(monkeypatch, tmp_path, gemm_tiled=wide)
     assert choice.backend == "reference"
     assert "its way wide disagrees with the reference" in choice.notes["vendor"]
 
@@ -163,8 +165,8 @@ signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
 for tokens in (1, 16, 33, 100, 256) * 4:
     for rows, size in ((960, 576), (3072, 576), (576, 1536)):
         spec = Spec.of("linear", torch.float32, rows=rows, columns=size)
-        for way in linear.WAYS.offer(spec).values():
-            assert (way(torch.ones(tokens, size), torch.ones(rows, size), None) == size).all()
+        for kernel in linear.GEMM_KERNELS.offer(spec).values():
+            assert (kernel(torch.ones(tokens, size), torch.ones(rows, size), None) == size).all()
 signal.setitimer(signal.ITIMER_REAL, 0)
 """
 
