@@ -3,9 +3,10 @@
     python benchmarks/gate_against_ty.py PLUGIN 0.23.0 0.26.0 --python VENV
 
 The lines that ty flags only on the newer release, for something that raises at run time, are the
-yardstick. ty knows no guards, so ``upgrades/vllm-ascend.toml`` sets aside lines that were read and would
-not raise. A line counts as found if audit calls a site in the same statement broken; of a compound
-statement, such as a ``def``, only the header counts. The exit status is 1 if a target is missed.
+yardstick. ty knows no guards, so ``upgrades/vllm-ascend.toml`` sets aside lines that were read
+and would not raise. A line counts as found if audit calls a site in the same statement broken; of a
+compound statement, such as a ``def``, only the header counts. The exit status is 1 if a target is
+missed.
 """
 
 import argparse

@@ -178,7 +178,9 @@ def main():
         for upgrade in labels["upgrade"]:
             clone = next((c for c in options.clones if has_commit(c, upgrade["commit"])), None)
             if clone and upgrade["commit"] in (options.only or [upgrade["commit"]]):
-                replay(clone, labels["package"], upgrade, options, counts.setdefault(name, Counter()))
+                replay(
+                    clone, labels["package"], upgrade, options, counts.setdefault(name, Counter())
+                )
     if not counts:
         sys.exit("none of the clones has a labelled commit")
     total = sum(counts.values(), Counter())

@@ -52,7 +52,7 @@ def serve_requests(worker: Worker) -> None:
     """
     if releases.has_v1_runner():
         return
-    from vllm.v1.worker.gpu.warmup import warmup_kernels
+    from vllm.v1.worker.gpu.warmup import warmup_kernels  # patchkit: ignore[import]
 
     scheduler = worker.scheduler_config
     most, scheduler.max_num_seqs = scheduler.max_num_seqs, min(scheduler.max_num_seqs, 2)
@@ -81,9 +81,9 @@ def _encode(runner: Any) -> None:
             if items:
                 runner.model.embed_multimodal(**runner._get_mm_dummy_batch(modality, 1))
         return
-    from vllm.multimodal.encoder_budget import MultiModalBudget
-
     # Only from 0.34, which has no Model Runner V1.
+    from vllm.multimodal.encoder_budget import MultiModalBudget  # patchkit: ignore[import]
+
     config, registry = runner.vllm_config, runner.mm_registry
     budget = MultiModalBudget(config, registry, enable_cache=False)  # patchkit: ignore[call]
     for modality in budget.mm_max_toks_per_item:

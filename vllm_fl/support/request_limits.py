@@ -53,7 +53,7 @@ def _problems(request: EngineCoreRequest, vllm_config: VllmConfig) -> Iterator[t
         yield "seed", "does not fit in 64 bits"
     yield from _numbers_out_of_range(params, model.get_vocab_size())
     yield from _bad_token_lists(params, model.get_vocab_size())
-    if has_v2:
+    if has_v2 and releases.is_in(">=0.14"):
         yield from _long_token_lists(params)
 
 

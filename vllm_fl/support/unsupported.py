@@ -186,7 +186,8 @@ def check_speculative_config(vllm_config: VllmConfig, device: str) -> None:
 def _is_covered(drafts: SpeculativeConfig) -> bool:
     if releases.has_v1_runner():
         return bool(drafts.method in _METHODS or drafts.method.endswith("_mtp"))
-    return str(drafts.speculator_config.speculator_class).rpartition(".")[2] in _SPECULATORS
+    speculator = drafts.speculator_config.speculator_class  # patchkit: ignore[attribute]
+    return str(speculator).rpartition(".")[2] in _SPECULATORS
 
 
 def _branches(tree: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from patchkit._checks.findings import Finding, describe
+from patchkit._checks.findings import Finding, Kind, describe
 from patchkit._declare import Target
 from patchkit._static.gate.results import GateVerdict
 from patchkit._static.plugin.reach import UNDECIDED, Exposure
@@ -74,8 +74,8 @@ def judgement_of(release: Release, exposed: Exposed) -> Judgement:
         return Judgement(release, GateVerdict.OUT_OF_RANGE)
     result, findings = exposed.conclusion
     verdict = GateVerdict.UNKNOWN if findings else GateVerdict.OK
-    if any(finding.certain for finding in findings.values()):
-        verdict = GateVerdict.BROKEN
+    if kinds := {finding.kind for finding in findings.values() if finding.certain}:
+        verdict = GateVerdict.DRIFTED if kinds == {Kind.BODY_CHANGED} else GateVerdict.BROKEN
     return Judgement(
         release,
         verdict,

@@ -180,6 +180,8 @@ class Reach:
         if isinstance(guard, Branch):
             return self._of_branch(module, guard, name)
         succeeds = all_of(map(self._facts.exists, guard.tried))
+        if guard.is_probe and succeeds is not False:
+            return Exposure.MAY_FAIL
         # A handler may also run for a cause that has nothing to do with the host.
         return exposure_of(
             (negated(succeeds) if guard.failed else succeeds) if guard.tried else True

@@ -280,7 +280,8 @@ class _Scanner(ast.NodeVisitor):
         self._block(node.body, Handled(handlers))
         tried = tuple(site.target for site in self._scan.sites[first:] if site.kind == "import")
         for handler in node.handlers:
-            self._block(handler.body, Fallback(tried, failed=True))
+            is_probe = not _caught([handler.type]).isdisjoint(("AttributeError", "TypeError"))
+            self._block(handler.body, Fallback(tried, True, is_probe))
         self._block(node.orelse, Fallback(tried, failed=False))
         self._block(node.finalbody)
         bound = assigned([node])

@@ -40,6 +40,8 @@ class Fallback(NamedTuple):
 
     tried: tuple[Target, ...]
     failed: bool
+    is_probe: bool = False
+    """The clause catches what another release's attributes or signatures would raise."""
 
 
 Guard = Branch | Handled | Fallback

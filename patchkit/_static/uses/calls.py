@@ -84,7 +84,7 @@ class CallRule(Rule):
             return result
         first = values[0]
         is_built = is_class(first) and context.resolver.is_hosts(first)
-        is_patched = target.qualname in context.patched or (
+        is_patched = context.is_patched(target, call) or (
             is_built and target.path[0] in context.patched
         )
         certain = routine.exact and ANYTHING not in values and not is_patched and all(failures)

@@ -17,7 +17,7 @@ from patchkit._static.inference.joined import Joined
 from patchkit._static.inference.members import Members
 from patchkit._static.inference.values import Instance, Super, Value, Values, is_class, is_function
 from patchkit._static.parsing.modules import Module
-from patchkit._static.parsing.syntax import Function
+from patchkit._static.parsing.syntax import Function, last_name
 from patchkit._static.plugin.conditions import Conditions
 from patchkit._static.plugin.reach import Plugin
 from patchkit._static.plugin.sites import Scan, Use
@@ -104,6 +104,19 @@ class AuditContext:
             original = next(filter(is_function, self.facts.find(target).things), None)
             owner = self.facts.resolver.lookup(target.module, target.owner_path).only_class()
             self.inference.installed[function] = Installed(original, owner, position)
+
+    def is_patched(self, function: Target, call: ast.Call) -> bool:
+        """Whether the call may reach a replacement.
+
+        One under another name is of a saved original.
+        """
+        return (
+            function.qualname in self.patched
+            and last_name(
+                getattr(call.func, "value", call) if isinstance(call.func, ast.Subscript) else call
+            )
+            in function.path
+        )
 
     def texts_with(self, word: str) -> list[tuple[str, str]]:
         return self.facts.index(self.host.package).texts_with(word)

@@ -48,6 +48,7 @@ _NEUTRAL = _VERSION | {
     "tuple",
 }
 _NUMBER = re.compile(r"v?\d+\.\d+")
+_RANGE = re.compile(r"(?:[<>=!~]=?\d[\d.*]*,? ?)+")
 _DEEPEST = 3
 
 
@@ -145,7 +146,8 @@ class Branches(Conditions):
             return self._is_hosts(module, call.args[0], name == "hasattr") or (
                 name == "hasattr" and depth > 0
             )
-        return self._host.package in name.lower() and any(map(_NUMBER.match, texts))
+        is_about_host = self._host.package in name.lower() and any(map(_NUMBER.match, texts))
+        return is_about_host or any(map(_RANGE.fullmatch, texts))
 
     def _is_version(self, module: Module, node: ast.expr) -> bool:
         words = set(last_name(node).lower().replace(self._host.package, "").split("_"))

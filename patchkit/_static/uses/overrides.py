@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 
-from patchkit._checks.findings import Kind
+from patchkit._checks.findings import Kind, successor
 from patchkit._checks.subclasses import Override, override_mismatches
 from patchkit._static.inference.members import Members, decorators
 from patchkit._static.inference.values import ANYTHING, Instance, Method, is_function
@@ -107,7 +107,7 @@ def _override(
     is_private = name.startswith("_") and context.reads_from(mro[0].cls, name)
     if not is_private and (misfit := result_misfit(context, pair.name, ours, original)):
         problems["result"] = Problem(misfit, is_common=True, raises=False)
-    if name == "__init__" and not any(_calls_init(node) for node in ast.walk(method)):
+    if name == "__init__" and not _calls_init(method, mro, owner):
         problems.update(_skipped_fields(context, mro, hosts))
     is_drift = context.with_drift and not only_raises(method)
     is_drift = is_drift and not always_calls(
@@ -202,8 +202,26 @@ def _signature(
         )
 
 
-def _calls_init(node: ast.AST) -> bool:
-    return isinstance(node, ast.Attribute) and node.attr == "__init__"
+def _calls_init(method: Function, mro: Sequence[Members], owner: Members) -> bool:
+    """Whether a constructor calls that of ``owner``, and not only one of a class above it."""
+    below = {members.node.name for members in mro[: mro.index(owner)]}
+    for node in ast.walk(method):
+        if isinstance(node, ast.Attribute) and node.attr == "__init__":
+            after = [last_name(each) for each in getattr(node.value, "args", ())[:1]]
+            if (
+                below.issuperset(after)
+                if last_name(node.value) == "super"
+                else last_name(node.value) not in _names_above(mro, owner)
+            ):
+                return True
+    return False
+
+
+def _names_above(mro: Sequence[Members], owner: Members) -> set[str]:
+    above = mro[mro.index(owner) :]
+    return {last_name(base) for members in above for base in members.node.bases} | {
+        m.node.name for m in above[1:]
+    }
 
 
 def _skipped_fields(
@@ -266,9 +284,39 @@ def _not_in_host(
             finding.wording + ", so the override is never called",
             context.hint(symbol_of(hosts[0].cls), name),
         )
-        finding = finding._replace(wording=wording, hint=hint)
+        # Without a new method that may do its job, the host has only stopped asking.
+        kind = Kind.OVERRIDE if _has_successor(context, cls, hosts, name) else Kind.BODY_CHANGED
+        finding = finding._replace(kind=kind, wording=wording, hint=hint)
     problem = Problem(finding, not may_call, is_common=True, needs_older=True, raises=False)
     return CheckResult(target, {GONE: problem}, declaration=context.declaration(hosts[0].cls))
+
+
+def _has_successor(context: AuditContext, cls: Defined, hosts: list[Members], name: str) -> bool:
+    """Whether the host has a new method, like this one in name or parameters,
+    that the plugin lacks.
+    """
+    own = [members for members in context.inference.mro(cls) if members not in hosts]
+    ours = context.inference.method(own, name)
+
+    def parameters(method: Function | None) -> list[str] | None:
+        return [each.arg for each in method.args.args[1:]] if method else None
+
+    for members in hosts:
+        symbol = symbol_of(members.cls)
+        methods = (each for each in members.scope.names if members.method(each))
+        new = [
+            each
+            for each in methods
+            if not context.had(symbol, f"def {each}(")
+            and not any(each in m.scope.names for m in own)
+        ]
+        is_alike = any(
+            parameters(members.method(each)) == parameters(ours[1] if ours else None)
+            for each in new
+        )
+        if context.had(symbol, f"def {name}(") and (is_alike or successor(name, new)):
+            return True
+    return False
 
 
 def _is_still_called(context: AuditContext, name: str) -> bool:

@@ -56,7 +56,7 @@ class ResultRule(Rule):
             return None
         if not wanted:
             return result
-        is_patched = ".".join(first.target.path) in context.patched
+        is_patched = context.is_patched(first.target, call)
         finding = context.finding(
             Kind.UNPACK,
             "{subject} returns {found} in {host}, and {wanted}",
@@ -96,7 +96,7 @@ def result_misfit(
     finding = context.finding(
         Kind.OVERRIDE, "{subject} returns {wanted} in {host}, and the plugin's {found}", name
     )
-    if given and expected:
+    if given and expected and given | expected != {0}:
         misfit = finding._replace(wanted=spell_lengths(expected), found=spell_lengths(given))
         return None if given & expected else misfit
     if not theirs.returns:

@@ -157,6 +157,7 @@ IMPORT = "from toy.mod import new"
         (f"import torch\nif torch.__version__ >= '2':\n  {IMPORT}", BROKEN),
         (f"from . import envs\nif envs.TOY_PLUG_FAST:\n  {IMPORT}", BROKEN),
         (f"def f(version):\n  if version > 1:\n    {IMPORT}", UNKNOWN),
+        (f"if is_in('>=2,<3'):\n  {IMPORT}", UNKNOWN),
         (f"if toy_is_roughly('2.0'):\n  {IMPORT}", UNKNOWN),
         (f"from .compat import HAS_NEW\nif HAS_NEW:\n  {IMPORT}", UNKNOWN),
         (f"from toy import mod\nif hasattr(mod, 'new'):\n  {IMPORT}", OUT),

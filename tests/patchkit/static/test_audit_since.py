@@ -331,3 +331,17 @@ def test_a_git_source_reads_as_the_same_files_in_a_folder(gate, tmp_path):
             gate.run("audit", plugin, "--host", "toy", "--json", "--against", s) for s in sources
         ]
         assert runs[0] == runs[1] and runs[0].status == status
+
+
+@pytest.mark.parametrize(
+    ("new", "more", "verdict"),
+    [
+        ("def advance(self, output): ...", "", "broken"),
+        ("def advance(self, output): ...", "\n    advance = step", "drifted"),
+        ("def other(self): ...", "", "drifted"),
+    ],
+)
+def test_an_override_that_is_never_called_is_broken_if_it_has_a_successor(gate, new, more, verdict):
+    hosts = (f"class C:\n    {method}" for method in ("def step(self, output): ...", new))
+    source = "from toy.mod import C\nclass Mine(C):\n    def step(self, output): return 1"
+    assert sites(audit_pair(gate, *hosts, source + more)) == [(3, "override", verdict)]

@@ -187,6 +187,8 @@ BREAKS = [
     ("call", "legacy", "def run():\n    try: build(1, legacy=True)\n    except KeyError: ..."),
 ]
 HOLDS = [
+    "def run():\n    c = configure().cache\n"
+    "    try: c.hashed_size\n    except AttributeError: c.hash_size",
     "class Mine:\n    f = B.f\ndef run(): Mine().f(1)",
     "def run(): blocks()[1]; blocks().count(1)",
     "def run(): build(1); configure().cache.size; Mode.FAST.value; a, *rest = blocks()",
