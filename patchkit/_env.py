@@ -79,6 +79,7 @@ def env_entries(name: str, environ: Mapping[str, str] = os.environ) -> list[list
 
 
 def warn_of_misspelt_variables(environ: Mapping[str, str] = os.environ) -> None:
+    """Warn of each ``PATCHKIT_*`` variable that is close to a known one."""
     known = {name.removeprefix("PATCHKIT_"): name for name in ENVIRONMENT_VARIABLES}
     for name in list(environ):
         is_stray = name.upper().startswith("PATCHKIT_") and name not in ENVIRONMENT_VARIABLES

@@ -30,6 +30,7 @@ class Refusal(PatchkitError):
 
 
 def describe_error(error: BaseException) -> str:
+    """An exception's type and message, even if its ``__str__`` raises."""
     with Contained():
         return f"{type(error).__name__}: {error}"
     return type(error).__name__

@@ -37,6 +37,7 @@ def get_logger(name: str) -> FilteringBoundLogger:
 
 
 def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged it before."""
     if message not in _already_said:
         _already_said.add(message)
         get_logger("patchkit").warning(message)

@@ -45,19 +45,22 @@ class Published:
 
 
 def folder() -> Path:
+    """The folder of this user's status files."""
     parent = env_path("PATCHKIT_STATUS_DIR") or env_path("TMPDIR") or "/tmp"
     return Path(parent, f"patchkit-{os.getuid()}")
 
 
 def require_private(path: Path) -> None:
-    """Anyone may create a name in a shared folder, and must gain nothing by taking ours."""
+    """Raise ``PermissionError`` unless only this user can enter the folder."""
     info = path.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
         raise PermissionError(f"{path} is not a folder that only this user can enter")
 
 
 def birth(pid: int) -> str | None:
-    """What tells a process from a later one with the same pid; ``None`` once it is dead."""
+    """A process's start time, which tells it from a later one with its pid;
+    ``None`` if it is dead.
+    """
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError):
@@ -77,6 +80,7 @@ def ancestors(pid: int) -> Iterator[int]:
 
 
 def file_name(engine_number: int) -> str:
+    """The name of one engine's status file in this process."""
     return f"{_pid_namespace()}-{os.getpid()}-{birth(os.getpid())}-{engine_number}{SUFFIX}"
 
 
@@ -113,7 +117,7 @@ def read_all(complain: Callable[[str], None]) -> list[Published]:
 
 
 def count_foreign() -> int:
-    """How many reports come from other containers, whose processes cannot be seen from here."""
+    """The number of reports from other containers, whose processes cannot be seen from here."""
     ours = f"{_pid_namespace()}-"
     return sum(not file.name.startswith(ours) for file in folder().glob(f"*{SUFFIX}"))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that is closest to the word, in any letter case, if any is close."""
     import difflib
 
     by_lower_case = {choice.lower(): choice for choice in choices}

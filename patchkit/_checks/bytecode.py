@@ -22,11 +22,15 @@ _RESTORERS = frozenset({"__setstate__", "__copy__", "__deepcopy__", "__setattr__
 
 
 class Step(NamedTuple):
+    """One bytecode instruction."""
+
     operation: str
     argument: object
 
 
 class SelfUse(NamedTuple):
+    """What a function reads from its ``self``, and what it sets there."""
+
     needs: tuple[str, ...]
     """Attributes that are read without being set or probed for, in order of appearance."""
 
@@ -116,6 +120,7 @@ def _seeing(code: CodeType, variable: str) -> Iterator[CodeType]:
 
 
 def steps_of(code: CodeType) -> Iterator[Step]:
+    """The instructions of a code object, spelled the same on every supported Python."""
     for instruction in dis.get_instructions(code):
         operation, argument = instruction.opname, instruction.argval
         if operation.count("_FAST") == 2:

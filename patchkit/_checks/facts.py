@@ -27,6 +27,8 @@ class Routine(NamedTuple):
 
 
 class ClassFacts(Protocol):
+    """What the rules ask about a class, live or in source."""
+
     @property
     def name(self) -> str: ...
 
@@ -44,6 +46,8 @@ class ClassFacts(Protocol):
 
 
 class HostFacts(Protocol):
+    """What the rules ask about the host, live or in source."""
+
     def exists(self, symbol: Target) -> bool | None:
         """Whether the symbol is there. An attribute of a class's instances counts."""
 

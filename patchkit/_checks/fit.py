@@ -32,13 +32,14 @@ class ValueFacts(NamedTuple):
 
 
 def facts_of(value: object, host_package: str) -> ValueFacts:
+    """The facts about a live value."""
     subclass = objects.subclass_info(value, host_package) if isinstance(value, type) else None
     return ValueFacts(objects.routine_of(value), objects.module_code(value), subclass)
 
 
 @dataclass
 class Fit:
-    """The ``Rules`` that a change is handed, for one target."""
+    """Runs the rules that a change asks for on one target, and keeps the findings."""
 
     target: Target
     host: str

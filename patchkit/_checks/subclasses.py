@@ -11,6 +11,8 @@ from patchkit._checks.signatures import Misfit, Mismatch, Mismatches, Parameters
 
 
 class Override(NamedTuple):
+    """A plugin's function, beside the host's that it stands in for."""
+
     name: str
     """The host's method, with its class."""
 
@@ -19,6 +21,8 @@ class Override(NamedTuple):
 
 
 class SubclassInfo(NamedTuple):
+    """A class's overrides of the host's methods, and the abstract methods that it leaves."""
+
     overrides: Sequence[Override]
     abstract: Sequence[str]
     exact: bool = True

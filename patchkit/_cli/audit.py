@@ -42,6 +42,7 @@ _RENDERERS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     parser.add_argument(
         "dir", type=typed_path, metavar="DIR", help="the plugin's folder, or its wheel"
     )

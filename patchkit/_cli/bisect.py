@@ -31,6 +31,7 @@ class _Answer(NamedTuple):
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="count a longer run as a failure"
     )
@@ -56,6 +57,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command."""
     if args.timeout is not None and not args.timeout > 0:
         raise UsageError(f"--timeout takes a positive number of seconds, not {args.timeout}")
     if args.confirm < 0:

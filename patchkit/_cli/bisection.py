@@ -108,6 +108,8 @@ class OutOfRuns(Exception):
 
 @dataclass
 class Trials:
+    """Runs the command with some patches disabled, and remembers each result."""
+
     command: list[str]
     suspects: list[str]
     timeout: float | None

@@ -31,6 +31,7 @@ _RENDERERS: dict[str, Callable[[Sequence[Matrix]], str]] = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     add_against(parser)
     add_lock(parser)
     add_fail_on(parser)
@@ -43,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command."""
     if args.json and args.format != "text":
         raise UsageError("--json and --format exclude each other")
     locks = {patch_set: _lock(patch_set, args) for patch_set in sets_of_one_host(args)}

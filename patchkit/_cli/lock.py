@@ -16,11 +16,13 @@ from patchkit._static.sources import find_releases
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     add_against(parser)
     add_lock(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command."""
     paths = {patch_set: _path(patch_set, args) for patch_set in sets_of_one_host(args)}
     for a, b in combinations(paths, 2):
         if a.name == b.name and paths[a].resolve() == paths[b].resolve():

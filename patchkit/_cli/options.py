@@ -22,6 +22,7 @@ EXIT_TROUBLE = 2
 
 
 def add_shared_options(parser: argparse.ArgumentParser) -> None:
+    """Add ``--set`` and ``--json``, which every command has."""
     parser.add_argument(
         "--set",
         action="append",
@@ -97,6 +98,7 @@ def _load_set(path: str) -> PatchSet:
 
 
 def add_against(parser: argparse.ArgumentParser) -> None:
+    """Add ``--against``."""
     parser.add_argument(
         "--against",
         nargs="+",
@@ -110,12 +112,14 @@ def add_against(parser: argparse.ArgumentParser) -> None:
 
 
 def add_lock(parser: argparse.ArgumentParser) -> None:
+    """Add ``--lock``."""
     parser.add_argument(
         "--lock", type=typed_path, metavar="FILE", help="default: the set's own lock file"
     )
 
 
 def sets_of_one_host(args: argparse.Namespace) -> list[PatchSet]:
+    """The chosen sets, which must all patch one host."""
     sets = list(load_sets(args))
     hosts = sorted({patch_set.host for patch_set in sets})
     if len(hosts) > 1:
@@ -124,7 +128,7 @@ def sets_of_one_host(args: argparse.Namespace) -> list[PatchSet]:
 
 
 def typed_path(text: str) -> Path:
-    """A shell leaves the ``~`` of ``--lock=~/x`` as it is."""
+    """A path from the command line. A shell leaves the ``~`` of ``--lock=~/x`` as it is."""
     return Path(os.path.expanduser(text))
 
 

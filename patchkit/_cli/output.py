@@ -90,6 +90,7 @@ def _discard(descriptor: int) -> None:
 
 
 def print_json(**document: object) -> None:
+    """Print a JSON document, with the number of its schema."""
     print(json.dumps({"schema": 1, **document}, indent=2))
 
 

@@ -16,6 +16,8 @@ from patchkit._plan.input_warnings import warn_of_doubts
 
 @dataclass(frozen=True)
 class Planned:
+    """What would happen to one patch here."""
+
     patch_set: PatchSet
     host: Host
     patch: Patch
@@ -35,6 +37,7 @@ class Planned:
 
 
 def add_host_version_option(parser: argparse.ArgumentParser) -> None:
+    """Add ``--host-version``."""
     parser.add_argument(
         "--host-version", metavar="V", help="plan for this release instead of the installed one"
     )
@@ -47,6 +50,7 @@ def selected(rows: list[Planned], patterns: list[str]) -> list[Planned]:
 
 
 def plan_sets(patch_sets: Collection[PatchSet], host_version: str | None = None) -> list[Planned]:
+    """Plan every patch of the sets, without importing their host."""
     if (
         host_version is not None
         and not any(map(str.isdigit, host_version))

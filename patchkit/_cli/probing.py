@@ -16,13 +16,15 @@ from patchkit._runtime.reporting.report import Outcome, Status
 
 
 class ProbeRun(NamedTuple):
+    """The outcome of running one probe."""
+
     error: str | None
     outcomes: list[Outcome]
     """Of the patches that were asked about, once the probe had run."""
 
 
 def load_entry_point(name: str, value: str, group: str) -> str | None:
-    """The error, if loading it raises."""
+    """Load an entry point, and return the error if that raises."""
     with Contained() as loading:
         EntryPoint(name, value, group).load()
     return _reported(loading.error)

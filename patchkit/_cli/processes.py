@@ -31,7 +31,7 @@ _WATCHDOG = ["/bin/sh", "-c", 'read group && { read ended || kill -s KILL -- "-$
 
 @contextmanager
 def watchdog() -> Iterator[int]:
-    """A pipe for ``announce``. The process group that is announced ends with this process."""
+    """Start a process that kills an announced process group when this one ends. Yields its pipe."""
     with subprocess.Popen(
         _WATCHDOG, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
     ) as process:
@@ -41,12 +41,12 @@ def watchdog() -> Iterator[int]:
 
 
 def announce(pipe: int) -> None:
-    """For the child itself to call, so that it is never running unwatched."""
+    """Tell the watchdog this process's group. The child calls it, so it never runs unwatched."""
     os.write(pipe, b"%d\n" % os.getpid())
 
 
 def end_group(leader: int) -> None:
-    """Workers that outlive a run would hold its ports and devices during the next."""
+    """Kill a process group. Workers that outlive a run would hold its ports and devices."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 
@@ -54,7 +54,7 @@ def end_group(leader: int) -> None:
 def run_watched(
     command: Sequence[str], variables: Mapping[str, str], output: int, timeout: float | None
 ) -> int | None:
-    """The exit status, or ``None`` if time ran out."""
+    """Run a command. Returns its exit status, or ``None`` if time ran out."""
     with watchdog() as pipe:
         process = subprocess.Popen(
             command,
@@ -79,7 +79,7 @@ _START = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as server; 
 
 
 class Died(NamedTuple):
-    """The child ended, or was ended, before the function returned."""
+    """The outcome of a child that ended, or was ended, before its function returned."""
 
     how: str
 
@@ -91,6 +91,8 @@ class _Job(NamedTuple):
 
 
 class ForkServer:
+    """The client of a process that forks a child for each call."""
+
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         assert process.stdin and process.stdout
         self._requests, self._answers = process.stdin, process.stdout
@@ -112,6 +114,7 @@ class ForkServer:
 
 @contextmanager
 def fork_server(preload: Sequence[str], show_output: bool) -> Iterator[ForkServer]:
+    """Start a fork server that has imported ``preload``, and end it afterwards."""
     with watchdog() as pipe:
         process = subprocess.Popen(
             [sys.executable, "-c", _START, *sys.path],
@@ -134,7 +137,7 @@ def fork_server(preload: Sequence[str], show_output: bool) -> Iterator[ForkServe
 
 
 def serve() -> None:
-    """The server's main function. What it or a child prints goes to stderr."""
+    """The fork server's main function. What it or a child prints goes to stderr."""
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -23,6 +23,8 @@ _ALWAYS = {"PATCHKIT_STRICT": "0", "PATCHKIT_STATUS": "0", "PATCHKIT_ALLOW_DRIFT
 
 
 class PatchVerdict(NamedTuple):
+    """What ``verify`` says of one patch."""
+
     verdict: Literal["proven", "unneeded", "failed", "unproven", "skipped"]
     message: str
 
@@ -54,7 +56,7 @@ class Children:
 def verify_set(
     patch_set: PatchSet, path: str, ids: Sequence[str], children: Children
 ) -> dict[str, PatchVerdict]:
-    """The whole set is applied in every run, as it is in use, but for the patches that fail."""
+    """Verify these patches. Each run applies the whole set, but for the patches that fail."""
     say(f"applying the set {patch_set.name}")
     outcomes = _outcomes(patch_set, path, children)
     verdicts = {}

@@ -28,6 +28,7 @@ from patchkit._static.sources.folders import folder_release
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options."""
     add = parser.add_argument
     add("globs", nargs="*", metavar="GLOB", help="ids or globs of the patches (default: all)")
     add("--accept", action="store_true", help="record this release as reviewed for what is proven")
@@ -37,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the command."""
     if not args.timeout > 0:
         raise UsageError(f"--timeout takes a positive number of seconds, not {args.timeout}")
     if args.jobs < 1:

@@ -13,6 +13,8 @@ class StringEnum(str, Enum):
 
 
 class Kind(StringEnum):
+    """The kinds of finding."""
+
     MISSING_TARGET = "missing-target"
     MISSING_SITE = "missing-site"
     SIGNATURE = "signature"

@@ -12,6 +12,7 @@ _FORMS = """'module', 'module:Qual.name' or 'module:mapping["key"]'"""
 
 
 def is_dotted_name(text: str) -> bool:
+    """Whether the text is identifiers joined by dots."""
     return all(part.isidentifier() for part in text.split("."))
 
 

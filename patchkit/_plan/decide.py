@@ -16,6 +16,8 @@ from patchkit._plan.settings import Settings
 
 
 class Verdict(StringEnum):
+    """What a plan says of a patch."""
+
     PLANNED = "planned"
     CONDITIONAL = "conditional"
     SKIPPED = "skipped"
@@ -25,6 +27,8 @@ class Verdict(StringEnum):
 
 @dataclass(frozen=True)
 class Decision:
+    """A plan's verdict on one patch, with its reason."""
+
     verdict: Verdict
     reason: str = ""
     blocked_by: Verdict | None = None
@@ -62,7 +66,7 @@ def make_plan(
 
 
 def is_wanted(patch: Patch, host: Host, facts: Mapping[str, Any]) -> bool:
-    """False only where the patch's range or guard rules it out, whatever the environment lists."""
+    """Whether a patch's range and guard allow it, whatever the environment lists."""
     if in_range(patch.versions, host.version) is False:
         return False
     answer = _ask_guard(patch, host, facts)

@@ -17,6 +17,7 @@ from patchkit._suggest import did_you_mean
 def warn_of_doubts(
     patch_set: PatchSet, host: Host, settings: Settings, neighbours: Iterable[PatchSet] = ()
 ) -> None:
+    """Warn of an unknown host version, and of variables that name no patch or host."""
     if host.release is None and any(patch.versions for patch in patch_set):
         found = "is not installed" if host.version is None else f"calls itself {host.version!r}"
         warn_once(

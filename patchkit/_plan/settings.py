@@ -61,6 +61,8 @@ def _matches(id: str, pattern: str) -> bool:
 
 @dataclass(frozen=True)
 class Settings:
+    """The ``PATCHKIT_*`` variables that affect a plan."""
+
     disable: Selection
     only: Selection
     force: Selection
@@ -121,6 +123,7 @@ def stated_versions(environ: Mapping[str, str], example: str) -> dict[str, str]:
 
 
 def canonical(distribution: str) -> str:
+    """A distribution's name, normalized as PEP 503 does."""
     return re.sub(r"[-_.]+", "-", distribution).lower()
 
 

@@ -22,7 +22,7 @@ _is_in_use = False
 
 
 def expect_first_uses() -> None:
-    """From now on, any thread may be about to import what the runtime loads on first use."""
+    """Note that any thread may now be importing what the runtime loads on first use."""
     global _is_in_use
     _is_in_use = True
 

@@ -30,6 +30,7 @@ def is_kernel(node: FunctionNode) -> bool:
 
 
 def compile_quietly(source: str | ast.Module, filename: str, flags: int = 0) -> Any:
+    """Compile source or a tree, without repeating the host's warnings."""
     with warnings.catch_warnings():
         # The host's warnings were given when it was first compiled.
         warnings.simplefilter("ignore")
@@ -121,6 +122,7 @@ def _find(node: ast.AST, path: Path, name: str, line: int) -> tuple[Path, Functi
 
 
 def follow(node: Any, path: Path) -> Any:
+    """The node at the end of a path."""
     for step in path:
         node = node[step] if isinstance(step, int) else getattr(node, step)
     return node

@@ -35,6 +35,7 @@ class BodySite(NamedTuple):
 
 
 def find_sites(function: FunctionNode, rewrite: Rewrite) -> list[BodySite]:
+    """The places in a function that hold a rewrite's old code, by line."""
     sites: list[BodySite] = []
     gap = rewrite.gap
     head, tail = list(rewrite.old[:gap]), list(rewrite.old[gap + 1 :] if gap else ())
@@ -71,6 +72,7 @@ def nearest_code(function: FunctionNode, rewrite: Rewrite) -> str:
 
 
 def shortened(text: str) -> str:
+    """The text, with its middle left out if it is too long to quote."""
     half = _LONGEST_QUOTE // 2
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}"
 

@@ -39,6 +39,7 @@ class Rewrite(NamedTuple):
 
 
 def parse_snippet(text: object, field: str) -> list[ast.stmt]:
+    """Parse a declaration's code, which may be indented. ``field`` names it in the error."""
     if not isinstance(text, str):
         raise DeclarationError(f"{field} must be Python source in a string, not {text!r}")
     try:
@@ -55,6 +56,7 @@ def parse_snippet(text: object, field: str) -> list[ast.stmt]:
 
 
 def as_expression(statements: Sequence[ast.stmt]) -> ast.expr | None:
+    """The expression, if the statements are just one."""
     is_one = len(statements) == 1
     return statements[0].value if is_one and isinstance(statements[0], ast.Expr) else None
 
@@ -71,5 +73,6 @@ def bound_name(node: ast.AST) -> str | None:
 
 
 def check_count(count: object, field: str) -> None:
+    """Raise ``DeclarationError`` unless ``count`` is a positive integer."""
     if type(count) is not int or count < 1:
         raise DeclarationError(f"{field} must be a whole number from 1 up, not {count!r}")

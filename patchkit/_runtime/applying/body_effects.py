@@ -79,6 +79,8 @@ class LiveBody:
 
 @dataclass(eq=False)
 class BodyEffect(Effect):
+    """The effect of an ``Edit`` or a ``WrapCall``."""
+
     location: Location
     edited: EditedFunction
     change: BodyChange
@@ -145,6 +147,7 @@ _HOLDER = "holder_of_original"
 def pin_super_calls(
     cls: type, label: str, position: tuple[int, int], warnings: list[str]
 ) -> Iterator[tuple[EditedFunction, BodyChange]]:
+    """The edits that keep each ``super(cls, self)`` in a class's methods meaning that class."""
     for function in dict.fromkeys(_methods(cls)):
         if not _names_a_class_in_super(function):
             continue

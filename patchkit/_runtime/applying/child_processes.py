@@ -39,13 +39,14 @@ _BEHIND: dict[object, object] = {}
 
 
 def install() -> None:
-    """In front of any hook that another library has set, which is still called."""
+    """Hook into multiprocessing's pickler. A hook that another library has set is still called."""
     if (theirs := vars(ForkingPickler).get(_HOOK)) not in _BEHIND:
         setattr(ForkingPickler, _HOOK, _reducer(theirs))
     copyreg.dispatch_table.setdefault(MethodType, _reduce_method)
 
 
 def uninstall() -> None:
+    """Undo ``install``."""
     if (ours := vars(ForkingPickler).get(_HOOK)) in _BEHIND:
         theirs = _BEHIND.pop(ours)
         setattr(ForkingPickler, _HOOK, theirs) if theirs else delattr(ForkingPickler, _HOOK)

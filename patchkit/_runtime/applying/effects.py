@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Effect(ABC):
-    """Building one may import. ``commit`` and ``withdraw`` run under the lock, so they never do."""
+    """A prepared change to the running host, which can be committed and withdrawn.
+
+    Building one may import. ``commit`` and ``withdraw`` run under the lock, so they never do.
+    """
 
     @property
     def module(self) -> str | None:

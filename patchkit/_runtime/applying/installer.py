@@ -39,7 +39,7 @@ class Obsolete(Exception):
 
 @dataclass(frozen=True)
 class ApplyContext:
-    """What the checks need to know beside the patch."""
+    """What applying a patch needs beside the patch: its set, the host and the settings."""
 
     patch_set: PatchSet
     host: Host
@@ -49,7 +49,10 @@ class ApplyContext:
 
 
 class LiveInstaller:
-    """One attempt at one patch. Any step may raise ``NotYet``, ``Obsolete`` or ``Refusal``."""
+    """One attempt to apply one patch.
+
+    Any step may raise ``NotYet``, ``Obsolete`` or ``Refusal``.
+    """
 
     def __init__(self, patch: Patch, position: int, setting: ApplyContext) -> None:
         self._patch, self._setting = patch, setting

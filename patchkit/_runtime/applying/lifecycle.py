@@ -31,7 +31,7 @@ from patchkit._runtime.reporting.report import Status
 
 @dataclass(eq=False)
 class Transaction:
-    """What is applied together or not at all: a group, or one patch."""
+    """The patches that are applied together or not at all: a group, or one patch."""
 
     members: list[PatchRecord] = field(default_factory=list)
     gatherers: set[int] = field(default_factory=set)
@@ -44,7 +44,7 @@ class Transaction:
 
 @dataclass
 class Changes:
-    """What one run over the pending patches has done."""
+    """The records that one pass over the pending patches has touched, and its errors."""
 
     touched: dict[PatchRecord, None] = field(default_factory=dict)
     errors: list[RequiredPatchError] = field(default_factory=list)
@@ -52,6 +52,10 @@ class Changes:
 
 
 class Lifecycle:
+    """Moves one engine's pending patches on, in order,
+    whenever one of their modules is imported.
+    """
+
     def __init__(
         self,
         patch_set: PatchSet,

@@ -33,6 +33,8 @@ class NotYet(Exception):
 
 @dataclass(frozen=True)
 class Location:
+    """A target that has been found, with its owner and its present value."""
+
     target: Target
     module: str
     place: Place
@@ -40,6 +42,7 @@ class Location:
 
 
 def module_names(patch: Patch) -> list[str]:
+    """The modules of a patch's targets, with aliases resolved."""
     return [ALIASES.real_name(target.module) for target in patch.targets]
 
 

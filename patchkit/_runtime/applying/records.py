@@ -31,6 +31,8 @@ from patchkit._runtime.reporting.report import Outcome, Status
 
 @dataclass(eq=False)
 class PatchRecord:
+    """One engine's mutable state of one patch."""
+
     patch: Patch
     position: int
     status: Status = Status.SKIPPED
@@ -125,15 +127,17 @@ _RECORDS: defaultdict[tuple[str, str], WeakSet[PatchRecord]] = defaultdict(WeakS
 
 
 def register(set_name: str, record: PatchRecord) -> None:
+    """Make a record known to the other engines of this process."""
     _RECORDS[set_name, record.patch.id].add(record)
 
 
 def namesakes(set_name: str, record: PatchRecord) -> list[PatchRecord]:
-    """What the other engines of this process know under the same two names."""
+    """The other engines' records under the same set name and patch id."""
     return [other for other in _RECORDS[set_name, record.patch.id] if other is not record]
 
 
 def applied() -> list[PatchRecord]:
+    """The records of every engine whose patch is in effect."""
     return [record for records in _RECORDS.values() for record in records if record.effect]
 
 

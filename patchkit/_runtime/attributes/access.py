@@ -18,25 +18,33 @@ ABSENT: Final[Any] = type("Absent", (), {"__repr__": lambda self: "<absent>"})()
 
 
 def is_class(value: object) -> bool:
+    """Whether the value is a class, asked without waking a lazy proxy."""
     # isinstance would ask the object for its __class__, which wakes lazy proxies.
     return issubclass(type(value), type)
 
 
 def is_module(value: object) -> bool:
+    """Whether the value is a module, asked without waking a lazy proxy."""
     return issubclass(type(value), ModuleType)
 
 
 def class_lookup(classes: tuple[type, ...], name: Any) -> Any:
+    """The raw member of the first of these classes that has it, or ``ABSENT``."""
     return next((vars(cls)[name] for cls in classes if name in vars(cls)), ABSENT)
 
 
 def same(left: object, right: object) -> bool:
-    """Identity, or equal text: a mapping such as ``os.environ`` returns a new string each time."""
+    """Whether two values are one object or equal strings.
+
+    ``os.environ`` makes a new one each time.
+    """
     return left is right or (type(left) is type(right) is str and left == right)
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
+    """One attribute of a module, class or instance, or one entry of a mapping."""
+
     owner: Any
     name: Any
     is_entry: bool = False

@@ -23,6 +23,7 @@ _METADATA = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
 
 
 def may_call(function: FunctionType, inner: object) -> bool:
+    """Whether ``function`` holds any reference through which it could call ``inner``."""
     code = function.__code__
     if code is getattr(inner, "__code__", None) and not function.__closure__:
         return False

@@ -16,10 +16,12 @@ from patchkit._runtime.attributes.access import look_up
 
 
 def keep_picklable(cls: type) -> None:
+    """Let the instances of a class that has been replaced be pickled."""
     copyreg.dispatch_table.setdefault(cls, _reduce)
 
 
 def let_go(cls: type) -> None:
+    """Undo ``keep_picklable``."""
     if copyreg.dispatch_table.get(cls) is _reduce:
         del copyreg.dispatch_table[cls]
 

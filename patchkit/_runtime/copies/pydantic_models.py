@@ -22,6 +22,8 @@ _COMPILED = ("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_s
 
 
 class Swap(NamedTuple):
+    """One class that takes another's place in pydantic's fields."""
+
     old: type
     new: type
     replacement: type
@@ -34,12 +36,13 @@ _queue: list[Swap] = []
 
 
 def schedule(swap: Swap) -> None:
-    """Rebuilding may import, so it has to wait until the lock is free."""
+    """Queue a swap. Rebuilding may import, so it has to wait until the lock is free."""
     if "pydantic.main" in sys.modules:
         _queue.append(swap)
 
 
 def rebuild_models() -> None:
+    """Carry out the queued swaps."""
     while _queue:
         swap = _queue.pop(0)
         with Contained() as rebuilding:
@@ -52,6 +55,7 @@ def rebuild_models() -> None:
 
 
 def classes_in(annotation: object) -> Iterator[type]:
+    """The classes that an annotation names, at any depth."""
     if is_class(annotation):
         yield typing.cast(type, annotation)
     for argument in typing.get_args(annotation):

@@ -17,6 +17,8 @@ from patchkit._runtime.imports.watcher import WATCHER
 
 @dataclass(eq=False)
 class ModuleAlias:
+    """A module path that stands for another."""
+
     label: str
     name: str
     real: str
@@ -33,6 +35,8 @@ _NO_FOLDERS: list[str] = []
 
 
 class AliasFinder(OwnFinder):
+    """The ``sys.meta_path`` finder that serves every module alias."""
+
     def __init__(self) -> None:
         self._aliases: dict[str, ModuleAlias] = {}
         self._parents: set[str] = set()

@@ -66,10 +66,12 @@ def namespace_of(holder: object) -> dict[str, Any]:
 
 
 def spec_of(name: str) -> Any:
+    """The ``__spec__`` of a loaded module, or ``None``."""
     return namespace_of(sys.modules.get(name)).get("__spec__")
 
 
 def is_importing(name: str) -> bool:
+    """Whether a module's body is still running."""
     return getattr(spec_of(name), "_initializing", False) is True
 
 
@@ -130,7 +132,7 @@ def import_locks() -> dict[str, Any]:
 
 
 def free_orphaned_imports() -> None:
-    """In a forked child: forget the imports that a lost thread began, if none of their code ran."""
+    """Release, in a forked child, the import locks of threads that the fork has lost."""
     for name, reference in import_locks().items():
         if name not in sys.modules and getattr(reference(), "owner", None) != threading.get_ident():
             _lock_table().pop(name, None)
@@ -148,6 +150,7 @@ def ask_finders(
     *,
     but: type = OwnFinder,
 ) -> ModuleSpec | None:
+    """A module's spec from the finders in ``sys.meta_path``, except those of the class ``but``."""
     for finder in sys.meta_path:
         if not isinstance(finder, but) and hasattr(finder, "find_spec"):
             spec = finder.find_spec(name, path, target)

@@ -34,6 +34,8 @@ Listener = Callable[[str], None]
 
 
 class Watcher(OwnFinder):
+    """The ``sys.meta_path`` finder that calls listeners when a module's body has run."""
+
     def __init__(self) -> None:
         self._listeners: dict[str, list[Listener]] = {}
         self._armed: set[str] = set()

@@ -21,6 +21,8 @@ _publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
 
 
 class Publisher:
+    """Writes one engine's report to its status file."""
+
     def __init__(self, set_name: str, engine_number: int) -> None:
         self._set_name = set_name
         self._engine_number = engine_number

@@ -14,6 +14,8 @@ _Default = TypeVar("_Default")
 
 
 class Status(StringEnum):
+    """The state of a patch in a running process."""
+
     APPLIED = "applied"
     PENDING = "pending"
     SKIPPED = "skipped"

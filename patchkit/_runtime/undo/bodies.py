@@ -54,6 +54,8 @@ class Bindings:
 
 @dataclass(eq=False)
 class BodyChange:
+    """One patch's rewrite of one function."""
+
     label: str
     position: tuple[int, int]
     placed: Placed
@@ -63,7 +65,7 @@ class BodyChange:
 
 @dataclass(eq=False)
 class EditedFunction:
-    """``push`` and ``pull`` run under the lock."""
+    """A function, its original code and its rewrites. ``push`` and ``pull`` run under the lock."""
 
     function: FunctionType
     original: CodeType
@@ -176,6 +178,7 @@ def _is_mark(constant: object) -> bool:
 
 
 def definition_of(function: FunctionType, code: CodeType) -> Definition:
+    """The source of a function's code. Raises ``Refusal`` unless that is what is running."""
     name, filename = function.__qualname__, code.co_filename
     if code.co_name == "<lambda>":
         raise Refusal("its target is a lambda, which has no statements to find (use Wrap)")

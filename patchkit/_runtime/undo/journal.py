@@ -23,6 +23,8 @@ from patchkit._runtime.undo.replacements import Replacements, Site
 
 @dataclass(eq=False)
 class Slot:
+    """A changed place: its original value, and the patches' layers on top of it."""
+
     place: Place
     base: Any
     """What the owner itself held, perhaps ``ABSENT``."""
@@ -100,6 +102,8 @@ class _Index:
 
 
 class Journal:
+    """Every changed place of this process."""
+
     def __init__(self) -> None:
         # A place has a second slot once someone else has written over the first.
         self._by_place: defaultdict[object, list[Slot]] = defaultdict(list)

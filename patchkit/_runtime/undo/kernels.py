@@ -23,6 +23,8 @@ from patchkit._runtime.undo.bodies import EditedFunction, definition_of
 
 @dataclass(eq=False)
 class EditedKernel(EditedFunction):
+    """A Triton kernel, its original state and its rewrites."""
+
     kernel: Any = None
     states: list[dict[str, Any]] = field(default_factory=list)
     """The kernel's own ``__dict__``, and the one that it has now."""

@@ -16,6 +16,8 @@ from patchkit._runtime.undo.replacements import Site, own_references
 
 @dataclass(eq=False)
 class Layer:
+    """One patch's value or hook in a slot."""
+
     label: str
     target: Target
     tier: Tier

@@ -90,6 +90,8 @@ def _names(code: CodeType) -> Iterator[str]:
 
 @dataclass
 class Replacement:
+    """A value that replaces another, with the globals that held it beforehand."""
+
     value: Any
     earlier_modules: Collection[str]
     """What was loaded when it was applied."""
@@ -110,6 +112,8 @@ class Replacement:
 
 
 class Replacements:
+    """Every replacement of this process, by identity."""
+
     def __init__(self) -> None:
         self._by_identity: dict[int, Replacement] = {}
         self._modules: frozenset[str] = frozenset()

@@ -20,6 +20,8 @@ from patchkit._static.sources.archives import open_archive
 
 
 class ImportRoot(NamedTuple):
+    """The scanned files under one entry of the import path."""
+
     plugin: Plugin
     scans: list[Scan]
     prefix: str

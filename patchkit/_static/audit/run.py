@@ -34,7 +34,10 @@ def audit(
     others: OtherPackages,
     since: Release | None = None,
 ) -> Audit:
-    """``patches`` are declared ones: code that only they refer to runs only in their ranges."""
+    """Judge every site against each release.
+
+    ``patches`` are declared ones: code that only they refer to runs only in their ranges.
+    """
     every = [since, *releases] if since else list(releases)
     named = {
         site: NamedRow(site, site.kind, root.shown(scan.module.path), site.target, [])

@@ -13,7 +13,7 @@ _BADNESS = {GateVerdict.UNKNOWN: 1, GateVerdict.DRIFTED: 2, GateVerdict.BROKEN: 
 
 
 def compare(row: Row) -> list[Judgement]:
-    """The row's outcomes, of which the first is the yardstick."""
+    """A row's outcomes, with each later one judged against the first."""
     before, *later = row.outcomes
     return [before, *(_against(before, now, row) for now in later)]
 

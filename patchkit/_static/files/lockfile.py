@@ -17,6 +17,8 @@ Records = dict[str, dict[str, str]]
 
 
 class Lock:
+    """The contents of a lock file."""
+
     def __init__(self, sets: dict[str, dict[str, Records]] | None = None) -> None:
         self.sets = sets or {}
 

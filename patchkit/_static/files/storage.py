@@ -17,12 +17,14 @@ from patchkit._env import env_path
 
 
 def cache_folder() -> Path:
+    """The folder of this user's cache."""
     caches = env_path("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(env_path("PATCHKIT_CACHE_DIR") or f"{caches}/patchkit")
 
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for writing. It takes the place of ``path`` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -60,7 +62,7 @@ def keep_body(fingerprint: str, text: str) -> None:
 
 
 def kept_body(fingerprint: str) -> str | None:
-    """A damaged copy counts as none: gzip holds a checksum."""
+    """The text that ``keep_body`` has stored, unless it is missing or damaged."""
     with suppress(EOFError, OSError, ValueError, zlib.error):
         return gzip.decompress(_body_file(fingerprint).read_bytes()).decode() or None
     return None

@@ -52,6 +52,7 @@ class Tree(ABC):
 
 
 def module_name(path: str) -> str:
+    """The module that a path inside an import root holds."""
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 

@@ -9,6 +9,8 @@ from patchkit._static.gate.results import GateVerdict, Matrix, Result
 
 
 class Advice(NamedTuple):
+    """A suggestion about one patch's version range."""
+
     id: str
     kind: Literal["too-wide", "could-widen", "obsolete"]
     versions: list[str]
@@ -16,6 +18,7 @@ class Advice(NamedTuple):
 
 
 def advise(matrix: Matrix) -> Iterator[Advice]:
+    """The ranges that are too wide, could be wider, or cover releases which need no patch."""
     for id, row in matrix.rows.items():
         declared = matrix.patch_set[id].versions
         named = f"its range ({declared or 'any'})"

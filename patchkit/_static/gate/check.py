@@ -26,6 +26,7 @@ from patchkit._static.uses.subclasses import is_abstract
 
 
 def check_set(patch_set: PatchSet, releases: list[Release], lock: Lock, say: Say) -> Matrix:
+    """Check every patch of a set against each release."""
     code = InstalledCode(patch_set, host_packages(releases), len(releases))
     drift, others = Drift(releases, say), OtherPackages(say)
     seen: dict[Patch, list[list[Finding]]] = {patch: [] for patch in patch_set}

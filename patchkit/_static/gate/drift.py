@@ -21,6 +21,7 @@ from patchkit._static.symbols.facts import Body, SourceFacts
 
 
 def first_body(places: Sequence[Target], facts: SourceFacts) -> tuple[Target, Body] | None:
+    """The first of the places that has a body in the release, with that body."""
     return next(((place, body) for place in places if (body := facts.body(place))), None)
 
 
@@ -33,6 +34,8 @@ def lacks_review(patch: Patch, records: Records, facts: SourceFacts) -> bool:
 
 
 class Drift:
+    """Compares the host's bodies with those that the lock file records."""
+
     def __init__(self, releases: Sequence[Release], say: Say) -> None:
         self._releases, self._say = releases, say
         self._texts: dict[str, str] = {}

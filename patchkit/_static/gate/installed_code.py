@@ -38,7 +38,7 @@ class CodeInRelease(NamedTuple):
 
 
 class InstalledCode:
-    """Reads it from source, because importing it would import the host."""
+    """The plugin code that a set's patches install. It is read from source, never imported."""
 
     def __init__(self, patch_set: PatchSet, is_host: Owns, releases: int) -> None:
         self._patches, self._is_host = patch_set, is_host
@@ -136,6 +136,7 @@ def _exposed(use: Use, findings: Iterable[Finding], exposure: Exposure) -> Itera
 
 
 def package_of(symbol: Target) -> str:
+    """A symbol's top-level package."""
     return symbol.module.partition(".")[0]
 
 

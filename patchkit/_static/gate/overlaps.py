@@ -29,7 +29,7 @@ class Claim(NamedTuple):
 
 
 def slot_of(facts: SourceFacts, patch: Patch, target: Target) -> Target:
-    """The same for every path to one attribute, and to a function whose copies are rebound."""
+    """The one target for every path to an attribute, or to a function whose copies are rebound."""
     depth = max(len(target.path) - (not target.is_entry), int(patch.aliases))
     things = facts.resolver.lookup(target.module, target.path[:depth]).things
     if len(things) == 1 and isinstance(home := things[0], Defined) and hasattr(home.node, "name"):
@@ -40,7 +40,10 @@ def slot_of(facts: SourceFacts, patch: Patch, target: Target) -> Target:
 
 
 def overlaps(claims: Mapping[Patch, Sequence[Claim]], host: str) -> dict[Patch, list[Finding]]:
-    """``claims`` holds the patches that would each apply to the release, in the set's order."""
+    """The findings on patches that get in each other's way.
+
+    ``claims`` holds the patches that would each apply to the release, in the set's order.
+    """
     # A stable sort, since a worker applies the global phase first.
     order = sorted(claims, key=lambda other: other.phase == Phase.WORKER)
     by_place: defaultdict[object, list[tuple[Patch, Claim]]] = defaultdict(list)

@@ -34,7 +34,10 @@ _ADVICE = "so assigning it changes nothing (wrap __init__ instead)"
 def refusals(
     facts: SourceFacts, target: Target, host: str, *, is_hook: bool, is_routine: bool
 ) -> Iterator[Finding]:
-    """For a patch that puts a value in the target's place. ``is_routine`` describes the value."""
+    """Why the engine would refuse to put a value in the target's place, if it would.
+
+    ``is_routine`` describes the value.
+    """
     causes = [*_futile(facts, target, is_routine), *(_no_hook(facts, target) if is_hook else ())]
     for cause in causes[:1]:
         yield Finding(
@@ -45,7 +48,7 @@ def refusals(
 def entry_refusals(
     facts: SourceFacts, target: Target, host: str, keys: Sequence[str]
 ) -> Iterator[Finding]:
-    """The same for a patch that adds these keys to the mapping that is its target."""
+    """Why the engine would refuse or skip adding these keys to the mapping that is the target."""
     entries = [Target(target.module, target.path, key) for key in keys]
     nodes = _nodes(facts, target)
     if all(

@@ -18,7 +18,7 @@ from patchkit._static.uses.subclasses import subclass_info
 
 
 class ReplacementReader:
-    """Under one release."""
+    """Reads what a patch's ``Ref`` names, under one release."""
 
     def __init__(self, code: InstalledCode, host: Host, facts: SourceFacts) -> None:
         self._code, self._host, self._facts = code, host, facts

@@ -14,6 +14,8 @@ from patchkit._static.sources import Release
 
 
 class GateVerdict(StringEnum):
+    """What ``check`` says of a patch, or ``audit`` of a site, for one release."""
+
     OK = "ok"
     BROKEN = "broken"
     DRIFTED = "drifted"
@@ -28,6 +30,8 @@ class GateVerdict(StringEnum):
 
 @dataclass(frozen=True)
 class Result:
+    """One patch checked against one release."""
+
     patch: Patch
     release: Release
     observed: tuple[Finding, ...]
@@ -68,6 +72,8 @@ class Result:
 
 
 class Matrix(NamedTuple):
+    """A set checked against several releases."""
+
     patch_set: PatchSet
     releases: list[Release]
     rows: dict[str, list[Result]]

@@ -31,6 +31,8 @@ Resolve = Callable[[Module, ast.expr], tuple[Thing, ...]]
 
 
 def allowed(module: Module, node: ast.expr | None, resolve: Resolve, depth: int = 0) -> Values:
+    """The values that an annotation allows."""
+
     def inner(part: ast.expr, home: Module = module) -> Values:
         return allowed(home, part, resolve, depth + 1)
 

@@ -22,7 +22,7 @@ _FIELDS = ("field", "Field", "get_field")
 
 
 def constructor(inference: Inference, cls: Defined) -> tuple[Routine, Defined] | None:
-    """With ``self`` among the parameters, and the class that settles them."""
+    """The signature of calling a class, with ``self`` in it, and the class that defines it."""
     mro = inference.resolver.mro(cls)
     is_record = any(isinstance(c, Outside) and c.name.endswith(_RECORDS) for c in mro)
     is_plain = True
@@ -46,7 +46,7 @@ def constructor(inference: Inference, cls: Defined) -> tuple[Routine, Defined] |
 
 
 def is_dataclass(resolver: Resolver, cls: Defined) -> bool:
-    """Under ``@dataclass``, or under a decorator that says or shows that it makes one."""
+    """Whether a class is under ``@dataclass``, or under a decorator that makes one."""
     for decorator in getattr(cls.node, "decorator_list", ()):
         if last_name(decorator) == "dataclass":
             return _option(decorator, "init") is not False

@@ -49,6 +49,8 @@ class Installed(NamedTuple):
 
 
 class Inference:
+    """Works out what expressions may be, for a plugin under one release."""
+
     def __init__(self, resolver: Joined) -> None:
         self.resolver = resolver
         self.installed: dict[ast.AST, Installed] = {}
@@ -358,6 +360,7 @@ class Inference:
 
 
 def returned_expressions(function: Function) -> list[ast.expr]:
+    """The values of a function's own ``return`` statements."""
     returns = (node for node, _ in statements(function.body) if isinstance(node, ast.Return))
     return [node.value for node in returns if node.value]
 

@@ -129,7 +129,9 @@ def _class_tests(test: ast.AST | None) -> Iterator[ast.Call]:
 
 
 def statements(body: object, is_outermost: bool = True) -> Iterator[tuple[ast.AST, bool]]:
-    """Those of one scope, at any depth, each with whether it is at the scope's own level."""
+    """The statements of one scope at any depth,
+    each with whether it is at the scope's own level.
+    """
     for statement in body if isinstance(body, Sequence) else ():
         yield statement, is_outermost
         if not isinstance(statement, _NO_BLOCKS):
@@ -155,7 +157,7 @@ def _spread(target: ast.expr, given: Given) -> Iterator[tuple[str, Given]]:
 
 
 def in_force(bindings: list[Given], position: tuple[int, int]) -> list[Given]:
-    """Those before a place, from the last that settles the matter. An annotation outlasts it."""
+    """The bindings that may hold at a position. An annotation outlasts later assignments."""
     earlier = [given for given in bindings if given.end <= position] or bindings
     start = max((index for index, given in enumerate(earlier) if given.is_settled), default=0)
     return [*(given for given in earlier[:start] if given.annotation), *earlier[start:]]

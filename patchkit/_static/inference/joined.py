@@ -32,7 +32,10 @@ class _JoinedTree(Tree):
 
 
 class Joined(Resolver):
-    """Parses nothing itself. Of a plugin's version test it sees the branch that is taken."""
+    """A resolver over a plugin and its host.
+
+    Of a plugin's version test it sees the branch taken.
+    """
 
     def __init__(
         self, plugin: Resolver, host: Resolver, decide: Callable[[Module, ast.expr], bool | None]

@@ -22,7 +22,7 @@ _SETS_UNNAMED = re.compile(
 
 
 class Members:
-    """One class's own, without those of its bases."""
+    """The members of one class, without those of its bases."""
 
     def __init__(self, cls: Defined) -> None:
         assert isinstance(cls.node, ast.ClassDef)
@@ -97,14 +97,17 @@ class Members:
 
 
 def methods(cls: ast.ClassDef) -> Iterator[Function]:
+    """The functions that a class body defines."""
     return (node for node, _ in statements(cls.body) if isinstance(node, Function))
 
 
 def decorators(node: ast.AST) -> set[str]:
+    """The last names of a definition's decorators."""
     return {last_name(decorator) for decorator in getattr(node, "decorator_list", ())}
 
 
 def outside_provides(base: Outside, name: str) -> bool | None:
+    """Whether a base whose source is not at hand has a member; ``None`` if unknown."""
     standard = base.standard_class()
     if standard is None:
         return None

@@ -14,6 +14,8 @@ ANYTHING = Outside("anything")
 
 
 class Instance(NamedTuple):
+    """An instance of a class."""
+
     cls: Defined
     is_exact: bool = False
     """It is of no subclass."""
@@ -43,6 +45,8 @@ class Method(NamedTuple):
 
 
 class Container(NamedTuple):
+    """A list, mapping, tuple or the like, with what it holds."""
+
     item: Values
     """What iterating gives."""
 
@@ -61,28 +65,34 @@ UNKNOWN: Values = (ANYTHING,)
 
 
 def union(*alternatives: Values) -> Values:
+    """All the alternatives, each once."""
     if len(alternatives) == 1:
         return alternatives[0]
     return tuple(dict.fromkeys(value for values in alternatives for value in values))
 
 
 def is_known(values: Values) -> bool:
+    """Whether any alternative is in the source at hand."""
     return any(not isinstance(value, Outside) for value in values)
 
 
 def is_class(value: object) -> TypeGuard[Defined]:
+    """Whether the value is a class in the source at hand."""
     return isinstance(value, Defined) and isinstance(value.node, ast.ClassDef)
 
 
 def is_function(value: object) -> TypeGuard[Defined]:
+    """Whether the value is a function in the source at hand."""
     return isinstance(value, Defined) and isinstance(value.node, Function)
 
 
 def tuple_of(*parts: Values) -> Container:
+    """A tuple with these parts."""
     return Container(union(*parts), union(*parts), parts)
 
 
 def part_of(values: Values, step: Step) -> Values:
+    """What indexing or iterating the values gives."""
     return union(*(_part(value, step) for value in values))
 
 

@@ -17,6 +17,8 @@ _MARKERS = frozenset({"abstractmethod", "final", "override"})
 
 
 class Difference(NamedTuple):
+    """The diff of one part of a definition."""
+
     member: str
     """The method; empty for the definition itself, or for the rest of a class."""
 

@@ -19,6 +19,7 @@ class _Word(str):
 
 
 def fingerprint(nodes: Iterable[ast.AST]) -> str:
+    """The digest that a lock file records for these nodes."""
     return _digest(nodes, eager_mark=False)
 
 

@@ -40,6 +40,8 @@ def closing_exports(content: bytes) -> frozenset[object] | None:
 
 
 class Module:
+    """One parsed source file."""
+
     _decide: Decide | None = None
 
     def __init__(self, path: str, content: bytes) -> None:

@@ -10,6 +10,8 @@ from patchkit._static.parsing.syntax import Function, absolute_module, dotted, l
 
 
 class Imported(NamedTuple):
+    """What an import binds a name to."""
+
     module: str
     name: str | None = None
 
@@ -18,6 +20,8 @@ Origin = ast.stmt | Imported
 
 
 class Binding(NamedTuple):
+    """The statements that may have bound a name last."""
+
     origins: tuple[Origin, ...]
     """More than one where branches bind the name differently."""
 
@@ -30,6 +34,8 @@ Decide = Callable[[ast.expr], bool | None]
 
 
 class Scope:
+    """The names that the body of a module or a class leaves bound."""
+
     def __init__(self, body: list[ast.stmt], path: str, decide: Decide | None = None) -> None:
         self._path, self._decide = path, decide
         self.annotated: dict[str, ast.stmt] = {}
@@ -146,6 +152,7 @@ def imported_names(
 
 
 def assignment_targets(statement: ast.Assign | ast.AnnAssign) -> list[ast.expr]:
+    """The left-hand sides of an assignment."""
     return statement.targets if isinstance(statement, ast.Assign) else [statement.target]
 
 

@@ -26,6 +26,7 @@ _NEWER_SYNTAX = (
 
 
 def decode(content: bytes, path: str) -> str:
+    """A source file's text, decoded as Python would. Raises ``Unreadable``."""
     try:
         return importlib.util.decode_source(content)
     except (SyntaxError, UnicodeDecodeError) as error:
@@ -33,6 +34,7 @@ def decode(content: bytes, path: str) -> str:
 
 
 def parse(text: str, path: str) -> ast.Module:
+    """A source file's tree. Raises ``Unreadable``."""
     tree = _compile(text, path, ast.PyCF_ONLY_AST)
     assert isinstance(tree, ast.Module)
     return tree
@@ -85,12 +87,13 @@ def dotted(node: ast.AST) -> list[str]:
 
 
 def last_name(node: ast.AST) -> str:
-    """``"c"`` for ``a.b.c`` and for ``a.b.c(...)``."""
+    """The last name in an expression: ``"c"`` for ``a.b.c`` and for ``a.b.c(...)``."""
     node = node.func if isinstance(node, ast.Call) else node
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
 def literal_key(node: ast.AST | None) -> str | int | None:
+    """The string or integer that a node is, if it is a literal one."""
     is_key = isinstance(node, ast.Constant) and type(node.value) in (str, int)
     return node.value if is_key else None  # type: ignore[union-attr]
 

@@ -40,19 +40,24 @@ _DEEPEST = 8
 
 
 def all_of(answers: Iterable[bool | None]) -> bool | None:
+    """``all``, where ``None`` stands for unknown."""
     found = set(answers)
     return False if False in found else (None if None in found else True)
 
 
 def any_of(answers: Iterable[bool | None]) -> bool | None:
+    """``any``, where ``None`` stands for unknown."""
     return negated(all_of(map(negated, answers)))
 
 
 def negated(answer: bool | None) -> bool | None:
+    """``not``, where ``None`` stands for unknown."""
     return None if answer is None else not answer
 
 
 class Conditions:
+    """Decides a plugin's tests of the host's version, for one release."""
+
     def __init__(self, plugin: Resolver, host: Host) -> None:
         self._plugin, self._host, self._release = plugin, host, host.release
 

@@ -13,12 +13,15 @@ _COMMENT = re.compile(r"#\s*patchkit\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
 
 class Ignore(NamedTuple):
+    """One kind that an ``ignore`` comment names, with its line."""
+
     line: int
     kind: str
     """Empty where the comment names none, and so hides nothing."""
 
 
 def ignores_in(module: Module) -> list[Ignore]:
+    """The ``ignore`` comments of a file."""
     if not _COMMENT.search(module.text):
         return []
     tokens = tokenize.generate_tokens(io.StringIO(module.text).readline)

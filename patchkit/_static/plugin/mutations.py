@@ -18,13 +18,15 @@ _MOCK_PATCH_OBJECT = Target("unittest.mock", ("patch", "object"))
 
 
 class Mutation(NamedTuple):
+    """One assignment to something that the plugin has imported."""
+
     how: How
     slot: Meaning
     value: ast.expr | None
 
 
 def by_assignment(target: ast.expr, value: ast.expr | None, names: Names) -> Iterator[Mutation]:
-    """``owner.name = value`` and ``mapping[key] = value``."""
+    """The patches in ``owner.name = value`` and ``mapping[key] = value``."""
     if isinstance(target, ast.Attribute):
         yield from (Mutation("assignment", slot, value) for slot in names.meanings(target))
     elif isinstance(target, ast.Subscript):
@@ -32,7 +34,9 @@ def by_assignment(target: ast.expr, value: ast.expr | None, names: Names) -> Ite
 
 
 def by_call(call: ast.Call, names: Names) -> Iterator[Mutation]:
-    """``setattr``, ``update``, ``setdefault``, and ``unittest.mock.patch``."""
+    """The patches in a call of ``setattr``, ``update``,
+    ``setdefault`` or ``unittest.mock.patch``.
+    """
     name = last_name(call)
     first, second, third, *_ = [*call.args, None, None, None]
     if name == "setattr" or names.means(call.func, _MOCK_PATCH_OBJECT):
@@ -56,7 +60,7 @@ def by_call(call: ast.Call, names: Names) -> Iterator[Mutation]:
 def by_helper(
     call: ast.Call, helper: Helper, names: Names, decorated: str | None = None
 ) -> Iterator[Mutation]:
-    """A call of a patch helper. ``decorated`` is the definition that it stands on, by name."""
+    """The patches in a call of a patch helper. ``decorated`` names the definition below it."""
     owners, rest = helper_owner(call, helper, names)
     spelled = [node for node in rest if isinstance(names.key(node), str)]
     spelled = [n for n in spelled if n in helper.arguments(call, helper.owner | helper.name)][:1]

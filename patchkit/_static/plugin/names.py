@@ -91,5 +91,5 @@ class Names:
 
 
 def spelling(symbol: Target) -> str:
-    """The same for ``a.b:c`` and ``a:b.c``, which only the host's source can tell apart."""
+    """A symbol as one dotted name. Only the host's source can tell ``a.b:c`` from ``a:b.c``."""
     return ".".join([symbol.module, *symbol.path])

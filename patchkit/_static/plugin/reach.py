@@ -33,6 +33,7 @@ class Exposure(IntEnum):
 
 
 def exposure_of(runs: bool | None) -> Exposure:
+    """The exposure of code that runs, may run or does not run."""
     return {True: Exposure.FAILS, None: Exposure.MAY_FAIL, False: Exposure.NEVER_RUNS}[runs]
 
 

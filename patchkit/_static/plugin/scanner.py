@@ -51,6 +51,7 @@ _PATH = re.compile(r"(?:\w+[.:])*([A-Z]\w+)")
 
 
 def scan(module: Module, is_host: Owns, is_plugin: Owns, helpers: Helpers) -> Scan:
+    """Scan one file of a plugin."""
     with walking(module.path):
         return _Scanner(module, is_host, is_plugin, helpers).run()
 
@@ -548,7 +549,7 @@ _ONLY_SHAPE = frozenset({"dataclass", "final", "total_ordering"})
 
 
 def note(scan: Scan, use: Use) -> bool:
-    """Whether a rule may have anything to say of it."""
+    """Note in the scan what a use reads, sets and calls. Returns whether a rule should see it."""
     node = use.node
     if use.how == "class":
         assert isinstance(node, ast.ClassDef)
@@ -566,6 +567,7 @@ def note(scan: Scan, use: Use) -> bool:
 
 
 def hand_over(scan: Scan, value: ast.expr) -> None:
+    """Note the names that a value passes on to other code."""
     if isinstance(value, ast.Name | ast.Attribute):
         scan.handed_over.add(last_name(value))
     elif isinstance(value, ast.Dict | ast.IfExp | ast.List | ast.Tuple):

@@ -36,7 +36,7 @@ class Handled(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """Sits in an ``except`` (``failed``) or ``else`` clause, after a try of these host symbols."""
+    """A guard: the code is in an ``except`` (``failed``) or ``else`` after trying these symbols."""
 
     tried: tuple[Target, ...]
     failed: bool
@@ -129,6 +129,8 @@ class Edge(NamedTuple):
 
 @dataclass
 class Scan:
+    """All that scanning one file of a plugin has found."""
+
     module: Module
     sites: list[Site] = field(default_factory=list)
     foreign_patches: list[Site] = field(default_factory=list)

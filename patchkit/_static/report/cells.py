@@ -1,4 +1,4 @@
-"""What every rendering of a matrix shares."""
+"""What every format of the report of ``check`` shares."""
 
 from __future__ import annotations
 
@@ -25,25 +25,29 @@ class Detail(NamedTuple):
 
 
 def status_of(result: Result) -> str:
-    """The verdict, except that a patch which is fine only for being needless says so."""
+    """A result's verdict, or ``obsolete`` for a patch that is fine only for being needless."""
     return "obsolete" if result.verdict is GateVerdict.OK and result.is_obsolete else result.verdict
 
 
 def cell(result: Result) -> str:
+    """A result's text in the matrix."""
     return "-" if result.verdict is GateVerdict.OUT_OF_RANGE else str(status_of(result))
 
 
 def title(matrix: Matrix) -> str:
+    """A matrix's heading."""
     return f"Patch set {matrix.patch_set.name} against {matrix.patch_set.host}"
 
 
 def tally(statuses: Iterable[str]) -> str:
+    """The counts of the statuses, the worst first."""
     counts = Counter(map(str, statuses))
     parts = [f"{counts[name]} {name}" for name in ORDER if counts[name]]
     return ", ".join(parts) or "nothing to check"
 
 
 def details(matrix: Matrix) -> list[Detail]:
+    """A matrix's findings, merged across patches and releases."""
     merged: dict[tuple[object, ...], Detail] = {}
     for row in matrix.rows.values():
         for detail in _across_releases(row):

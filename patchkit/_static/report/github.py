@@ -19,6 +19,7 @@ Place = tuple[str, int]
 
 
 def render(matrix: Matrix) -> str:
+    """The findings and the advice as annotations."""
     places = declaration_places(matrix.patch_set)
     lines = []
     for detail in details(matrix):
@@ -34,6 +35,7 @@ def render(matrix: Matrix) -> str:
 
 
 def annotation(status: str, heading: str, message: str, place: Place | None) -> str:
+    """One workflow command."""
     fields = {"file": os.path.relpath(place[0]), "line": str(place[1])} if place else {}
     properties = ",".join(
         f"{name}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}"

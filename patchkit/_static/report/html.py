@@ -42,10 +42,12 @@ _LONGEST_OPEN_DIFF = 30
 
 
 def render(matrices: Sequence[Matrix]) -> str:
+    """The page of ``check``."""
     return page("; ".join(map(title, matrices)), (x for m in matrices for x in _section(m)))
 
 
 def page(heading: str, body: Iterable[str]) -> str:
+    """A whole page around these lines of HTML."""
     head = [
         "<!doctype html>",
         '<html lang="en">',
@@ -102,6 +104,7 @@ def _article(anchor: str, detail: Detail, versions: str) -> Iterator[str]:
 
 
 def diff_box(diff: str) -> Iterator[str]:
+    """A diff that can be folded."""
     if lines := diff.splitlines():
         spans = (f'<span class="{_DIFF_CLASS.get(x[:1], "")}">{escape(x)}</span>' for x in lines)
         opened = " open" if len(lines) <= _LONGEST_OPEN_DIFF else ""

@@ -105,6 +105,7 @@ def _table(matrix: Matrix) -> Iterator[str]:
 
 
 def escaped(text: str) -> str:
+    """The text on one line, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*_<>\[\]|&~$])", r"\\\1", " ".join(text.splitlines()))
 
 

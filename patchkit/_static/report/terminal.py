@@ -16,15 +16,18 @@ _DIFF_STATUS = {"+": "ok", "-": "broken", "@": "obsolete"}
 
 
 def paint(text: str, status: str) -> str:
+    """The text in the colour of a status, if stdout is a terminal."""
     wanted = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     return f"\x1b[{_COLOURS[status]}m{text}\x1b[0m" if wanted and status in _COLOURS else text
 
 
 def diff_lines(diff: str) -> list[str]:
+    """A diff's lines, indented and coloured."""
     return [f"    {paint(line, _DIFF_STATUS.get(line[:1], ''))}" for line in diff.splitlines()]
 
 
 def render(matrix: Matrix) -> str:
+    """The report of ``check``: the summary, the findings, the advice and the matrix."""
     lines = [title(matrix), tally(map(status_of, matrix.results))]
     for detail in details(matrix):
         status = paint(detail.status, detail.status)

@@ -27,6 +27,8 @@ _DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error)
 
 
 class Archive(Tree):
+    """The Python source in a wheel."""
+
     def __init__(self, zip_file: ZipFile, name: str) -> None:
         self._zip, self._name = zip_file, name
         self.wanted = {m.filename: m for m in zip_file.infolist() if _is_wanted(m.filename)}
@@ -92,6 +94,7 @@ def _is_wanted(path: str) -> bool:
 
 @contextmanager
 def open_archive(file: Path | IO[bytes], name: str) -> Iterator[Archive]:
+    """Open a wheel. ``name`` is what errors call it."""
     try:
         zip_file = ZipFile(file)
     except _DAMAGE as error:
@@ -101,6 +104,7 @@ def open_archive(file: Path | IO[bytes], name: str) -> Iterator[Archive]:
 
 
 def wheel_release(path: Path, host: str, version: str | None) -> Release:
+    """The release in a wheel file."""
     with open_archive(path, str(path)) as archive:
         name, stated = archive.identity()
         is_host = canonicalize_name(name or "") == canonicalize_name(host)

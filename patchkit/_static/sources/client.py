@@ -26,7 +26,7 @@ _PASSING_TROUBLE = (429, 500, 502, 503, 504, 520, 527)
 
 
 class ErrorStatus(UsageError):
-    """The server answered, and with an error."""
+    """An HTTP error status."""
 
     def __init__(self, url: str, response: Response) -> None:
         super().__init__(f"{url} answered {response.status_code} {response.reason}")
@@ -34,6 +34,8 @@ class ErrorStatus(UsageError):
 
 
 class Client(PyPISession):
+    """An HTTP session with pip's certificates, proxy, credentials and retries."""
+
     def __init__(self, settings: IndexSettings) -> None:
         self.settings = settings
         try:

@@ -26,6 +26,8 @@ _CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#\s]*|[^/?#:@\[\s]*:(?!\d+/)\S*)@")
 
 
 class IndexSettings(NamedTuple):
+    """The package indexes, and how to reach them."""
+
     indexes: tuple[str, ...]
     find_links: tuple[str, ...]
     certificate: str | None
@@ -46,11 +48,12 @@ class IndexSettings(NamedTuple):
 
 
 def without_credentials(text: str) -> str:
+    """The text, with the user and password taken out of each URL in it."""
     return _CREDENTIALS.sub("", text)
 
 
 def read_settings() -> IndexSettings:
-    """The environment wins over files, and pip over uv; their extra indexes add up."""
+    """Read pip's and uv's settings. The environment wins over files, and pip over uv."""
     pip_variables = {
         _pip_key(name[4:]): value
         for name, value in os.environ.items()

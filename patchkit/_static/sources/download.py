@@ -33,6 +33,7 @@ _DIGESTS = ("sha256", "sha512", "sha384", "sha224", "sha1", "md5")
 
 @contextmanager
 def wheel_archive(link: Link, client: Client, say: Say) -> Iterator[Archive]:
+    """Open the wheel behind a link, fetching no more than its source."""
     if link.is_file:
         with open_archive(link.file_path, str(link.file_path)) as archive:
             yield archive

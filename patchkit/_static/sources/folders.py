@@ -21,6 +21,7 @@ _VERSION_IN_PROJECT = re.compile(
 
 
 def folder_release(folder: Path, host: str, version: str | None) -> Release:
+    """The release in a folder."""
     package = Host(host, None).package
     try:
         for root in _roots(folder.resolve(), package):

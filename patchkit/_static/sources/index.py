@@ -29,17 +29,22 @@ _BARE_YANKED = re.compile(rb"(?<=\s)data-yanked(?=[\s/>])(?!\s*=)")
 
 
 def default_index() -> str:
+    """The URL of the public package index."""
     return PackageFinder().sources[0]["url"].rstrip("/")
 
 
 def filename(link: Link) -> str:
-    """``Link.filename`` ends the path at an ``@``, as in the name of an Azure feed's view."""
+    """A link's file name.
+
+    ``Link.filename`` would end it at an ``@``, as in an Azure feed's view.
+    """
     return unquote(link.parsed.path.rpartition("/")[2])
 
 
 def choose_wheels(
     host: str, wanted: SpecifierSet, pinned: Version | None, client: Client, say: Say
 ) -> dict[Version, Link]:
+    """One wheel for each version of the host that matches."""
     pages = client.settings.pages(host)
     links, errors = [], []
     for page in pages:

@@ -17,6 +17,8 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True, eq=False)
 class Release:
+    """One version of the host, and the way to open its source."""
+
     host: str
     version: str | None
     origin: str

@@ -28,7 +28,7 @@ _doubt = partial(Finding, Kind.MISSING_SITE, certain=False)
 
 
 def functions_of(facts: SourceFacts, symbol: Target, host: str) -> Iterator[Defined | Finding]:
-    """One for each branch that may define the symbol, and what stands in the way or is in doubt."""
+    """The definition of a symbol in each branch, and the findings that stand in an edit's way."""
     things = facts.find(symbol).things
     unseen = _doubt("the source of {host} does not show the body of {subject}", symbol, host=host)
     if not things:
@@ -47,6 +47,7 @@ def functions_of(facts: SourceFacts, symbol: Target, host: str) -> Iterator[Defi
 def bodies_of(
     facts: SourceFacts, symbol: Target, host: str, added: Collection[str]
 ) -> Iterator[HostBody | Finding]:
+    """The bodies that an edit of the symbol would change, and the findings in its way."""
     for found in functions_of(facts, symbol, host):
         yield _body(facts, found, added) if isinstance(found, Defined) else found
 

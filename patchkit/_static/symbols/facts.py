@@ -26,6 +26,8 @@ _STORE = re.compile(r"self\.(\w+) *(?::[^\n=]*)?=(?!=)")
 
 
 class Body(NamedTuple):
+    """The source of a symbol's definition."""
+
     text: str
     nodes: list[ast.AST]
 
@@ -35,10 +37,13 @@ class Body(NamedTuple):
 
 
 def body_of(parts: Sequence[Defined]) -> Body:
+    """The body that these definitions make up."""
     return Body("\n".join(map(_text, parts)), [part.node for part in parts])
 
 
 class SourceFacts:
+    """Answers questions about one source tree."""
+
     def __init__(self, tree: Tree, older: Callable[[], Iterable[SourceFacts]] = tuple) -> None:
         """``older`` gives the releases before this one, the newest first."""
         self.tree, self.older = tree, older

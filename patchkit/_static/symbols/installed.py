@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class InstalledSource:
-    """Tries an excerpt first, and loads the full resolver only where that does not answer."""
+    """The source of installed packages. It tries an excerpt before it parses a whole file."""
 
     def __init__(self) -> None:
         self._tree = ImportPath()

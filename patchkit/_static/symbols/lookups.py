@@ -19,6 +19,7 @@ _NAMED_TUPLE = namedtuple("_NAMED_TUPLE", ())
 
 
 def standard_module(name: str) -> ModuleType | None:
+    """The standard module of this name, if it is one of the few that are safe to import."""
     name = "typing" if name == "typing_extensions" else name
     return importlib.import_module(name) if name in _STANDARD_MODULES else None
 
@@ -56,6 +57,8 @@ Thing = Defined | Package | Outside
 
 
 class Lookup(NamedTuple):
+    """The outcome of looking for a name: whether it exists, and what it may be."""
+
     exists: bool | None
     things: tuple[Thing, ...] = ()
     doubt: str = ""
@@ -72,6 +75,7 @@ MISSING = Lookup(False)
 
 
 def unknown(doubt: str) -> Lookup:
+    """A lookup that the source does not settle, with the reason."""
     return Lookup(None, doubt=doubt)
 
 

@@ -13,6 +13,7 @@ Key = str | int
 
 
 def find_entry(mapping: Thing, key: Key) -> Lookup:
+    """Look for a key in a mapping."""
     if not isinstance(mapping, Defined) or not isinstance(mapping.node, ast.Assign | ast.AnnAssign):
         return unknown("the mapping is made at run time")
     entries = known_entries(mapping)
@@ -26,7 +27,7 @@ def find_entry(mapping: Thing, key: Key) -> Lookup:
 
 
 def known_entries(mapping: Defined) -> dict[Key, ast.AST]:
-    """Entries in the literal, assigned at the top level, or registered there by a call."""
+    """The entries in a mapping's literal, and those that its module's top level adds."""
     if not isinstance(mapping.node, ast.Assign | ast.AnnAssign):
         return {}
     name, module = _name(mapping.node), mapping.module.node
@@ -52,6 +53,7 @@ def known_entries(mapping: Defined) -> dict[Key, ast.AST]:
 
 
 def literal_pairs(node: ast.expr | None) -> Iterator[tuple[Key | None, ast.AST]]:
+    """The keys and values of a ``{...}`` or a ``dict(...)``."""
     if isinstance(node, ast.Dict):
         yield from zip(map(literal_key, node.keys), node.values, strict=True)
     elif isinstance(node, ast.Call) and last_name(node) == "dict":

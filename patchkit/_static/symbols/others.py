@@ -14,11 +14,15 @@ from patchkit._static.symbols.facts import SourceFacts
 
 
 class OtherPackage(NamedTuple):
+    """A package's source, and what messages call it."""
+
     label: str
     facts: SourceFacts
 
 
 class OtherPackages:
+    """The installed packages other than the host, each opened on first use."""
+
     def __init__(self, say: Say) -> None:
         self._say, self._open = say, cache(self._package)
 

@@ -15,7 +15,7 @@ from patchkit._static.symbols.facts import SourceFacts
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """Syntax trees hold no cycles, and collecting among millions of nodes doubles the time."""
+    """Pause the garbage collector. Among millions of tree nodes it doubles the time."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -45,7 +45,7 @@ def read(release: Release, older: Sequence[Release] = ()) -> Iterator[SourceFact
 
 
 def host_packages(releases: Sequence[Release]) -> Callable[[str], bool]:
-    """Tells whether a top-level package belongs to any of the releases."""
+    """A test of whether a top-level package belongs to any of the releases."""
     packages: set[str] = set()
     for release in releases:
         with release.open() as tree:

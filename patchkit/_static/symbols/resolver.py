@@ -28,6 +28,8 @@ _MODULE_ATTRIBUTES = frozenset({"__name__", "__doc__", "__file__", "__dict__", "
 
 
 class Resolver:
+    """Looks up names in a source tree."""
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.unreadable: dict[str, str] = {}

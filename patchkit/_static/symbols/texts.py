@@ -19,7 +19,7 @@ _MOST_NAMESAKES = 12
 
 
 class TextIndex:
-    """Answers for a whole package, without parsing any of it."""
+    """The text of a whole package, to be searched without parsing any of it."""
 
     def __init__(self, tree: Tree, package: str) -> None:
         self._files = {path: tree.read(path) or b"" for path in tree.python_files(package)}

@@ -116,7 +116,10 @@ def _of_function(context: AuditContext, value: Value, name: str) -> CheckResult 
 
 
 def holder(context: AuditContext, receiver: Value, name: str) -> Members | bool | None:
-    """The class that gives the member; else whether one from outside does, if that is known."""
+    """The class that gives a value's member.
+
+    Otherwise whether a base from outside does, if known.
+    """
     if (key := (receiver, name)) not in context.holders:
         context.holders[key] = _holder(context, receiver, name)
     return context.holders[key]

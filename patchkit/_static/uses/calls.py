@@ -33,6 +33,8 @@ _SUPPLY_ARGUMENTS = frozenset({"autotune", "heuristics"})
 
 
 class Callee(NamedTuple):
+    """What a call reaches."""
+
     target: Target
     routine: Routine
     supplied: int
@@ -113,12 +115,13 @@ def without_launch_options(call: ast.Call) -> ast.Call:
 
 
 def binds(signature: Signature, call: ast.Call, supplied: int) -> bool:
+    """Whether a call's arguments bind, after ``supplied`` that Python passes by itself."""
     callee = Callee(Target(""), Routine("function", signature), supplied, False)
     return all(each.how is _Fault.SHIFTED for each in _failures(callee, call, is_partial=False))
 
 
 def with_subclasses(context: AuditContext, values: tuple[Value, ...]) -> Iterator[Value]:
-    """A value that is only declared to be of a class may be of the plugin's subclass."""
+    """The values, and for a method also its overrides in the plugin."""
     for value in values:
         yield value
         if isinstance(value, Method) and isinstance(value.receiver, Instance):
@@ -131,6 +134,7 @@ def with_subclasses(context: AuditContext, values: tuple[Value, ...]) -> Iterato
 
 
 def callee_of(context: AuditContext, value: Value) -> Callee | None:
+    """The signature behind a value that is called, if it is known."""
     if is_class(value):
         if found := context.constructor(value):
             routine, home = found

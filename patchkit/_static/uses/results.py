@@ -145,11 +145,12 @@ def _item_lengths(context: AuditContext, callee: Method | Defined) -> set[int]:
 
 
 def spell_lengths(possible: set[int]) -> str:
+    """The possible lengths of a result, for a message."""
     return " or ".join(f"{length} values" if length else "no tuple" for length in sorted(possible))
 
 
 def lengths(context: AuditContext, callee: Method | Defined) -> set[int]:
-    """Of the tuples that it returns, with 0 for what cannot be unpacked; none where unknown."""
+    """The lengths of the tuples that a function returns, with 0 for no tuple; none if unknown."""
     function = callee.function if isinstance(callee, Method) else callee
     assert isinstance(function.node, Function)
     returned = returned_expressions(function.node)

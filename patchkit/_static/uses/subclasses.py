@@ -60,7 +60,7 @@ class AbstractRule(Rule):
 
 
 def subclass_info(context: AuditContext, cls: Defined) -> SubclassInfo:
-    """What the engine would see of a class that a patch installs."""
+    """What the engine would see of a class that a patch installs, read from source."""
     mro = context.inference.mro(cls)
     hosts = [members for members in mro if context.resolver.is_hosts(members.cls)]
     overrides = []
@@ -75,6 +75,7 @@ def subclass_info(context: AuditContext, cls: Defined) -> SubclassInfo:
 
 
 def is_abstract(facts: SourceFacts, symbol: Target) -> bool:
+    """Whether a class of the host's has abstract methods."""
     cls = facts.find(symbol).only_class()
     mro = facts.resolver.mro(cls) if cls else []
     return bool(_abstract_methods([Members(c) for c in mro if isinstance(c, Defined)]))
