@@ -42,6 +42,7 @@ _BOOKKEEPING = frozenset(
     }
 )
 _GLOBAL, _MEMBER, _ENTRY = "{}:{}", "{}.{}", "{}[{}]"
+_WHILE_IMPORTED = "{} (while it is imported)"
 _State = tuple[object, ...]
 """A value, and whatever in it can change in place."""
 Suspects = Mapping[str, Collection[str]]
@@ -127,6 +128,11 @@ class _Watched:
             ):
                 yield key, before, now
 
+    def narrow(self, only: Collection[str]) -> None:
+        """From now on, watch only these keys."""
+        self._only = only
+        self._states = self._read()
+
     def target(self, key: object) -> str:
         if self._form == _ENTRY:
             is_plain = isinstance(key, str | int)
@@ -174,10 +180,15 @@ class _HostState:
             self._modules.setdefault(name, module)
             if len(namespace := namespace_of(module)) != self._sizes.pop(name, None):
                 self._watch(name, module, _GLOBAL, again=True)
-                if not self.is_second_run:  # so that a name which it has just defined can be missed
-                    self._suspect(self._watched[name])
+                if not self.is_second_run:  # the plugin may have changed what it has just defined
+                    self._suspect(self._watched[name], _WHILE_IMPORTED.format(name))
             if is_importing(name):
                 self._sizes[name] = len(namespace)
+            elif self.is_second_run and name in self._watched:
+                if keys := self._suspects.get(name):
+                    self._watched[name].narrow(keys)
+                else:
+                    del self._watched[name]
 
     def differences(self) -> Iterator[tuple[str, _State, _State]]:
         """In the second run, each suspect that has changed since the last call."""
@@ -192,15 +203,15 @@ class _HostState:
     def final_suspects(self) -> Suspects:
         """In the first run, all that differs from when it was first seen."""
         for watched in self._watched.values():
-            self._suspect(watched)
+            self._suspect(watched, watched.name)
         for name, module in list(sys.modules.items()):
             if self._is_hosts(name) and not _is_imported(name, module):
                 self._suspects[""].add(name)
         return dict(self._suspects)
 
-    def _suspect(self, watched: _Watched) -> None:
+    def _suspect(self, watched: _Watched, under: str) -> None:
         for key, _, _ in watched.differences():
-            self._suspects[watched.name].add(str(key))
+            self._suspects[under].add(str(key))
 
     def _is_hosts(self, module: object) -> bool:
         return str(module).partition(".")[0] == self.package
@@ -213,10 +224,12 @@ class _HostState:
         live = (
             holder if form == _ENTRY else vars(holder) if is_class(holder) else namespace_of(holder)
         )
-        if is_new and (not self.is_second_run or name in self._suspects):
-            self._watched[name] = _Watched(
-                name, live, form, self._suspects[name] if self.is_second_run else None
-            )
+        keys = {
+            *self._suspects.get(name, ()),
+            *self._suspects.get(_WHILE_IMPORTED.format(name), ()),
+        }
+        if is_new and (keys or not self.is_second_run):
+            self._watched[name] = _Watched(name, live, form, keys if self.is_second_run else None)
         for key, value in list(live.items()) if form != _ENTRY else ():
             inner, kind = form.format(name, key), type(value)
             if str(key).startswith("__") or is_module(value):

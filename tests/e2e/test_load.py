@@ -8,7 +8,6 @@ import pytest
 
 from support import load, models, trainers
 from support.processes import python
-from support.releases import NEWEST
 from support.server import family, serving, survivors
 
 pytestmark = pytest.mark.engine
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.engine
     scope="module",
     params=[
         pytest.param("mp", marks=pytest.mark.nightly),
-        pytest.param("uni", marks=pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])),
+        pytest.param("uni", marks=pytest.mark.nightly(also_in_ci=["0.20.2"])),
     ],
 )
 def server(request, tmp_path_factory):

@@ -212,6 +212,7 @@ _machine.package_folder = lambda name: None if name == "triton" else found(name)
             "",
             "has no ModelConfig.enable_prompt_embeds",
             id="a refused feature's field is renamed",
+            marks=pytest.mark.nightly,
         ),
         pytest.param(
             [("config/model.py", "use_fp64_gumbel: bool = False", "use_fp64_gumbel: bool = True")],

@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from support import models
+from support import docs, models
 from support.processes import python
 from support.releases import NEWEST
 from support.server import family, serving, survivors
@@ -118,6 +118,11 @@ def test_the_metrics_count_the_generated_tokens(http):
     before = generated()
     http.post("/v1/completions", json=dict(prompt=[5], max_tokens=7, ignore_eos=True))
     assert generated() == before + 7
+
+
+def test_the_tutorial_can_be_followed(http, folder):
+    address = {"127.0.0.1:8000": f"127.0.0.1:{http.base_url.port}"}
+    assert docs.follow("docs/serving.md", folder, address, PATCHKIT_STATUS_DIR=str(folder)) == 4
 
 
 def test_an_overlong_prompt_gets_a_400(http):

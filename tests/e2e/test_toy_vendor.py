@@ -12,9 +12,8 @@ import pytest
 
 from support import models
 from support.processes import python, result
-from support.releases import NEWEST
 
-pytestmark = [pytest.mark.engine, pytest.mark.nightly(also_in_ci=[NEWEST])]
+pytestmark = [pytest.mark.engine, pytest.mark.nightly(also_in_ci=["0.13.0"])]
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "toy_vendor"

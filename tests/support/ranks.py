@@ -48,7 +48,7 @@ class Ranks:
 
     def choose_with_a_skewed_clock(self):
         """Neighbouring stages and engines find different kernels faster."""
-        from vllm_fl.ops.manager import current
+        from vllm_fl.ops.manager import current, resolve
         from vllm_fl.ops.trial import TrialResult
 
         is_odd = sum(self._place()[:2]) % 2
@@ -57,7 +57,7 @@ class Ranks:
             return TrialResult(microseconds=1 + (trial.module.endswith("reference") == is_odd))
 
         with patch.object(current(), "_try", measure):
-            current().resolve("grouped_linear", torch.float32, experts=3, rows=256, columns=256)
+            resolve("grouped_linear", torch.float32, experts=3, rows=256, columns=256)
 
     def fail_once(self, step, place):
         """Have one worker fail in this step of its next update, after doing the work."""

@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.releases import NEWEST
-
-pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])]
+pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.13.0"])]
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,7 @@ def test_a_sound_installation():
     assert "secret" not in process.stdout
 
 
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
 def test_the_patches_that_a_feature_lacks_are_named():
     disabled = "runner.*,recurrent.mamba2,envs.use-v1"
     _, advice = doctor(VLLM_FL_PLATFORM="cpu", PATCHKIT_DISABLE=disabled)

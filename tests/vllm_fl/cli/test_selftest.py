@@ -7,7 +7,6 @@ import json
 import pytest
 
 from support import npu
-from support.releases import NEWEST
 from vllm_fl.cli import main
 
 pytestmark = pytest.mark.vllm
@@ -29,7 +28,7 @@ def test_a_sound_chip_passes():
     assert text.endswith("Ascend910B3 (A2 profile): 24 passed, 0 failed, 5 skipped\n")
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 def test_a_kernel_that_ends_its_process_is_named_and_the_rest_go_on():
     broken = dict(CANN_FAULT="RopeOperation")
     status, text = npu.run(selftest, "310P", "--json", *SMALL, **broken).value

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from support import engines, logprob_checks, models
-from support.releases import NEWEST
 from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.support.releases import SUPPORTED
 
@@ -61,6 +60,7 @@ def test_greedy_tokens_equal_transformers(tmp_path, shape, layer_suffix, options
     assert_same_tokens(model, expected, layer_suffix, **options)
 
 
+@pytest.mark.nightly(also_in_ci=["0.13.0", "0.20.2"])
 def test_internlm2_caches_are_bound(tmp_path):
     model = models.tiny("llama", tmp_path)
     expected = models.Reference(model).greedy(PROMPTS, STEPS)
@@ -86,7 +86,7 @@ def test_logprobs_start_no_compiler(tmp_path, monkeypatch):
     assert not sign.exists()
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 def test_half_precision_stays_near_transformers(tmp_path):
     model = models.tiny("llama", tmp_path)
     reference = models.Reference(model)

@@ -261,7 +261,7 @@ def test_without_weights_the_settings_say_which_layers_are_plain(tmp_path, schem
     }
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly
 def test_smollm_in_w8a8_keeps_its_perplexity(tmp_path):
     text = Path(__file__).parents[3].joinpath("LICENSE").read_text()
     with engines.running(quantized.smollm_w8a8(tmp_path), max_model_len=512) as llm:

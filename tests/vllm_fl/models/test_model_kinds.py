@@ -46,7 +46,7 @@ def case(shape, ranks, *in_ci, releases=">=0.13"):
         case("gpt-oss", 1, NEWEST),
         case("gpt-oss", 2),
         case("llama4", 1, MIDDLE),
-        case("gemma4", 1, NEWEST, releases=">=0.35"),
+        case("gemma4", 1, releases=">=0.35"),
         case("deepseek", 1, OLDEST, NEWEST),
         case("deepseek", 2),
     ],

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import npu, processes
+from support.releases import NEWEST
 from vllm_fl.support import releases
 from vllm_fl_patches import PATCHES
 
@@ -23,6 +24,13 @@ def proven(*globs, executable=sys.executable, **variables):
     return {row["id"] for row in report["results"] if row["verdict"] == "proven"}
 
 
+@pytest.mark.nightly(also_in_ci=[NEWEST])
+def test_two_patches_on_the_cpu():
+    ids = {"moe.experts", "runner.twin-penalties"}
+    assert proven(*ids, VLLM_FL_PLATFORM="cpu") == ids
+
+
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 def test_on_the_cpu():
     found = proven(VLLM_FL_PLATFORM="cpu")
     assert {"cpu.matrix-product", "moe.experts", "recurrent.mamba2"} <= found
@@ -30,6 +38,7 @@ def test_on_the_cpu():
     assert fallbacks <= found or releases.has_v1_runner()
 
 
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
 def test_on_ascend():
     found = proven("npu.*", executable=npu.python(), **npu.environment("A2"))
     assert {"npu.top-k-top-p", "npu.exact-gelu"} <= found

@@ -112,7 +112,7 @@ def test_a_seed_draws_alike_however_its_prompt_is_cut(llama, without_drafts):
         assert spec_decode.samples(llm, 20) == without_drafts[1]
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly
 def test_mtp_on_deepseek(tmp_path):
     model, config = spec_decode.deepseek_with_mtp(tmp_path)
     with engines.running(model, speculative_config=config, **spec_decode.OPTIONS) as llm:

@@ -39,8 +39,8 @@ ON_20, ON_NEWEST = (
 ENGINES = {
     ("llm", "nccl", 2, "qwen2"): [],
     ("llm", "ipc", 1, "gemma3"): [],
-    ("spawned", "nccl", 1, "llama"): [pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])],
-    ("http", "ipc", 2, "llama"): [ON_20],
+    ("spawned", "nccl", 1, "llama"): [ON_20],
+    ("http", "ipc", 2, "llama"): [pytest.mark.nightly],
     ("llm", "gloo", 1, "llama"): [ON_NEWEST, pytest.mark.releases(">=0.22")],
     ("llm", "nccl", 1, "gemma3"): [pytest.mark.nightly],
     ("llm", "ipc", 2, "qwen2"): [pytest.mark.nightly],

@@ -86,10 +86,10 @@ def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
 
 def test_start_up_loads_no_engine():
     script = (
-        "import sys, json, vllm_fl.weight_transfer.engine.core;"
-        "loaded = [m for m in ('torch', 'vllm') if m in sys.modules];"
-        "import vllm_fl.weight_transfer.registry;"
-        "loaded += [m for m in sys.modules if m.startswith('vllm.distributed')];"
+        "import sys, json, vllm_fl.weight_transfer.registry;"
+        "loaded = [m for m in sys.modules if m.startswith('vllm.distributed')];"
+        "import vllm_fl.engine_core;"
+        "loaded += [m for m in sys.modules if m.startswith('vllm_fl.weight_transfer.transport')];"
         "print('RESULT', json.dumps(loaded))"
     )
     assert processes.result(processes.python("-c", script)) == []

@@ -38,6 +38,7 @@ print("RESULT", json.dumps([tokens, refusal]))
 """
 
 
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
 def test_moved_targets_stop_only_an_engine_that_takes_updates(tmp_path):
     model, prompts = models.tiny("llama", tmp_path), models.random_prompts(9)
     process = processes.python("-c", SCRIPT, model, str(prompts))

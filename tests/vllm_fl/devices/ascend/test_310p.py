@@ -81,7 +81,7 @@ def test_the_trial_saves_the_engine_from_a_fatal_kernel_and_is_cached(tmp_path):
 @pytest.mark.parametrize(
     "chip",
     [
-        pytest.param("310P", marks=pytest.mark.nightly(also_in_ci=[NEWEST])),
+        pytest.param("310P", marks=pytest.mark.nightly(also_in_ci=["0.13.0"])),
         pytest.param("A2", marks=pytest.mark.nightly),
     ],
 )

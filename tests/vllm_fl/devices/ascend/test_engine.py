@@ -97,7 +97,6 @@ def case(chip, shape, ranks, dtype, operators, *releases):
 
 
 V1, V2 = "0.20.2", NEWEST  # by their model runner
-ALL = ("0.13.0", V1, V2)
 CASES = [
     case("A2", "qwen2", 1, "bfloat16", {*NORMS, *PAGED, FUSED}, V1),
     case("A2", "qwen2", 2, "float16", {*NORMS, *PAGED, FUSED}),
@@ -106,14 +105,14 @@ CASES = [
     case("A2", "gemma2", 1, "bfloat16", {"npu_gemma_rms_norm"}),
     case("A2", "deepseek", 1, "float32", {*NORMS, "npu_rotary_mul", EXPERTS, ROUTER}),
     case("A2", "deepseek", 2, "float16", {*NORMS, *LATENT, EXPERTS, ROUTER}),
-    case("A2", "qwen2-moe", 2, "float32", {*NORMS, EXPERTS, f"{ROUTER}_softmax"}, *ALL),
+    case("A2", "qwen2-moe", 2, "float32", {*NORMS, EXPERTS, f"{ROUTER}_softmax"}, "0.13.0", V1),
     case("310P", "qwen2", 1, "float16", {*NORMS, *PAGED, FIXED}),
-    case("310P", "qwen2", 2, "float16", {*NORMS, *PAGED, FIXED}, V2),
+    case("310P", "qwen2", 2, "float16", {*NORMS, *PAGED, FIXED}),
     case("310P", "gemma3", 1, "float32", {"npu_rms_norm"}, V1),
     case("310P", "gemma3", 2, "float32", {"npu_rms_norm"}),
     case("310P", "deepseek", 2, "float16", {*NORMS, "_npu_rotary_embedding", EXPERTS}),
     case("310P", "qwen2-moe", 1, "float16", {*NORMS, *PAGED, FIXED, EXPERTS}, V1, V2),
-    case("310P", "mistral", 1, "float16", {*NORMS, *PAGED, SPLIT}, V2),
+    case("310P", "mistral", 1, "float16", {*NORMS, *PAGED, SPLIT}, "0.13.0"),
     case("A5", "mistral", 1, "bfloat16", {*NORMS, "npu_apply_rotary_pos_emb", FUSED}),
     case("Ascend910A", "qwen2", 1, "float16", set()),
 ]

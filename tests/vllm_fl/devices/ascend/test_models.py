@@ -121,9 +121,9 @@ def case(
 
 DELTA = {*ATTENTION, CHUNKED}
 CASES = [
-    case("A2", text, "qwen3-next", "bfloat16", {*DELTA, RECURRENT}, block=256, ranks=2, in_ci=True),
+    case("A2", text, "qwen3-next", "bfloat16", {*DELTA, RECURRENT}, block=256, ranks=2),
     case("A2", text, "qwen3-next", "float32", {EXPERTS}, block=256),
-    case("A2", text, "qwen3.5", "bfloat16", DELTA, block=256),
+    case("A2", text, "qwen3.5", "bfloat16", DELTA, block=256, in_ci=True),
     case("A2", text, "qwen3.5", "float32", set(), ranks=2),
     case("A2", text, "mamba2", "float32", {NORM}, 12, block=64),
     case("A2", text, "falcon-h1", "bfloat16", ATTENTION),
@@ -135,12 +135,12 @@ CASES = [
     case("A2", text, "llama4", "float16", {*ATTENTION, EXPERTS}),
     case("A2", text, "llama4", "float32", {EXPERTS}),
     case("A2", text, "gemma4", "bfloat16", ATTENTION),
-    case("A2", images, "qwen3-vl", "bfloat16", {*ATTENTION, DENSE}, 40, in_ci=True),
+    case("A2", images, "qwen3-vl", "bfloat16", {*ATTENTION, DENSE}, 40),
     case("A2", images, "qwen3-vl", "float32", {DENSE}, 40),
     case("A2", images, "qwen2.5-vl", "float16", {*ATTENTION, DENSE}, 40),
     case("A2", images, "gemma3", "float32", {DENSE}, 40),
     case("A2", images, "gemma3", "bfloat16", {*ATTENTION, DENSE}, 40),
-    case("A2", lora, "llama", "float16", ATTENTION, 40, in_ci=True),
+    case("A2", lora, "llama", "float16", ATTENTION, 40),
     case("A2", lora, "llama", "bfloat16", ATTENTION, 40, ranks=2),
     case("A2", text, "qwen3.5", "bfloat16", ATTENTION, block=256, tried=True),
     case("A2", text, "deepseek", "bfloat16", LATENT, 12, tried=True),

@@ -3,7 +3,6 @@
 import pytest
 
 from support import engines, logprob_checks, models, npu, spec_decode
-from support.releases import NEWEST
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.35")]
 
@@ -36,7 +35,7 @@ def checkpoints(method, folder):
 @pytest.mark.parametrize(
     ("chip", "method", "dtype"),
     [
-        pytest.param("A2", "eagle", "bfloat16", marks=pytest.mark.nightly(also_in_ci=[NEWEST])),
+        pytest.param("A2", "eagle", "bfloat16", marks=pytest.mark.nightly(also_in_ci=["0.20.2"])),
         pytest.param("A2", "mtp", "float16", marks=pytest.mark.nightly),
         pytest.param("310P", "ngram", "float16", marks=pytest.mark.nightly),
         pytest.param("310P", "eagle", "float16", marks=pytest.mark.nightly),

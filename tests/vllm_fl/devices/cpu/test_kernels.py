@@ -3,7 +3,6 @@
 import pytest
 
 from support.processes import python
-from support.releases import NEWEST
 
 pytestmark = pytest.mark.vllm
 
@@ -30,7 +29,7 @@ def test_without_numba_it_says_so_and_runs_on():
     assert "slower without our numba kernels" in process.stderr
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 def test_the_operator_cache_does_not_outlive_numba():
     ops = "from vllm_fl.cli import main; main('ops --dtype float32 --hidden-size 256'.split())"
     runs = [
@@ -40,7 +39,7 @@ def test_the_operator_cache_does_not_outlive_numba():
     assert "gemv" not in runs[1].stdout
 
 
-@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 def test_a_kernel_is_kept_on_disk_and_a_damaged_one_is_built_again(tmp_path):
     env = dict(NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
     assert "data saved" in multiply(**env).stdout

@@ -118,7 +118,7 @@ def test_the_dispatcher_takes_what_it_measured_and_remembers(monkeypatch, tmp_pa
         for tokens in (2, 3, 32, 33, 999):
             multiply(torch.ones(tokens, 256), torch.ones(256, 256), None)
         assert taken == ["gemv", "gemm_tiled", "gemm_tiled", "torch", "torch"]
-        note = "as measured, narrow up to 2 tokens, wide up to 32 tokens, then torch"
+        note = "as measured, gemv up to 2 tokens, gemm_tiled up to 32 tokens, then torch"
         assert choice.notes["vendor"] == note
     assert not measured
 
@@ -127,7 +127,7 @@ def test_a_kernel_that_is_wrong_only_for_many_tokens_fails_the_trial(monkeypatch
     wide = gemm("gemm_tiled", lambda n: 1, lambda x, weight, bias: x @ weight.T * (len(x) < 99))
     _, choice = choose(monkeypatch, tmp_path, gemm_tiled=wide)
     assert choice.backend == "reference"
-    assert "its way wide disagrees with the reference" in choice.notes["vendor"]
+    assert "its kernel gemm_tiled disagrees with the reference" in choice.notes["vendor"]
 
 
 @pytest.mark.parametrize("tokens", [2, 17])

@@ -7,9 +7,8 @@ from ray._private.accelerators import nvidia_gpu
 
 from support.fake_gpu import CARDS
 from support.processes import python, result
-from support.releases import NEWEST
 
-pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])]
+pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.20.2"])]
 
 either_wheel = pytest.mark.parametrize("wheel", ["full", "empty"])
 

@@ -1,4 +1,4 @@
-"""``patchkit audit`` sees our own uses of vLLM's configuration, on a single release."""
+"""``patchkit audit`` and ``patchkit scan``, run on vllm-fl itself."""
 
 import ast
 import json
@@ -9,6 +9,7 @@ import pytest
 import vllm
 
 import vllm_fl
+from support import models
 from support.processes import python
 
 pytestmark = pytest.mark.vllm
@@ -38,3 +39,26 @@ def test_a_misspelt_field_is_found_in_every_file(tmp_path):
     rows = json.loads(audit.stdout)["sites"]
     found = {(Path(row["file"]).name, row["line"]) for row in rows if row["verdict"] == "broken"}
     assert len(planted) >= 18 and found >= planted
+
+
+START = """
+import vllm
+
+def main():
+    llm = vllm.LLM("model", skip_tokenizer_init=True, max_model_len=64)
+    llm.generate([dict(prompt_token_ids=[3, 4])])
+    type(llm).planted = True
+"""
+
+
+@pytest.mark.engine
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
+def test_an_engine_that_starts_and_serves_makes_no_undeclared_patch(tmp_path):
+    models.tiny("qwen3-moe", tmp_path / "model")
+    (tmp_path / "start.py").write_text(START)
+    command = ("-m", "patchkit", "scan", "--host", "vllm", "--json", "start:main")
+    scan = python(*command, cwd=tmp_path, VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_FL_TRIAL="0")
+    assert scan.stdout, scan.stderr
+    changes = json.loads(scan.stdout)["changes"]
+    assert [c["target"] for c in changes if not c["patch"]] == ["vllm.entrypoints.llm:LLM.planted"]
+    assert {"moe.experts", "envs.variables", "core.step"} <= {c["patch"] for c in changes}
