@@ -31,7 +31,7 @@ _OFF = ("0", "false", "no", "off", "n", "f", "disable", "disabled")
 
 # White space and quotes, with the curly and the invisible ones that a pasted value brings along.
 _PADDING = r"""\s'"`\u2018\u2019\u201c\u201d\u200b\ufeff"""
-# As JSON or YAML writes a list. "[a-f]" alone is a glob.
+# A list in brackets, as JSON or YAML writes one. "[a-f]" alone is a glob, not a list.
 _BRACKETED = re.compile(r"\[(?![\w!-]+\])([^\[\]]*)\]")
 
 

@@ -37,7 +37,7 @@ def describe_error(error: BaseException) -> str:
 
 
 class Contained:
-    """Holds back whatever other people's code raises, ``sys.exit`` included, but for Ctrl-C."""
+    """Catches everything but Ctrl-C, ``sys.exit`` included, and keeps it in ``error``."""
 
     error: BaseException | None = None
 

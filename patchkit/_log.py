@@ -77,7 +77,10 @@ def _render(stream: object, level: str, entry: EventDict) -> str | bytes:
 
 
 class _Stderr:
-    """Whatever ``sys.stderr`` is now. structlog's writers hold a lock, which a fork inherits."""
+    """Writes to the current ``sys.stderr``.
+
+    structlog's own writers hold a lock, which a forked child would inherit.
+    """
 
     def write(self, line: str) -> None:
         # A closed pipe or a full disk is no reason to stop the host.

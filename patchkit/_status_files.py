@@ -20,7 +20,7 @@ from patchkit._env import env_path
 from patchkit._errors import describe_error
 
 SUFFIX = ".jsonl"
-_EXITING = 0x4  # among the flags of a process: it is dead, and still freeing its memory
+_EXITING = 0x4  # Linux's PF_EXITING flag: the process is dead, but still freeing its memory
 
 
 class State(NamedTuple):
@@ -58,9 +58,7 @@ def require_private(path: Path) -> None:
 
 
 def birth(pid: int) -> str | None:
-    """A process's start time, which tells it from a later one with its pid;
-    ``None`` if it is dead.
-    """
+    """A process's start time, or ``None`` if it is dead. It tells apart reuses of one pid."""
     try:
         os.kill(pid, 0)
     except (OSError, OverflowError):
@@ -134,7 +132,7 @@ def _read(file: Path) -> Published:
 
 
 def _pid_namespace() -> str:
-    """Containers that share a folder number their processes independently."""
+    """The id of this pid namespace. Containers that share a folder may have the same pids."""
     try:
         return str(os.stat("/proc/self/ns/pid").st_ino)
     except OSError:

@@ -101,7 +101,7 @@ def methods_provide(methods: Iterable[CodeType], attribute: str) -> bool | None:
 
 
 def mentions(code: CodeType, name: str) -> bool:
-    """A quick test that spares most functions from being disassembled."""
+    """Whether the code has the name at all. This spares most functions from being disassembled."""
     return any(name in part.co_names or name in _strings(part.co_consts) for part in nested(code))
 
 

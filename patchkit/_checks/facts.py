@@ -33,7 +33,7 @@ class ClassFacts(Protocol):
     def name(self) -> str: ...
 
     def lacks_private_method(self, name: str) -> bool:
-        """Whether a ``__getattr__`` can be ruled out as its source.
+        """Whether the private method is certainly missing, although there is a ``__getattr__``.
 
         Other code may store any value in such an object, but hardly a private method.
         """

@@ -28,7 +28,7 @@ class ValueFacts(NamedTuple):
     """The code of its module; produced on demand, and only once."""
 
     subclass: SubclassInfo | None = None
-    """Where it is a class."""
+    """Set only if the value is a class."""
 
 
 def facts_of(value: object, host_package: str) -> ValueFacts:
@@ -46,7 +46,7 @@ class Fit:
     original: Callable[[], Routine | None]
     owner: Callable[[], ClassFacts | None]
     bodies: Callable[[], Iterable[HostBody | Finding]]
-    """These are asked for only if a rule needs them, since that may parse further files."""
+    """These three are called only if a rule needs them, since that may parse further files."""
 
     added: Collection[str]
     read: Callable[[object], ValueFacts]
@@ -82,7 +82,7 @@ class Fit:
                 self._fit_new_reads(body.definition.code, judge.code, rewrite)
 
     def _fit_new_reads(self, before: CodeType, after: CodeType, rewrite: Rewrite) -> None:
-        """What the host's own code reads from ``self`` is not the edit's concern."""
+        """Check the attributes that the edit reads from ``self`` and the original does not."""
         nodes = (node for top in rewrite.new for node in ast.walk(top))
         owners = {
             getattr(node.value, "id", "") for node in nodes if isinstance(node, ast.Attribute)

@@ -94,7 +94,7 @@ def _raw(owner: object, name: str) -> object:
 
 
 def subclass_info(cls: type, host_package: str) -> SubclassInfo:
-    """How a class stands to those of its bases that are the host's."""
+    """A class's overrides of the host's methods, and the abstract methods that it leaves."""
     hosts = [c for c in cls.__mro__ if str(c.__module__).partition(".")[0] == host_package]
     overrides = []
     for name in dict.fromkeys(name for base in hosts for name in vars(base)):

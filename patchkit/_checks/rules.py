@@ -114,7 +114,7 @@ def check_attributes(
     if owner is None or code is None or candidate.form in ("staticmethod", "class"):
         return
     position = int(candidate.is_hook)
-    # By name alone, since the patch that adds it may reach the class or a base by another path.
+    # Match by name alone: the patch that adds it may reach the class or a base by another path.
     members = {t.name for t in map(Target.parse, added) if len(t.path) > 1 and not t.is_entry}
     use = self_use(code, position)
     for name in use.needs:

@@ -80,7 +80,7 @@ class Parameters:
 
     @property
     def only_forwards(self) -> bool:
-        """``(*args, **kwargs)`` hides the real signature instead of stating one."""
+        """Whether it is just ``(*args, **kwargs)``, which hides the real signature."""
         return bool(self.rest and self.extra and not self.positional and not self.keyword_only)
 
 

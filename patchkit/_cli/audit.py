@@ -141,7 +141,7 @@ def _settings(args: argparse.Namespace) -> ProjectSettings:
 
 
 def _relative_to(folder: Path, source: str) -> str:
-    """A source in ``pyproject.toml`` that is a path starts from that file's folder."""
+    """Resolve a source from ``pyproject.toml`` against that file's folder, if it is a path."""
     path = source.removeprefix("git+")
     is_path = any((folder / part).exists() for part in (path, path.partition("@")[0]))
     return source.removesuffix(path) + str(folder / path) if is_path else source
@@ -162,7 +162,10 @@ def _write_fixes(fixed: Fixed, as_diff: bool) -> None:
 
 @contextmanager
 def _few_collections() -> Iterator[None]:
-    """The audit collects between releases. Any other pass over its trees takes a second."""
+    """Pause automatic garbage collection, since each pass over the trees takes a second.
+
+    The audit collects explicitly between releases.
+    """
     atexit.register(gc.freeze)
     with without_collections():
         try:
@@ -173,7 +176,7 @@ def _few_collections() -> Iterator[None]:
 
 
 def _declared_patches(args: argparse.Namespace) -> list[Patch]:
-    # An audit needs none, and without one it can only be stricter.
+    # An audit works without any set, and is then only stricter.
     sets = load_sets(args) if args.sets else loadable_sets(lambda text: say(f"warning: {text}"))
     return [patch for patch_set in sets if patch_set.host == args.host for patch in patch_set]
 

@@ -111,7 +111,7 @@ def _confirmed_cause(trials: Trials, needs: dict[str, list[str]], repeats: int) 
     confirmed: frozenset[str] = frozenset()
     try:
         for cause in ever_smaller_causes(trials.suspects, needs, trials.fails):
-            # Runs of one kind follow each other, so that failing every other time does not fit.
+            # Repeat each set back to back, which exposes a command that fails every other time.
             for patches in (cause, *next_smaller(cause, needs)):
                 trials.repeat(patches, repeats)
             confirmed = cause

@@ -56,9 +56,9 @@ def next_smaller(
 def ever_smaller_causes(
     suspects: Sequence[str], needs: Mapping[str, Sequence[str]], fails: Trial
 ) -> Iterator[frozenset[str]]:
-    """Sets that fail and have no patch to spare. The last is the smallest that there is.
+    """Ever smaller sets that fail and have no patch to spare. The last is the smallest.
 
-    All suspects together must fail, and none at all must not. ``suspects`` are in the order of
+    The command must fail with all suspects on, and pass with none. ``suspects`` are in the order of
     application. Every set that is tried holds what its members need.
     """
     smallest = len(suspects) + 1

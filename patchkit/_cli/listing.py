@@ -11,7 +11,7 @@ from patchkit._cli.planning import Planned, add_host_version_option, plan_sets, 
 from patchkit._plan import Verdict
 
 _MOST_ROWS = 24
-"""A set with more patches that are not skipped is listed by the prefixes of its ids."""
+"""With more unskipped patches than this, a set is listed by the prefixes of its ids."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

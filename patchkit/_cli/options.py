@@ -45,7 +45,7 @@ def load_sets(args: argparse.Namespace) -> dict[PatchSet, str]:
             "name one with --set MODULE:NAME"
         )
     if os.getcwd() not in sys.path:
-        # Last, so that a stray file here cannot shadow an installed package.
+        # Append it, so that a stray file here cannot shadow an installed package.
         sys.path.append(os.getcwd())
     found = [{_load_set(name): name} if ":" in name else _sets_named(name) for name in args.sets]
     return {patch_set: path for sets in found for patch_set, path in sets.items()}

@@ -16,7 +16,7 @@ from patchkit._errors import UsageError
 
 
 def say(message: str, end: str = "\n") -> None:
-    """Write progress or a warning to stderr. That nobody can hear it changes no result."""
+    """Write progress or a warning to stderr, ignoring any failure to write."""
     with suppress(OSError, ValueError):
         _write(sys.stderr, message + end)
 
@@ -32,7 +32,7 @@ class _Collected(io.StringIO):
 
 @contextmanager
 def collected_stdout() -> Iterator[None]:
-    """Print in one piece at the end, so that a failure to write is told from any other."""
+    """Buffer stdout and print it at the end, to tell a failure to write from other errors."""
     if sys.stdout is None:
         raise UsageError("cannot write the output: stdout is closed")
     if sys.stderr is None:
@@ -59,7 +59,7 @@ def foreign_code() -> Iterator[None]:
         stack.callback(os.close, saved)
         stack.callback(os.dup2, saved, 1)
         os.dup2(2, 1)
-        # A stream of its own, which the code may wrap, close or keep.
+        # The code gets a stream of its own, which it may wrap, close or keep.
         stream = open(2, "w", errors="backslashreplace", buffering=1, closefd=False)  # noqa: SIM115
         for flushed in filter(None, (stream, sys.__stdout__)):
             stack.callback(_flush, flushed)

@@ -20,7 +20,7 @@ class ProbeRun(NamedTuple):
 
     error: str | None
     outcomes: list[Outcome]
-    """Of the patches that were asked about, once the probe had run."""
+    """The outcomes of the requested patches after the probe has run."""
 
 
 def load_entry_point(name: str, value: str, group: str) -> str | None:

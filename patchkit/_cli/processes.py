@@ -24,8 +24,8 @@ from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 from patchkit._cli.output import say
 from patchkit._errors import Contained, UsageError, describe_error
 
-# Reads a process group, and kills it unless a second line comes before the pipe closes. So the
-# child ends however the command does, by SIGKILL too, which no signal handler could arrange.
+# A script that reads a process group, and kills it unless a second line comes before the pipe
+# closes. So the child dies with this process, even on SIGKILL, which no handler can catch.
 _WATCHDOG = ["/bin/sh", "-c", 'read group && { read ended || kill -s KILL -- "-$group"; }']
 
 
@@ -100,7 +100,7 @@ class ForkServer:
     def call(
         self, function: Callable[[], _Result], variables: Mapping[str, str], timeout: float
     ) -> _Result | Died:
-        """``function`` and its result must pickle. ``variables`` are set in the child."""
+        """Call ``function`` in a child with ``variables`` set. It and its result must pickle."""
         result: _Result | Died = self._ask(_Job(function, variables, timeout))
         return result
 
@@ -118,7 +118,7 @@ def fork_server(preload: Sequence[str], show_output: bool) -> Iterator[ForkServe
     with watchdog() as pipe:
         process = subprocess.Popen(
             [sys.executable, "-c", _START, *sys.path],
-            env={**os.environ, "PYTHONOPTIMIZE": ""},  # which would strip every assert
+            env={**os.environ, "PYTHONOPTIMIZE": ""},  # -O would strip every assert
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=2 if show_output else subprocess.DEVNULL,

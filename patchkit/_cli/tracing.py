@@ -147,7 +147,7 @@ class _Watched:
         live = self._live
         if self._only is not None:
             return {key: _state(live[key]) for key in self._only if key in live}
-        # Past whatever a subclass of dict has overridden, which may be lazy.
+        # Bypass a dict subclass's overrides, which may load entries lazily.
         items = dict.items(live) if issubclass(type(live), dict) else live.items()
         return {key: _state(value) for key, value in list(items)}
 
@@ -165,7 +165,7 @@ class _HostState:
         self._modules: dict[str, object] = {}
         self._module_count = 0
         self._sizes: dict[str, int] = {}
-        """Of the modules that were still running when they were last looked at."""
+        """The namespace sizes of the modules that were still being imported at the last look."""
 
     def discover(self) -> None:
         """Start to watch what the host has defined since the last call."""
@@ -252,15 +252,13 @@ class _Tracer:
         """By target: its state before the plugin first changed it, and the last change."""
         self._is_plugin = dict.fromkeys(plugins, True) | {host.package: False, "patchkit": False}
         self._stacks: dict[int, list[tuple[str, int] | None]] = defaultdict(lambda: [None])
-        """By thread: the plugin's file and line for each of its frames;
-        ``None`` for the others'.
-        """
+        """By thread: the file and line of each plugin frame, and ``None`` for other frames."""
         self._lock = threading.RLock()
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         is_plugin = self._is_plugin.get(str(frame.f_globals.get("__name__")).partition(".")[0])
         stack = self._stacks[threading.get_ident()]
-        is_generated = frame.f_code.co_filename.startswith("<")  # it counts as its caller too
+        is_generated = frame.f_code.co_filename.startswith("<")  # counts as its caller
         if is_plugin is None or is_generated or not (is_plugin or stack[-1]):
             return None
         self._switch(stack[-1], is_plugin)
@@ -278,7 +276,7 @@ class _Tracer:
         return self._on_event
 
     def _switch(self, place: tuple[str, int] | None, to_plugin: bool) -> None:
-        """Put down to ``place`` whatever has changed since the last call."""
+        """Attribute to ``place`` whatever has changed since the last call."""
         with self._lock:
             for target, before, now in self.host.differences() if self.host.is_second_run else ():
                 first, _ = self.made.pop(target, (before, None))

@@ -105,7 +105,10 @@ def _outcomes(patch_set: PatchSet, path: str, children: Children) -> dict[str, O
 def _probed(
     path: str, groups: list[list[str]], unfit: list[str], children: Children
 ) -> dict[str, PatchVerdict]:
-    """``groups`` holds the patches that share each probe, which runs only once with them all."""
+    """Run each probe with and without its patches, and give the verdicts.
+
+    ``groups`` holds the patches that share each probe, which runs only once with them all.
+    """
     verdicts, passed = {}, []
     runs = [(partial(probing.run_probe, path, ids), _without(unfit)) for ids in groups]
     for ids, run in zip(groups, children.run(runs), strict=True):
@@ -136,5 +139,5 @@ def _failure(run: probing.ProbeRun | Died) -> str | None:
 
 
 def _without(ids: list[str]) -> dict[str, str]:
-    """Through the environment, so that it holds for the plugin's own engine and its workers too."""
+    """The environment that disables these patches, in the plugin's own engine and workers too."""
     return {"PATCHKIT_DISABLE": also_disabled(ids)}

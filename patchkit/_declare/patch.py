@@ -1,4 +1,4 @@
-"""What a guard is told, and what it may answer."""
+"""``Patch`` and ``Phase``, with the argument and the result of a patch's guard."""
 
 from __future__ import annotations
 

@@ -127,7 +127,10 @@ def application_order(patches: Sequence[Patch]) -> tuple[Patch, ...]:
 
 
 def reject_deadlocked_groups(patches: Sequence[Patch]) -> None:
-    """A group waits for all that its members require, which must not in turn wait for the group."""
+    """Raise ``DeclarationError`` if ``requires`` and groups form a cycle.
+
+    A group waits for all that its members require, which must not in turn wait for the group.
+    """
     leaders: dict[str, int] = {}
     unit = {
         patch.id: leaders.setdefault(patch.group, index) if patch.group else index
@@ -142,7 +145,7 @@ def reject_deadlocked_groups(patches: Sequence[Patch]) -> None:
 
 
 def _owners(patches: Sequence[Patch]) -> list[set[int]]:
-    """For each patch, those that put in place something that its target lies inside."""
+    """For each patch, the patches that add or replace an owner of its target, such as its class."""
     providers = defaultdict(list)
     for index, patch in enumerate(patches):
         for target in patch.targets:

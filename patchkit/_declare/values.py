@@ -1,4 +1,4 @@
-"""The values that a change carries: naming one without importing it, and spelling any."""
+"""``Ref``, which names a value without importing it, and stable text for any value."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Ref:
 
 
 def spell(value: object) -> str:
-    """The same text in every process: no addresses, no hash order."""
+    """A value as text that is the same in every process: no addresses, no hash order."""
     if isinstance(value, Ref):
         return value.path
     if isinstance(value, Enum):
@@ -80,7 +80,7 @@ def spell(value: object) -> str:
 
 
 def state_of(values: tuple[object, ...]) -> str:
-    """What tells apart values of one name: closures of one factory, objects of one class."""
+    """The values' contents as text, to tell apart closures of one factory or objects of a class."""
     found, queue = [], [(value, 0) for value in values]
     for value, depth in queue:
         with Contained():

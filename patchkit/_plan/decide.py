@@ -125,7 +125,7 @@ def _decide(
 
 
 class _Facts(Mapping[str, Any]):
-    """A read-only mapping that remembers what it was asked for in vain."""
+    """A read-only mapping that records the missing keys that it was asked for."""
 
     def __init__(self, known: Mapping[str, Any]) -> None:
         self._known = known
@@ -174,10 +174,10 @@ def _read_answer(name: str, answer: object) -> Decision | None:
     if isinstance(answer, Skip):
         return Decision(Verdict.SKIPPED, answer.reason)
     if answer is None or isinstance(answer, str | BaseException):
-        # A forgotten return or raise, or a reason that would count as a yes.
+        # A forgotten return or raise, or a reason without Skip, which would be truthy.
         return Decision(Verdict.FAILED, f"{name} returned {answer!r}, not True, False or a Skip")
     if inspect.isroutine(answer) or isinstance(answer, Awaitable | Iterator | AsyncIterator):
-        # The question has not been asked yet, and all of these count as a yes.
+        # The guard forgot to call, await or iterate this, and all such objects are truthy.
         if inspect.iscoroutine(answer):
             answer.close()
         kind = type(answer).__name__
@@ -186,7 +186,7 @@ def _read_answer(name: str, answer: object) -> Decision | None:
 
 
 def _spread(patch_set: PatchSet, plan: dict[str, Decision], fixed: Mapping[str, object]) -> None:
-    """Pass each "no" and each "perhaps" on to the patches that require it or share its group."""
+    """Pass each verdict other than "planned" on to the patch's dependants and its group."""
     dependants, groups = defaultdict(list), defaultdict(list)
     for patch in patch_set.ordered:
         for other in patch.requires:

@@ -14,7 +14,7 @@ ENTRY_POINT_GROUP = "patchkit.sets"
 
 
 def installed_sets(complain: Callable[[str], None]) -> list[str]:
-    """The ``module:name`` of each. ``complain`` is told of metadata that may hide one."""
+    """The ``module:name`` of each installed set. ``complain`` is told of unreadable metadata."""
     from importlib import metadata
 
     paths: set[str] = set()
@@ -32,7 +32,7 @@ def installed_sets(complain: Callable[[str], None]) -> list[str]:
 
 
 def distributions_declaring(path: str) -> list[Distribution]:
-    """Those that register the set at ``module:name``, or else those that install its package."""
+    """The distributions that register the set at ``module:name``, or else install its package."""
     from importlib import metadata
 
     names = []

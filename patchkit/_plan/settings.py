@@ -108,7 +108,7 @@ def stated_versions(environ: Mapping[str, str], example: str) -> dict[str, str]:
     stated: dict[str, str] = {}
     for entry in (" ".join(words) for words in env_entries("PATCHKIT_HOST_VERSION", environ)):
         items = list(_STATED.finditer(entry))
-        # One part that is not understood may be the name that the next version belongs to.
+        # Ignore the whole entry: a part that is not understood may name the next version's host.
         if _STATED.sub("", entry) or not all(release_of(item["version"]) for item in items):
             problem = f"is not of the form {example}=1.2.3"
             warn_once(f"PATCHKIT_HOST_VERSION: {entry!r} {problem}; it is ignored")

@@ -44,9 +44,11 @@ class Engine:
             raise TypeError(f"Engine takes a PatchSet, not a {type(patch_set).__name__}")
         self.patch_set = patch_set
         self._host_version = host_version
-        # Now, because structlog cannot be imported from the hook of a module that it imports.
+        # Get the logger now: structlog cannot be imported from the hook of a module that it
+        # imports.
         self._logger = get_logger("patchkit")
-        # Likewise; and a module of declarations should not pay for multiprocessing.
+        # Import this now too, rather than from an import hook. At module level, it would make every
+        # module of declarations import multiprocessing.
         from patchkit._runtime.applying import child_processes
 
         self._child_processes = child_processes
@@ -120,7 +122,7 @@ class Engine:
         if not isinstance(feature, str):
             raise TypeError(f"require takes a feature's name, not a {type(feature).__name__}")
         needed = [patch for patch in self.patch_set.ordered if feature in patch.needed_for]
-        # Refusing here would make the probe fail, and so prove a patch that does nothing.
+        # In a control run, raising would fail the probe, and so "prove" a patch that does nothing.
         if not needed or env_flag("PATCHKIT_CONTROL_RUN"):
             return
         host, facts = self._host(), dict(self._facts)
@@ -186,7 +188,7 @@ class Engine:
                 try:
                     importlib.import_module(target.module)
                 except ModuleNotFoundError as error:
-                    # A place of a tuple target may be missing; what it imports may not.
+                    # One of a tuple target's modules may be missing, but not what it imports.
                     if not f"{target.module}.".startswith(f"{error.name}."):
                         raise
 
@@ -299,14 +301,17 @@ def active_engines() -> list[Engine]:
 
 
 def _catch_up() -> None:
-    # Its own engine logs a required patch that fails here, and raises for it in `apply`.
+    # If a required patch fails here, its own engine logs that, and raises in `apply`.
     with suppress(RequiredPatchError):
         WATCHER.catch_up()
 
 
 @atexit.register
 def _last_look() -> None:
-    """Nothing else may be left to tell of a required patch whose module was loaded unseen."""
+    """At exit, refresh the report of each engine that has a required patch still pending.
+
+    If its module was loaded past the import hooks, this may be the last chance to log that.
+    """
     for engine in active_engines():
         records = engine._lifecycle.records.values()
         if any(record.patch.required and record.status is Status.PENDING for record in records):

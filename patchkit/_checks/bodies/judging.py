@@ -97,7 +97,7 @@ class RewriteJudge:
 
 
 def joint_problem(body: HostBody, rewrites: Sequence[Placed]) -> str | None:
-    """What is wrong with the body that several rewrites give, and with none that one gives."""
+    """A problem that arises only when the rewrites are combined, if there is one."""
     edits = [placed for placed in rewrites if not placed.rewrite.hook]
     if len(edits) < 2:
         return None
@@ -172,7 +172,7 @@ def _reads_global(code: CodeType, name: str) -> bool:
 def _binding(
     routine: Routine, call: ast.Call, misfit: Finding, leading: int = 0
 ) -> Iterator[Finding]:
-    """A call must bind. Where it unpacks arguments, those that it spells out must."""
+    """The findings if a call's arguments do not bind. Starred arguments are left out."""
     if routine.signature is None:
         return
     positional = [argument for argument in call.args if not isinstance(argument, ast.Starred)]

@@ -26,19 +26,19 @@ class Placed(NamedTuple):
     """For each of its ``names``, the global under which the host's module holds the value."""
 
     def clash(self, other: Placed) -> BodySite | None:
-        """A site at which the two cannot both have their way."""
+        """A site where the two rewrites overlap, if any. Two hooks may share a site."""
         if self.rewrite.hook and other.rewrite.hook:
             return None
         return next((site for site in self.sites if any(map(site.overlaps, other.sites))), None)
 
 
 def rewritten_tree(definition: Definition, rewrites: Sequence[Placed]) -> FunctionNode:
-    """Of rewrites that share a site, the later ends up outermost."""
+    """The function's tree with the rewrites applied. At a shared site, the later is outermost."""
     node = definition.node
     steps = [
         (site, placed) for placed in _kept_apart(definition, rewrites) for site in placed.sites
     ]
-    # From the end and from the inside, so that the paths which are yet to come stay true.
+    # Work from the end and from the inside, so that the remaining paths stay valid.
     for site, placed in sorted(steps, key=lambda step: step[0].path, reverse=True):
         *block, last = site.path
         matched = [follow(node, site.path)]
@@ -50,7 +50,7 @@ def rewritten_tree(definition: Definition, rewrites: Sequence[Placed]) -> Functi
 
 
 def _kept_apart(definition: Definition, rewrites: Sequence[Placed]) -> Iterator[Placed]:
-    """A variable that one rewrite brings in gets another name if a second has that word too."""
+    """The rewrites, with each new variable renamed if another rewrite uses the same name."""
     if len(rewrites) < 2:
         yield from rewrites
         return
@@ -69,7 +69,7 @@ def _kept_apart(definition: Definition, rewrites: Sequence[Placed]) -> Iterator[
 
 
 def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
-    """Raises ``Refusal``."""
+    """Compile the function with the rewrites applied. Raises ``Refusal`` if they do not fit."""
     node, original = rewritten_tree(definition, rewrites), definition.code
     try:
         code = definition.compile(node)
@@ -82,7 +82,7 @@ def rewritten(definition: Definition, rewrites: Sequence[Placed]) -> CodeType:
 
 
 def _instance(template: Any, aliases: Mapping[str, str], matched: Sequence[Any]) -> Any:
-    """A copy of new code that stands on the line of the code which it replaces."""
+    """A copy of the new code, with names filled in, at the position of the code it replaces."""
     first = matched[0]
     if isinstance(template, list):
         copies: list[Any] = []
@@ -116,7 +116,10 @@ def _binding_field(node: ast.AST) -> str:
 
 
 def _mentioning(node: FunctionNode, variables: Sequence[str]) -> Any:
-    """A function's closure is fixed, so its code must go on naming each cell. This never runs."""
+    """The function with dead code added that names these variables.
+
+    A function's closure is fixed, so its code must go on naming each cell.
+    """
     names: list[ast.expr] = [ast.Name(variable, ast.Load()) for variable in variables]
     dead = ast.If(ast.Constant(False), [ast.Expr(ast.Tuple(names, ast.Load()))], [])
     return replaced(node, ("body", len(node.body)), 0, [_instance(dead, {}, node.body[-1:])])

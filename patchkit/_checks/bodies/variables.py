@@ -18,7 +18,7 @@ _Bound = frozenset[str] | None
 
 
 def unbound_reads(function: FunctionNode) -> set[tuple[int, str]]:
-    """The line of each function in it, itself included, with each variable that it reads so."""
+    """The variables read before they have a value, as (function's line, name), nested ones too."""
     scopes = (node for node in ast.walk(function) if isinstance(node, _Scope))
     return {(scope.lineno, name) for scope in scopes for name in _Flow(scope).unbound}
 
@@ -109,7 +109,11 @@ class _Flow:
     def _joined(
         self, ends: list[_Bound], before: frozenset[str], node: ast.AST, keeps_next_round: bool
     ) -> _Bound:
-        """What follows a branch runs in the first round too, unless the branch may skip it."""
+        """The variables that may be bound after an ``if``.
+
+        What follows it runs in a loop's first round too, unless a branch may skip it with
+        ``continue``.
+        """
         end = _either(*ends)
         if end is None or keeps_next_round:
             return end

@@ -1,4 +1,7 @@
-"""What a kind of change may ask for. The tools are handed to it, so it imports none of them."""
+"""The base class of every kind of change, and the protocols that a change calls.
+
+The installer and the rules are passed in, so a change imports neither.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +57,7 @@ class Rules(Protocol):
         """A callable must take the target's calls, and find what it reads from ``self``."""
 
     def fit_hook(self, hook: object) -> None:
-        """The same, for a callable that is handed the original first."""
+        """Like ``fit_replacement``, for a callable that takes the original first."""
 
     def fit_entries(self, keys: Sequence[str]) -> None:
         """The target must be a mapping that can be changed, and must lack one of the keys."""
@@ -70,7 +73,7 @@ class Change(ABC):
     """It brings a name or an entry that the host lacks, and is obsolete where the host has it."""
 
     adds_module: ClassVar[bool] = False
-    """The same for a module. No import could announce that, so it is applied without waiting."""
+    """It adds a module that the host lacks. It is applied at once, with no import to wait for."""
 
     discards_original: ClassVar[bool] = False
     """The host's body stops running, so the lock records it, and a target takes one such patch."""
@@ -82,7 +85,7 @@ class Change(ABC):
     """It changes the code inside the target, which stays the same object."""
 
     can_pause: ClassVar[bool] = False
-    """Each call can do without it, so its patch may have a ``during``."""
+    """A call may skip the change, so its patch may have a ``during``."""
 
     @property
     def adds_target(self) -> bool:
@@ -109,11 +112,11 @@ class Change(ABC):
         return (*(value.symbol for value in self.carried if isinstance(value, Ref)), *self.imports)
 
     def describe(self) -> str:
-        """Spell the change the same way in every process: no addresses, no hash order."""
+        """The change as text that is the same in every process: no addresses, no hash order."""
         return f"{type(self).__name__}({', '.join(map(spell, self.carried))})"
 
     def wanted_target(self, targets: Sequence[Target]) -> str | None:
-        """What the target would have to be, where these places do not suit the change."""
+        """The form that the target must have, if these targets do not suit the change."""
         if any(target.is_module for target in targets):
             return f"'module:name' for {type(self).__name__}"
         return None

@@ -86,7 +86,7 @@ class Edit(Change):
 
 
 def _imports(nodes: Iterable[ast.AST]) -> Iterator[Target]:
-    """Those outside any ``try``."""
+    """The symbols that the code imports outside any ``try``."""
     for node in nodes:
         if isinstance(node, ast.Import):
             yield from (Target(alias.name) for alias in node.names)

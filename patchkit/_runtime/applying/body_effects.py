@@ -67,7 +67,7 @@ class LiveBody:
         return BodyEffect(self._location, self._edited, change, [*warnings, *self._leftovers()])
 
     def _leftovers(self) -> Iterator[str]:
-        """What the host's own code has done, or is doing, that the change comes too late for."""
+        """Warnings about what the change comes too late for: cached results and running calls."""
         target = self._location.target
         for layer in layers_behind(self._location.found, target.name):
             if type(layer) is LruCache and layer.cache_info().currsize:
@@ -189,7 +189,7 @@ def _sites(node: FunctionNode, function: FunctionType, cls: type) -> Iterator[Pl
     for call in calls.values():
         first, *path = ast.unparse(call.args[0]).split(".")
         if look_up(function.__globals__.get(first), path) is cls:
-            # In a holder, since a global that is the class would be rebound like any copy.
+            # The class goes in a holder object: a global that held it would be rebound as a copy.
             pinned = ast.Attribute(ast.Name(_HOLDER, ast.Load()), "cls", ast.Load())
             new = ast.Call(call.func, [pinned, *call.args[1:]], [])
             rewrite = Rewrite([call], [new], {_HOLDER: SimpleNamespace(cls=cls)}, 1)

@@ -93,7 +93,7 @@ def check_drift(
 
 
 def _definition_of(place: Target) -> Target:
-    """Where an imported function comes from, which spares parsing all of its importer."""
+    """The place that defines an imported function, so that its importer need not be parsed."""
     value = _global(place.module, ".".join(place.path))
     if type(value) is FunctionType and not place.is_entry:
         module, name = value.__module__, value.__qualname__

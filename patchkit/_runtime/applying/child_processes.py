@@ -68,7 +68,10 @@ def _reducer(theirs: Any) -> Callable[[object, Any], Any]:
 
 
 def _reduce_method(method: MethodType) -> Any:
-    """pickle looks a method up by its function's name, and a replacement has one of its own."""
+    """Pickle a bound method under the name that its class has for it.
+
+    pickle would use the function's own name, which is different for a replacement.
+    """
     owner, function = method.__self__, method.__func__
     if getattr(owner, getattr(function, "__name__", ""), None) != method:
         for cls in (*getattr(owner, "__mro__", ()), *type(owner).__mro__):
@@ -123,9 +126,7 @@ def _functions_at(target: Target) -> list[object]:
 def _with_companions(
     records: list[PatchRecord], target: Target, applied: list[PatchRecord]
 ) -> list[PatchRecord]:
-    """Add the patches that supply the target's class,
-    then all that these require or share a group with.
-    """
+    """Add the patches that supply the target's class, then their requirements and groups."""
     owners = [Target(target.module, target.path[:n]) for n in range(1, len(target.path))]
     records += [r for r in applied if r not in records and set(r.patch.targets) & set(owners)]
     for record in records:
@@ -146,7 +147,7 @@ def _with_companions(
 
 
 def _pack(records: list[PatchRecord], target: Target) -> list[_Call]:
-    """One payload for each engine. What to apply was decided here, so no guard or probe travels."""
+    """One pickled payload for each engine. Guards have already run, so they and probes stay out."""
     by_engine: defaultdict[int, list[PatchRecord]] = defaultdict(list)
     settings = {}
     for record in sorted(records, key=lambda record: record.position):
@@ -175,7 +176,7 @@ def _pack(records: list[PatchRecord], target: Target) -> list[_Call]:
 
 
 class _Call:
-    """Arrives as the result of a call that is made in the receiving process."""
+    """An object that unpickles as ``function(*arguments)``, called in the receiving process."""
 
     def __init__(self, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
         self._reduction = function, arguments
@@ -185,12 +186,12 @@ class _Call:
 
 
 def _after(payloads: object, build: Callable[..., object], arguments: tuple[object, ...]) -> object:
-    """pickle has opened the payloads by now, since they come first."""
+    """Build the object after its patches are applied: pickle loads ``payloads`` first."""
     return build(*arguments)
 
 
 def _bind(function: Callable[..., object], owner: object) -> MethodType:
-    """pickle cannot name ``MethodType`` itself."""
+    """Make a bound method. pickle cannot refer to ``MethodType`` itself by name."""
     return MethodType(function, owner)
 
 

@@ -47,14 +47,14 @@ class _Caller:
         self._known, self._under_way = (value, function, constant), unmarked
 
     def is_running(self) -> bool:
-        # A reload or another patch may have put a different function there.
+        # A reload or another patch may have put a different function at the target.
         value = place_now(self._location).find()
         if value is not self._known[0]:
             self._learn(value, layers_behind(value, self._target.name)[-1])
         _, function, constant = self._known
         if type(function) is not FunctionType:
             return False
-        # Not by the code's identity: an edit or a compiler gives the same function other code.
+        # Match by name and line: an edit or a compiler may give the function other code.
         name, line = function.__code__.co_name, function.__code__.co_firstlineno
         frame: FrameType | None = sys._getframe(1)
         while frame:

@@ -61,7 +61,7 @@ class LiveInstaller:
         self._loaded: dict[Ref, object] = {}
 
     def load(self, value: object) -> object:
-        # Nothing is imported for a patch that has to wait, or that is not needed.
+        # Locate the target first, so that nothing is imported for a waiting or obsolete patch.
         self._locate()
         found = resolve_value(self._patch, value)
         if isinstance(value, Ref):
@@ -69,7 +69,7 @@ class LiveInstaller:
         return found
 
     def stack(self, value: object, tier: Tier) -> Effect:
-        # Afresh, since loading the value may have applied other patches on the same place.
+        # Locate it again, since loading the value may have applied other patches to the same place.
         location = self._locate()
         if cause := why_inert(location.place, value):
             raise Refusal(cause)

@@ -52,9 +52,7 @@ class Changes:
 
 
 class Lifecycle:
-    """Moves one engine's pending patches on, in order,
-    whenever one of their modules is imported.
-    """
+    """Advances one engine's pending patches, in order, as their modules are imported."""
 
     def __init__(
         self,
@@ -98,7 +96,7 @@ class Lifecycle:
         return self._advance(units, setting)
 
     def judge_second_runs(self, setting: ApplyContext) -> None:
-        """A target's file may have run under another name, as ``python -m`` runs it."""
+        """Fail or warn the patches whose file has run under another name, as with ``python -m``."""
         for module, other_name in self._second_runs.find(list(self._by_module)).items():
             self._miss(module, other_name, setting)
 
@@ -141,7 +139,7 @@ class Lifecycle:
         while queue:
             position, unit = heapq.heappop(queue)
             queued.remove(position)
-            # Each of a group's imports calls us. Going on from there would nest them all.
+            # Each import made for a group calls back here. Going on would nest those imports.
             if threading.get_ident() in unit.gatherers or not (members := unit.pending):
                 continue
             changes.touched.update(dict.fromkeys(members))
@@ -227,7 +225,7 @@ class Lifecycle:
                     member.executions[name] = spec_of(name)
 
     def _await_first_module(self, members: list[PatchRecord]) -> None:
-        """A group stays lazy until the host imports one of its modules."""
+        """Raise ``NotYet`` until the host imports one of the group's modules, to keep it lazy."""
         if any(member.patch.change.adds_module for member in members):
             return
         awaited = [first_module(member.patch) for member in members]
@@ -246,7 +244,10 @@ class Lifecycle:
 
     def _apply(self, unit: Transaction, member: PatchRecord, setting: ApplyContext) -> None:
         def is_open() -> bool:
-            """Asked under the lock, since a patch that another engine has applied closes here."""
+            """Whether the patch is still to be applied. Call it under the lock.
+
+            If another engine has applied the same patch, this shares that engine's effect.
+            """
             if member.status is not Status.PENDING or member.effect:
                 return False
             member.setting = setting

@@ -53,7 +53,7 @@ def first_module(patch: Patch) -> str | None:
     except NotYet as delay:
         return delay.module
     except Refusal:
-        # It comes up again, under the right patch's name, when the patch is located.
+        # The refusal is raised again, under the right patch's name, when the patch is located.
         return None
     return None
 

@@ -54,23 +54,21 @@ class PatchRecord:
 
     setting: ApplyContext | None = None
     values: tuple[object, ...] = ()
-    """Under which setting it was applied, and with what behind each ``Ref``."""
+    """The context in which it was applied, and its values with each ``Ref`` resolved."""
 
     sharers: list[PatchRecord] = field(default_factory=list)
-    """The records, this one included, for whose sake the effect stays. They share the list."""
+    """The records that share the effect, this one included. They all hold the same list."""
 
     is_inherited: bool = False
     """It came from another process with a pickled function, and belongs to no engine."""
 
     @property
     def is_final(self) -> bool:
-        """Whether planning again has no say any more."""
+        """Whether the status is settled, so that planning again cannot change it."""
         return self.status in (Status.APPLIED, Status.FAILED) or self.obsolete
 
     def skip(self, reason: str, blocked_by: Verdict | None) -> None:
-        """Skip the patch; a required one that a failure has kept from being applied has
-        failed itself.
-        """
+        """Skip the patch, or fail it if it is required and a failed patch blocks it."""
         has_failed = blocked_by is Verdict.FAILED and self.patch.required
         self.status = Status.FAILED if has_failed else Status.SKIPPED
         self.reason, self.blocked_by = reason, blocked_by
@@ -193,7 +191,7 @@ def _state(values: tuple[object, ...]) -> list[str]:
 
 
 def _parts(values: tuple[object, ...]) -> Iterator[object]:
-    """The values, and what tells two apart that one factory or one class has made."""
+    """The values and their contents, which tell apart two from one factory or one class."""
     for value in values:
         layers: list[Any] = inner_layers(value)
         for layer in layers:

@@ -34,10 +34,7 @@ def class_lookup(classes: tuple[type, ...], name: Any) -> Any:
 
 
 def same(left: object, right: object) -> bool:
-    """Whether two values are one object or equal strings.
-
-    ``os.environ`` makes a new one each time.
-    """
+    """Whether two values are one object, or equal strings: ``os.environ`` makes new ones."""
     return left is right or (type(left) is type(right) is str and left == right)
 
 
@@ -118,7 +115,10 @@ class Place:
 
 
 def _recount_abstract_methods(cls: type, name: str) -> None:
-    """Python works out which of a class's methods are abstract only when it builds the class."""
+    """Update ``__abstractmethods__`` of a class and its subclasses after ``name`` has changed.
+
+    Python computes it only when it builds the class.
+    """
     if isinstance(abstract := vars(cls).get("__abstractmethods__"), frozenset):
         is_abstract = (
             getattr(class_lookup(cls.__mro__, name), "__isabstractmethod__", False) is True
@@ -154,7 +154,7 @@ def import_target(target: Target) -> Any:
 
 
 def store_behind(mapping: Any) -> dict[Any, Any] | None:
-    """The dict that a mapping fills as it is told, but reads through a method of its own."""
+    """The dict behind a mapping that overrides ``__getitem__`` but stores values as usual."""
     kind = type(mapping)
     if kind is dict or not issubclass(kind, dict | UserDict):
         return None
@@ -166,7 +166,7 @@ def store_behind(mapping: Any) -> dict[Any, Any] | None:
 
 
 def remembers(mapping: Any) -> bool:
-    """Whether reading an entry may keep what it builds, and go on giving that."""
+    """Whether the mapping's ``__getitem__`` may cache the values that it builds."""
     read = type(mapping).__getitem__
     if store_behind(mapping) is None:
         return False

@@ -54,7 +54,10 @@ def _words(code: CodeType) -> set[str]:
 
 
 def _reached_from(value: Any, words: set[str]) -> Iterator[object]:
-    """Of a module, a class or a function, only the attributes that the code spells count."""
+    """The objects that a value refers to.
+
+    Of the attributes of a module, a class or a function, only those in ``words`` count.
+    """
     if type(value) is FunctionType:
         yield from held_by(value)
     if type(value) is FunctionType or is_module(value) or is_class(value):

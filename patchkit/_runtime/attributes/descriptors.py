@@ -25,7 +25,7 @@ _TAKE_SELF_FIRST = (FunctionType, LruCache, MethodDescriptorType, WrapperDescrip
 
 
 def as_replacement(place: Place, original: Any, value: Any) -> Any:
-    """Dress a bare function the way the class member that it replaces was dressed."""
+    """Wrap a bare function in the same descriptor type as the class member that it replaces."""
     if not place.in_class:
         return value
     if isinstance(value, functools.cached_property):
@@ -51,14 +51,14 @@ def as_replacement(place: Place, original: Any, value: Any) -> Any:
 
 
 def as_wrapped(place: Place, original: Any, wrap: Callable[[Function], Function]) -> Any:
-    """Wrap the function inside ``original``, and dress the result the same way."""
+    """Wrap the function inside ``original``, and put the result in the same descriptor type."""
     if isinstance(original, property) and original.fget is not None:
         return original.getter(wrap(original.fget))
     if isinstance(original, functools.cached_property):
         return _cached_property(place, wrap(original.func))
     if type(original) in (staticmethod, classmethod):
         return type(original)(wrap(original.__func__))
-    # What follows also meets other people's proxies, which claim the class of what they wrap.
+    # The cases below also cover third-party proxies, which report the class of what they wrap.
     if place.in_class and isinstance(original, staticmethod):
         return staticmethod(wrap(original.__get__(None, place.owner)))
     if place.in_class and isinstance(original, classmethod | ClassMethodDescriptorType):
@@ -160,7 +160,7 @@ def introduce(place: Place, descriptor: Any) -> Any:
 
 
 def around(place: Place, original: Any, change: Callable[[Function], Function]) -> Any:
-    """A descriptor like ``original``, around what ``change`` makes of the function inside it."""
+    """A descriptor of the same type as ``original``, built around ``change(its function)``."""
     kind = type(original)
     for function in _state(original).values():
         if type(function) is FunctionType and _is_all_it_takes(place, original, function):
@@ -172,7 +172,7 @@ def around(place: Place, original: Any, change: Callable[[Function], Function]) 
 
 
 def _is_all_it_takes(place: Place, original: Any, function: Function) -> bool:
-    """Whether the function alone makes its equal: there are no options, and nothing is cached."""
+    """Whether the function alone rebuilds an equal descriptor: no options, nothing cached."""
     with Contained():
         return _state(introduce(place, type(original)(function))) == _state(original)
     return False

@@ -17,9 +17,9 @@ _MOST_FUNCTIONS = 50
 
 
 def layers_behind(value: object, name: str) -> list[Any]:
-    """What a value says it wraps, outermost first, and on to the function called ``name``.
+    """The layers of a decorated value, outermost first, down to the function called ``name``.
 
-    A decorator without ``functools.wraps`` says nothing, but holds that function in its closure.
+    A decorator without ``functools.wraps`` sets no ``__wrapped__``, so closures are searched too.
     """
     routes = [_down_to_own_function(_declared(value), name)]
     seen = {id(layer) for layer in routes[0]}
@@ -44,7 +44,7 @@ def _declared(value: object) -> list[object]:
 
 
 def _down_to_own_function(chain: list[object], name: str) -> list[object]:
-    """A ``def`` of that name which calls another function is no decorator of that one."""
+    """Cut the chain at a ``def`` of that name that calls the next without being its decorator."""
     for depth, (outer, inner) in enumerate(pairwise(chain), start=1):
         if type(outer) is not FunctionType or outer.__code__.co_name != name:
             continue

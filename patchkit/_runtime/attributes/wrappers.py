@@ -32,7 +32,7 @@ def make_wrapper(hook: Function | ConditionalHook, original: Function) -> Functi
     else:
         # A partial puts `original` in front of the arguments faster than a starred call does.
         wrapper = cast(FunctionType, _template(original)(functools.partial(hook, original)))
-    # The private attributes stay behind: one of them may tell a compiler to run the original.
+    # Private attributes are not copied: one of them may tell a compiler to run the original.
     functools.update_wrapper(wrapper, original, updated=())
     for name, value in getattr(original, "__dict__", {}).items():
         if not name.startswith("_") or name == "__isabstractmethod__":
@@ -54,8 +54,9 @@ def disarm(wrapper: FunctionType) -> None:
 
 
 def _conditional(hook: ConditionalHook, original: Function) -> FunctionType:
-    """It decides when it is called, and a generator or a coroutine would run nothing until later.
+    """A wrapper that calls the hook while its condition holds, and otherwise the original.
 
+    It must decide when it is called, and a generator or a coroutine would run nothing until later.
     So it is a plain function with the original's flags, which only ``inspect`` reads from 3.11 on.
     """
     hooked = cast(FunctionType, _template(original)(functools.partial(hook.__wrapped__, original)))
@@ -136,7 +137,10 @@ def _async_generator(call: Function) -> Function:
 
 
 def _first_step(inner: AsyncIterator[Any]) -> Awaitable[Any]:
-    """Hidden from the event loop, which would close it while the wrapper is closing it too."""
+    """Start the async generator without registering it with the event loop.
+
+    The loop would otherwise close it while the wrapper is closing it too.
+    """
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(None, hooks.finalizer and _leave_to_wrapper)
     try:
@@ -146,4 +150,4 @@ def _first_step(inner: AsyncIterator[Any]) -> Awaitable[Any]:
 
 
 def _leave_to_wrapper(inner: object) -> None:
-    """The loop closes the wrapper, which holds ``inner`` and closes it in turn."""
+    """A finalizer that does nothing: the loop closes the wrapper, which closes ``inner``."""

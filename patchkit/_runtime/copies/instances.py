@@ -1,7 +1,8 @@
-"""Keeps the instances of a replaced class fit for pickle.
+"""Keeps the instances of a replaced class picklable.
 
-pickle refuses a class whose name leads to another. These go by that name all the same, and load
-as whatever it means to the reader, who needs only the standard library for that.
+pickle refuses a class whose name now leads to another class. These instances are pickled under that
+name anyway, and load as whatever class it names in the reading process, which needs only the
+standard library for that.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ def _reduce(instance: object) -> Any:
 
 
 class _ByName:
-    """``copy`` calls it, and gets the very class; pickle sends the name."""
+    """Stands for a class: ``copy`` calls it to build that class, and pickle sends its name."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -55,7 +56,7 @@ class _ByName:
 
 
 class _Builder:
-    """The same for a function that takes the class first."""
+    """Like ``_ByName``, for a function that takes the class as its first argument."""
 
     def __init__(self, build: Callable[..., object], cls: type) -> None:
         self._build, self._cls = build, cls

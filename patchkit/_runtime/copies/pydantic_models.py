@@ -27,7 +27,7 @@ class Swap(NamedTuple):
     old: type
     new: type
     replacement: type
-    """One of the two. The other models of its module mean the class that they name."""
+    """Whichever of the two the patch supplies. Other models in its module are not changed."""
 
     warnings: list[str]
 
@@ -80,7 +80,7 @@ def _rebuild(swap: Swap) -> None:
     try:
         for model, fields in edits.items():
             _fields(model).update(fields)
-        # All at once, since a model that is rebuilt reuses the schemas that others still have.
+        # Drop all the schemas first, since a rebuilt model reuses those that others still have.
         built = [model for model in stale if model.__pydantic_complete__]
         for model in built:
             del model.__pydantic_core_schema__

@@ -31,7 +31,7 @@ def rebind_copies(is_fresh: Callable[[str], bool]) -> None:
         for layer, warning in _Pass(outdated, is_fresh).run():
             if warning not in layer.warnings:
                 layer.warnings.append(warning)
-        # Only now, so that the next pass does again what an interrupt has cut short.
+        # Forget the old values last, so that the next pass redoes what an interrupt cut short.
         for slot, values in outdated.items():
             JOURNAL.forget_outdated(slot, values)
 
@@ -108,7 +108,7 @@ class _Pass:
             replacement.homes.add(site)
 
     def _rebase_other_slots(self) -> None:
-        """A copy that has a patch of its own gets the new value beneath that patch."""
+        """Where a copy has a patch of its own, put the new value beneath that patch."""
         for slot, values in self._outdated.items():
             for value in values:
                 for other in list(JOURNAL.by_original[value]):
@@ -117,7 +117,7 @@ class _Pass:
                         continue
                     if JOURNAL.copied_from(other.place, value, [slot]):
                         slot.copies.add((id(namespace_of(other.place.owner)), other.place.name))
-                        # A hook that cannot go over the new value stays over the old.
+                        # A hook that cannot wrap the new value goes on wrapping the old one.
                         with suppress(Refusal):
                             JOURNAL.rebase(other, slot.shared)
 
@@ -125,7 +125,10 @@ class _Pass:
 def _first_possible_holder(
     slots: list[Slot], names: list[str], is_fresh: Callable[[str], bool]
 ) -> int:
-    """What a module has only just defined can be known only to the modules that it imported."""
+    """The index in ``names`` of the first module that may hold a copy.
+
+    What a module has only just defined can be known only to the modules that it imported.
+    """
     homes = set()
     for slot in slots:
         home = namespace_of(slot.place.owner).get("__name__", "")
@@ -176,7 +179,7 @@ def _holders(wanted: set[int], modules: Mapping[str, ModuleType]) -> defaultdict
 
 
 def _contents(container: Any) -> list[tuple[str, Any]]:
-    """Iterators that bypass whatever a subclass has overridden."""
+    """A container's contents by role, read without running a subclass's overrides."""
     if is_class(container):
         return _fields(container)
     if isinstance(container, partial):
@@ -188,7 +191,7 @@ def _contents(container: Any) -> list[tuple[str, Any]]:
 
 
 def _fields(cls: type) -> list[tuple[str, Any]]:
-    """What a record builds its fields from. ``models`` has seen to those of pydantic's models."""
+    """A record's default factories and field types. ``pydantic_models`` handles pydantic models."""
     namespace = vars(cls)
     if "__dataclass_fields__" in namespace:
         fields = namespace["__dataclass_fields__"].values()

@@ -112,11 +112,11 @@ class AliasFinder(OwnFinder):
 
 class _EmptyLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
-        """A missing parent has no body."""
+        """Do nothing: the stand-in for a missing parent package has no body."""
 
 
 class _AliasLoader(Loader):
-    """Hands importlib a stand-in to stamp with the alias's spec, then swaps the real module in."""
+    """Gives importlib a placeholder to set the alias's spec on, then swaps the real module in."""
 
     def __init__(self, real: str) -> None:
         self._real = real

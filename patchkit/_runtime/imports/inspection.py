@@ -36,7 +36,7 @@ class OwnFinder:
 
 
 class _MetaPath(list[Any]):
-    """Has importlib ask our finders first, though another package has since put one in front.
+    """A ``sys.meta_path`` that shows importlib our finders first, whatever their position.
 
     Everyone else sees the list as it is, because some remove their finder by its position.
     """
@@ -47,7 +47,7 @@ class _MetaPath(list[Any]):
         if sys._getframe(1).f_globals is not _IMPORTLIB:
             return super().__iter__()
         finders = self[:]
-        if finders != self._sorted[0]:  # every import comes by here
+        if finders != self._sorted[0]:  # cached, since every import runs this
             self._sorted = finders, sorted(finders, key=lambda f: not isinstance(f, OwnFinder))
         return iter(self._sorted[1])
 
@@ -107,7 +107,7 @@ class SecondRuns:
             file = namespace_of(sys.modules.get(key)).get("__file__")
             if type(file) is str:
                 self._keys_by_file.setdefault(file, []).append(key)
-        # runpy runs a file in a namespace that sys.modules never holds, or only lends a key to.
+        # runpy runs a file in a namespace that is in sys.modules only briefly, or never.
         running = [f.f_globals for f in running_frames() if f.f_code.co_name == "<module>"]
         found: dict[str, str] = {}
         for name in names:
@@ -116,10 +116,10 @@ class SecondRuns:
                     self._files[name] = find(name).origin
             file, own = self._files.get(name), namespace_of(sys.modules.get(name))
             keys = self._keys_by_file.get(file or "", ())
-            # A lazy loader lends one key to several modules in turn, so the file is read again.
+            # A lazy loader may put several modules under one key in turn, so recheck __file__.
             for namespace in (*running, *(namespace_of(sys.modules.get(key)) for key in keys)):
                 is_its_file = file and namespace.get("__file__") == file
-                # An alias is the module itself, and a stand-in that it leaves has its name.
+                # Neither an alias nor the placeholder that it leaves counts as a second run.
                 is_other = namespace is not own and namespace.get("__name__") != name
                 if is_its_file and is_other and "__builtins__" in namespace:
                     found[name] = str(namespace.get("__name__"))

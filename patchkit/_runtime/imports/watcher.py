@@ -49,7 +49,8 @@ class Watcher(OwnFinder):
     def watch(self, name: str, listener: Listener) -> None:
         """Call ``listener(name)`` whenever the module's body has run, from now on."""
         if name not in sys.modules:
-            # Not in find_spec, which holds the import lock and may be serving wrapt's own imports.
+            # Import wrapt here: find_spec holds the import lock, and may be serving wrapt's
+            # imports.
             self.load("wrapt")
         with LOCK:
             listeners = self._listeners.setdefault(name, [])
@@ -76,7 +77,7 @@ class Watcher(OwnFinder):
                 self.uninstall()
 
     def is_half_imported(self, name: str) -> bool:
-        # The interpreter's own flag is still up while the hooks run.
+        # importlib's `_initializing` flag is still set while the hooks run.
         return is_importing(name) and name not in self._executed
 
     def has_arrived(self, name: str) -> bool:
@@ -87,7 +88,7 @@ class Watcher(OwnFinder):
         return name in self._executed and is_importing(name)
 
     def is_late(self, name: str | None) -> bool:
-        """Whether the listeners are hearing of a module that its importer already has."""
+        """Whether the module is being reported late, after its importer has already got it."""
         return name in self._late
 
     def catch_up(self) -> None:
@@ -120,7 +121,8 @@ class Watcher(OwnFinder):
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         is_watched = name in self._listeners
-        # Nothing can be applied under the import lock, so an overdue module waits for this one.
+        # Nothing can be applied under the import lock, so overdue modules are reported when this
+        # import ends.
         if not (self._overdue() or is_watched):
             return None
         if is_watched and name not in sys.modules:
@@ -136,7 +138,7 @@ class Watcher(OwnFinder):
         if spec is not None and is_watched and _is_for_runpy(name):
             spec.loader = _RunpyLoader(spec.loader)  # type: ignore[assignment]
         elif spec is not None and (spec.loader is None or target is None):
-            # Also where wrapt is waiting, since another finder may have answered before its own.
+            # Do this even if wrapt has a hook, since another finder may answer before wrapt's.
             _report_end_of_import(spec)
         elif spec is not None and is_watched:
             spec.loader = _ReloadLoader(spec.loader)  # type: ignore[assignment]
@@ -216,10 +218,10 @@ def _is_for_runpy(name: str) -> bool:
 
 
 class _ReportingSpec(ModuleSpec):
-    """The class of a spec until its import ends.
+    """A spec that tells the watcher when its import ends, and then becomes a plain spec again.
 
     A module that is already running is past every finder and loader. The only thing still to come
-    is that importlib lowers the spec's ``_initializing`` flag.
+    is that importlib clears the spec's ``_initializing`` flag.
     """
 
     def __setattr__(self, attribute: str, value: object) -> None:
@@ -228,7 +230,7 @@ class _ReportingSpec(ModuleSpec):
                 object.__setattr__(self, "__class__", ModuleSpec)
                 WATCHER.import_ended(self.name)
         except RequiredPatchError:
-            # As after any failed import, so that a second attempt does not pass unpatched.
+            # Drop the module as any failed import does, so that a retry cannot get it unpatched.
             sys.modules.pop(self.name, None)
             raise
         finally:

@@ -84,7 +84,7 @@ class Publisher:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             files.require_private(folder)
             if self._file is None and not self._is_forked:
-                # Processes that were killed could not remove their own.
+                # Delete the files of processes that were killed before they could do so.
                 list(files.live_files(folder))
             file = folder / files.file_name(self._engine_number)
             draft = file.with_suffix(".draft")
@@ -99,7 +99,7 @@ class Publisher:
             )
             self._file = draft.replace(file)
         except OSError:
-            # No report is better than an outdated one.
+            # Remove the report rather than leave an outdated one.
             self._remove()
             if draft:
                 with suppress(OSError):
@@ -146,7 +146,7 @@ def _at_exit() -> None:
 
 @cache
 def _retract_when_child_ends(pid: int) -> None:
-    """A child that multiprocessing forked runs these finalizers, but nothing from ``atexit``."""
+    """Remove the status files when a multiprocessing child ends: a forked one skips ``atexit``."""
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, _at_exit, exitpriority=-100)
 

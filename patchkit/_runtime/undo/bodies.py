@@ -79,7 +79,7 @@ class EditedFunction:
 
     @property
     def holder(self) -> object:
-        """The object that keeps its identity."""
+        """The object that is edited in place: the function, or a Triton kernel."""
         return self.function
 
     def push(self, change: BodyChange) -> None:
@@ -200,8 +200,8 @@ def definition_of(function: FunctionType, code: CodeType) -> Definition:
 
 @lru_cache(maxsize=32)
 def _outline(filename: str, text: str) -> Outline:
-    # The tree is gone again at once. To the collector it would look like growth, and so bring on
-    # a pass over all of a large host's objects.
+    # Pause the collector. The tree is short-lived, but would trigger a full collection over all of
+    # a large host's objects.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -212,7 +212,10 @@ def _outline(filename: str, text: str) -> Outline:
 
 
 def _essence(code: CodeType) -> CodeType:
-    """Without the positions, which depend on how a cached file was compiled."""
+    """The code without our marks, decorator flags and positions, for comparison.
+
+    Positions depend on how a cached file was compiled.
+    """
     own = itertools.filterfalse(_is_mark, code.co_consts)
     constants = tuple(_essence(c) if isinstance(c, CodeType) else c for c in own)
     flags = code.co_flags & ~_SET_BY_DECORATORS

@@ -61,7 +61,10 @@ class Slot:
 
     @property
     def has_copies(self) -> bool:
-        """Only functions and classes are told apart by identity; equal constants may share one."""
+        """Whether the original is a global function or class, whose copies identity can find.
+
+        Constants do not count, since unrelated ones that are equal may be one object.
+        """
         kinds = (FunctionType, BuiltinFunctionType, LruCache)
         return self.place.in_module and (type(self.original) in kinds or is_class(self.original))
 
@@ -128,7 +131,7 @@ class Journal:
     def slot_for(self, place: Place, found: Any, layer: Layer) -> Slot:
         """The slot on which a layer belongs. This changes nothing in the host."""
         if layer.aliases and self._is_copy_of_unshared(place):
-            # Chasing that value by identity would reach the other patch's own definition.
+            # Rebinding that value's copies would also change the other patch's own definition.
             layer.aliases = False
         slot = (layer.aliases and self._source_of(place)) or self.current(place)
         if layer.tier is not Tier.WRAP:
@@ -155,7 +158,7 @@ class Journal:
                 self._close(slot)
 
     def rebase(self, slot: Slot, base: object) -> None:
-        """Slide another value under a slot whose original was itself a copy."""
+        """Replace the value beneath the layers of a slot whose original was itself a copy."""
         self.by_original.discard(slot.original, slot)
         slot.base = base
         self.by_original.add(slot.original, slot)
@@ -168,7 +171,7 @@ class Journal:
         self.by_outdated.add(value, slot)
 
     def forget_outdated(self, slot: Slot, values: Collection[object]) -> None:
-        """A pass has dealt with the slot's first outdated values. It may have added others."""
+        """Drop the outdated values that a pass has rebound. Any that it has added stay."""
         for value in values:
             self.by_outdated.discard(value, slot)
             if not self._standing_in(value):
@@ -248,7 +251,7 @@ class Journal:
                 slot.place.write(value)
                 slot.installed = value
             except BaseException:
-                # Whatever a write that was cut short has left there is still ours to take back.
+                # Record what an interrupted write has left there, so that it can still be undone.
                 slot.installed = slot.place.read()
                 raise
         if slot.has_copies:
@@ -285,7 +288,7 @@ class Journal:
                 self.replacements.add(value)
 
     def _rebuild_subclasses(self, cls: type, name: str) -> None:
-        """A patch on an inherited method follows what happens to the method in the base class."""
+        """Rebuild the patches on a method that subclasses inherit, after the base's has changed."""
         subclass: type
         for subclass in type.__subclasses__(cls):
             slot = self.current(Place(subclass, name))

@@ -132,9 +132,7 @@ class Replacements:
         self._modules = frozenset()
 
     def _loaded_modules(self) -> frozenset[str]:
-        """Within a batch, one snapshot serves all the patches that are applied
-        between two imports.
-        """
+        """The names of the loaded modules. Patches applied between two imports share a snapshot."""
         if len(self._modules) != len(sys.modules):
             self._modules = frozenset(sys.modules)
         return self._modules

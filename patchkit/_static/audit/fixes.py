@@ -235,7 +235,10 @@ def _new_import(
 
 
 def _override_fixes(audit: Audit, hosts: Sequence[SourceFacts]) -> Iterator[_Fix]:
-    """Passes on ``*args`` and ``**kwargs``, which holds on each release and invents no default."""
+    """Fixes that make an override forward new optional parameters as ``*args, **kwargs``.
+
+    That works on every release, and invents no default.
+    """
     for row in filter(_is_newly_broken, audit.rows):
         method = row.site.node
         if row.kind != "override" or not isinstance(method, Function):

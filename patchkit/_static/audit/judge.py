@@ -70,7 +70,7 @@ class Judge:
         self.exposure_at = self.reach.exposures(self._starts(patches))
         self.sites = [site for scan in root.scans for site in (*scan.sites, *scan.foreign_patches)]
         self._values = {site: self._value(site) for site in self.sites if site.kind == "patch"}
-        # Before any guard is decided, since inference remembers what it has seen.
+        # Record the patches before any guard is decided, since inference caches its results.
         for site, value in self._values.items():
             if facts.covers(site.target):
                 self.context.install(value and value.node, self.target_of(site) or site.target)
@@ -155,9 +155,9 @@ class Judge:
         return outcome, self._fit(site, target, source, found) if site.kind == "patch" else None
 
     def fit_exposure(self, site: Site) -> Exposure:
-        """What a value that does not fit would do.
+        """The exposure of a patch whose value does not fit.
 
-        It fails later, so no ``try`` around it helps.
+        Such a value fails later, when it is used, so a ``try`` around the patch does not help.
         """
         own = self.reach.of_guards(site.module, site.guards, None)
         return min(own, self.exposure_at(site.unit, None))
@@ -199,7 +199,7 @@ class Judge:
         )
         if exposure is Exposure.HANDLED:
             return judged(GateVerdict.OK, lacks).under(exposure)._replace(present=False)
-        # Other packages do not change from release to release, so nothing says it was ever there.
+        # Only one version of another package is seen, so nothing shows that it ever had the name.
         verdict = GateVerdict.BROKEN if facts is self._facts or not adds else GateVerdict.UNKNOWN
         if site.how == "fallback":
             lacks += ", so the name is None here"
@@ -207,13 +207,16 @@ class Judge:
         return outcome._replace(present=False, adds=adds, cause=facts.first_missing(target))
 
     def _has_vanished(self, target: Target) -> bool:
-        """An older release defined the method, and this one does not even spell its name."""
+        """Whether an older release defined the method, and this one never mentions its name."""
         olders = self._facts.older() if len(target.path) > 1 and not target.is_entry else ()
         was_there = any(any(map(is_function, older.find(target).things)) for older in olders)
         return was_there and not self.context.texts_with(target.name)
 
     def _may_be_installed(self, site: Site, target: Target, facts: SourceFacts) -> bool:
-        """The plugin fills ``sys.modules`` under computed names, and spells this one somewhere."""
+        """Whether the plugin may put the missing module in ``sys.modules`` itself.
+
+        It may if it fills ``sys.modules`` under computed names, and has this name in a string.
+        """
         if facts.exists(Target(target.module)):
             return False
         others = [scan for scan in self._root.scans if scan.module is not site.module]
@@ -299,7 +302,7 @@ class Judge:
             frame = self._frames.get(value.node)
 
             def is_original(callee: ast.expr) -> bool:
-                # Where it is kept on the host's class, only its name tells.
+                # An original that is saved on the host's class is recognised only by its name.
                 is_named = "orig" in last_name(callee).lower() and site.target.name.strip(
                     "_"
                 ) in last_name(callee)

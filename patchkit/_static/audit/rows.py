@@ -59,7 +59,7 @@ class Judgement(NamedTuple):
         return not self.is_old and (self.verdict.fails or self.verdict is GateVerdict.UNKNOWN)
 
     def under(self, exposure: Exposure) -> Judgement:
-        """The same, for a site behind guards. Only trouble is changed."""
+        """The judgement adjusted for a site's guards. One without findings stays as it is."""
         verdict, remark = {
             Exposure.HANDLED: (GateVerdict.OUT_OF_RANGE, ", and the code allows for that"),
             Exposure.MAY_FAIL: (GateVerdict.UNKNOWN, f" {UNDECIDED}"),
@@ -123,9 +123,7 @@ class IdleIgnore(NamedTuple):
 
 
 class Unchecked(NamedTuple):
-    """A name of the host's that the plugin holds in a string or computes,
-    so that no site has it.
-    """
+    """A host name that the plugin holds in a string or computes, so that no site covers it."""
 
     file: str
     line: int

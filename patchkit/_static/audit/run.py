@@ -62,7 +62,7 @@ def audit(
 
     for column, release in enumerate(every):
         if column:
-            gc.collect()  # what was inferred of the last release holds its trees, in cycles
+            gc.collect()  # inference keeps the last release's trees alive in reference cycles
         with read(release, every[:column]) as facts:
             judge_all(column, facts)
     for site, results in fits.items():
@@ -95,7 +95,7 @@ def audit(
 
 
 def _add_fits(row: NamedRow, fits: Sequence[tuple[CheckResult | None, Exposure]]) -> None:
-    """Where a patch's target is there, its verdict is that on its value."""
+    """Where a patch's target exists, replace its verdict with the one on how its value fits."""
     for index, conclusion in enumerate(conclude([result for result, _ in fits])):
         if conclusion:
             name = row.outcomes[index]

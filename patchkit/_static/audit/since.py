@@ -20,7 +20,7 @@ def compare(row: Row) -> list[Judgement]:
 
 @lru_cache(maxsize=1024)
 def _differences(old: str, new: str, old_name: str, new_name: str) -> list[Difference]:
-    """Cached, since many classes override one method."""
+    """The differences in behaviour between two bodies. Cached: many classes override one method."""
     return list(differences(old, new, old_name, new_name, behaviour_only=True))
 
 

@@ -97,9 +97,7 @@ class Drafter:
                 yield Draft(row, f"{kind}({value})", off, self._edits(row.target, symbol))
 
     def _imported_modules(self, entry_points: Sequence[str]) -> set[str]:
-        """Those that importing the plugin's packages, or calling its entry points,
-        always imports.
-        """
+        """The modules that importing the plugin or calling its entry points always imports."""
         plugin = self._root.plugin
         units = [
             Unit(s.module.name)
@@ -151,7 +149,7 @@ class Drafter:
 
     def _lacks(self, host: SourceFacts, target: Target) -> bool:
         exists = host.exists(target) if host.covers(target) else True
-        if exists is None and not target.is_entry:  # a decorator may add it, but then spells it
+        if exists is None and not target.is_entry:  # a decorator that adds it would name it
             whole = re.compile(rf"\b{target.name}\b")
             texts = host.index(target.module.partition(".")[0]).texts_with(target.name)
             return not any(whole.search(text) for _, text in texts)

@@ -26,7 +26,7 @@ def suggested_edits(host: Function, plugin: Function) -> list[tuple[str, str]]:
 def _edits(old: list[ast.stmt], new: list[ast.stmt]) -> Iterator[tuple[str, str]]:
     matcher = SequenceMatcher(None, list(map(ast.unparse, old)), list(map(ast.unparse, new)))
     for tag, a, b, c, d in matcher.get_opcodes():
-        if tag == "insert":  # it needs a neighbour to be found by
+        if tag == "insert":  # an Edit needs old code to match, so include a neighbour
             before, after = old[max(a - 1, 0) : a], [] if a else old[:1]
             yield _text([*before, *after]), _text([*before, *new[c:d], *after])
         elif tag != "equal" and b - a == d - c:

@@ -59,7 +59,7 @@ def declarations(
         drafters = [Drafter(root, patches, hosts, entry_points) for root in roots]
         drafts = _with_ids([draft for drafter in drafters for draft in drafter.drafts()])
     module: dict[str, Any] = {}
-    # Of the plugin's code, the text holds only comments, strings and other literals.
+    # This is safe to run: it holds only comments, strings and other literals from the plugin.
     exec(
         compile(_text(drafts, name, releases[0].host), "<declarations>", "exec", dont_inherit=True),
         module,
@@ -155,9 +155,9 @@ def _comment(text: str) -> list[str]:
 
 @contextmanager
 def _findable(roots: Sequence[ImportRoot]) -> Iterator[None]:
-    """The gate looks for what a ``Ref`` names along the import path. It imports nothing."""
+    """Put the plugin on ``sys.path``, where the gate looks up a ``Ref`` without importing it."""
     before = list(sys.path)
-    # First, so that an installed copy of the plugin does not stand in for the audited one.
+    # It goes first, so that an installed copy of the plugin does not hide the audited one.
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for root in roots:

@@ -67,7 +67,7 @@ def _parse(content: bytes) -> Lock:
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """A merge can leave a key twice, and JSON would keep only the last."""
+    """Build a JSON object, rejecting repeated keys: a merge can leave them, and JSON hides that."""
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise ValueError(f"it holds the key {key!r} twice in one object; join the two")

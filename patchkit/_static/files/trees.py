@@ -64,7 +64,7 @@ class _OnDisk(Tree):
         return next((file.read_bytes() for file in self._locate(path) if file.is_file()), None)
 
     def entries(self, folder: str) -> list[str]:
-        # A link to a folder above would never end.
+        # Leave out links to a parent folder, which would make a walk endless.
         return [
             entry.name
             for place in self._locate(folder)

@@ -40,7 +40,7 @@ def _labels(results: list[Result]) -> list[str]:
 
 
 def _would_fit(result: Result, matrix: Matrix) -> bool:
-    """Out of range with nothing against it, and no other patch takes over its target there."""
+    """Whether an out-of-range patch has no findings, and no other patch has its target there."""
     if result.applies or result.observed:
         return False
     column, targets = matrix.releases.index(result.release), set(result.patch.targets)

@@ -66,7 +66,7 @@ def _applies(patch: Patch, findings: list[Finding]) -> bool:
 
 
 def _repeats(finding: Finding, known: list[Finding]) -> bool:
-    """Whether a rule that the engine has too has said the same, under the kind that it waives."""
+    """Whether a rule that the engine also runs has reported the same, under the kind it waives."""
     kind = Kind.MISSING_ATTRIBUTE if finding.kind is Kind.ATTRIBUTE else finding.kind
     alike = (other for other in known if other.kind is kind and other.certain >= finding.certain)
     return any(finding.subjects <= other.subjects for other in alike)
@@ -115,9 +115,7 @@ class _Checker:
         return other or OtherPackage(str(self._release), self._facts)
 
     def _place(self, patch: Patch, added: Collection[str]) -> tuple[Target | None, Finding | None]:
-        """The first of the patch's targets that it could apply to,
-        and any trouble in finding it.
-        """
+        """The first of the patch's targets that it could apply to, and any finding about it."""
         if patch.change.adds_module:
             return patch.targets[0], None
         doubt, adds = None, patch.change.adds_name
@@ -152,7 +150,7 @@ class _Checker:
         def read_value(value: object) -> ValueFacts:
             if isinstance(value, Ref):
                 return self._replacements.value(value.symbol)
-            # Its bases are those of the installed host, which is not this release.
+            # Skip the subclass rules: its bases come from the installed host, not this release.
             return facts_of(value, package_of(target))._replace(subclass=None)
 
         fit = Fit(

@@ -87,7 +87,7 @@ class Drift:
 
     def _holders(self, version: str, new: Release) -> Iterator[Release]:
         yield from (release for release in self._releases if release.label == version)
-        # Someone who names only files has not asked for the network.
+        # Fetch the reviewed release only if the new one came from an index too.
         if new.from_index and version not in self._fetched:
             self._fetched[version] = []
             with suppress(InvalidSpecifier, UsageError):
@@ -99,7 +99,7 @@ class Drift:
 def _gone(
     places: Sequence[Target], facts: SourceFacts, release: Release, reviewed: str
 ) -> Iterator[Finding]:
-    """A body that has left the host's source has changed, whatever may stand in for it."""
+    """A finding if a reviewed body has left the host's source, whatever may stand in for it."""
     remains = (place for place in places if facts.exists(place) is not False)
     place = next(remains, None)
     if place and facts.covers(place):

@@ -49,13 +49,13 @@ class InstalledCode:
         self._ignores = cache(ignores_in)
 
     def symbols(self, patch: Patch) -> list[Target]:
-        """Those of plugin code. A function or class that the patch holds goes by its own name."""
+        """The plugin symbols that a patch refers to, or carries as functions or classes."""
         held = filter(None, map(_symbol_of, patch.change.carried))
         found = dict.fromkeys([*patch.change.references, *held])
         return [symbol for symbol in found if not self._is_host(package_of(symbol))]
 
     def enter(self, host: Host, facts: SourceFacts) -> dict[str, CodeInRelease]:
-        """Look at it under the next release."""
+        """Analyse the plugin code under the next release, and return it by package."""
         by_package: dict[str, list[tuple[Patch, Target]]] = defaultdict(list)
         for patch in self._patches:
             for symbol in self.symbols(patch):

@@ -29,7 +29,7 @@ class Claim(NamedTuple):
 
 
 def slot_of(facts: SourceFacts, patch: Patch, target: Target) -> Target:
-    """The one target for every path to an attribute, or to a function whose copies are rebound."""
+    """The canonical target for all paths to an attribute, or to a function with rebound copies."""
     depth = max(len(target.path) - (not target.is_entry), int(patch.aliases))
     things = facts.resolver.lookup(target.module, target.path[:depth]).things
     if len(things) == 1 and isinstance(home := things[0], Defined) and hasattr(home.node, "name"):
@@ -44,7 +44,7 @@ def overlaps(claims: Mapping[Patch, Sequence[Claim]], host: str) -> dict[Patch, 
 
     ``claims`` holds the patches that would each apply to the release, in the set's order.
     """
-    # A stable sort, since a worker applies the global phase first.
+    # Global patches go first, as in a worker. The sort is stable, so the set's order holds.
     order = sorted(claims, key=lambda other: other.phase == Phase.WORKER)
     by_place: defaultdict[object, list[tuple[Patch, Claim]]] = defaultdict(list)
     for patch in order:
@@ -98,7 +98,10 @@ def _together(
 def _in_a_replaced_class(
     slot: object, by_place: Mapping[object, Sequence[tuple[Patch, Claim]]], host: str
 ) -> Iterator[Finding]:
-    """The engine meets the replacement's member there, and the host's source does not show it."""
+    """A doubt for a target inside a class that another patch replaces.
+
+    The engine finds the replacement's member there, which the host's source does not show.
+    """
     assert isinstance(slot, Target)
     for depth in range(1, len(slot.path) + slot.is_entry):
         owner = Target(slot.module, slot.path[:depth])

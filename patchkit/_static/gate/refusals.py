@@ -65,7 +65,7 @@ def entry_refusals(
 
 
 def _nodes(facts: SourceFacts, target: Target) -> list[ast.AST | None]:
-    """What each branch binds it to."""
+    """The node that each branch binds the target to."""
     nodes = (t.node if isinstance(t, Defined) else None for t in facts.find(target).things)
     return [assigned_value(node) or node for node in nodes] or [None]
 

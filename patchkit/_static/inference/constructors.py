@@ -68,7 +68,7 @@ def _generated(
             home = members.cls if inference.resolver.is_hosts(members.cls) else home
     parameters = sorted(filter(None, fields.values()), key=lambda parameter: parameter.kind)
     me = Parameter("__self", Parameter.POSITIONAL_ONLY)
-    # Unchecked, since pydantic allows a field without a default after one that has it.
+    # Skip validation, since pydantic allows a field without a default after one that has it.
     signature = Signature([me, *parameters], __validate_parameters__=False)
     return Routine("function", signature, exact=is_plain), home
 

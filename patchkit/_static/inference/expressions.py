@@ -45,7 +45,7 @@ class Installed(NamedTuple):
     original: Defined | None
     owner: Defined | None
     position: int
-    """Of ``self`` among its parameters."""
+    """The index of ``self`` among its parameters."""
 
 
 class Inference:
@@ -72,7 +72,7 @@ class Inference:
         return self._members[cls.node]
 
     def mro(self, cls: Defined, skip: int = 0) -> list[Members]:
-        """Of the class and its bases, those whose source is at hand."""
+        """The members of each class in the MRO whose source is available."""
         if (key := (cls.node, skip)) not in self._mros:
             classes = self.resolver.mro(cls)[skip:]
             self._mros[key] = [self.members(c) for c in classes if isinstance(c, Defined)]
@@ -158,7 +158,7 @@ class Inference:
         return value.entry if isinstance(value, Container) else UNKNOWN
 
     def _narrowed(self, module: Module, frame: Frame, node: ast.expr, values: Values) -> Values:
-        """Wherever a function tests for a class, it may hold one."""
+        """The values, plus the classes that the enclosing functions test the expression for."""
         tested = [
             around for around in frame.chain() if module.is_view and self._tests(module, around)
         ]
@@ -220,7 +220,7 @@ class Inference:
         return tuple(classes if "classmethod" in forms or is_implied else map(Instance, classes))
 
     def _as_passed(self, frame: Frame, name: str) -> Values:
-        """A parameter without an annotation is what the plugin's calls pass, if each is known."""
+        """The values that the plugin passes for an unannotated parameter, if all are known."""
         function, passed = frame.node, []
         if not isinstance(function, Function) or function.name.startswith("__"):
             return UNKNOWN
@@ -239,7 +239,7 @@ class Inference:
         return union(*passed, UNKNOWN) if all(map(is_known, passed)) else UNKNOWN
 
     def _as_in_host(self, module: Module, frame: Frame, name: str) -> Values:
-        """A parameter without an annotation is what the function that it stands for says."""
+        """An unannotated parameter's values, from the function that is replaced or overridden."""
         original = place.original if (place := self.installed.get(frame.node)) else None
         if cls := frame.method_of:
             bases = self.mro(Defined(module, cls), skip=1)
@@ -366,7 +366,7 @@ def returned_expressions(function: Function) -> list[ast.expr]:
 
 
 def _bound(member: Value, owner: Defined, instance: Instance | Super | Defined) -> Value:
-    """A function that a class body has assigned is a method like any other."""
+    """Bind a function that a class body has assigned, as Python does any other method."""
     if (
         isinstance(member, Method)
         and not member.is_bound

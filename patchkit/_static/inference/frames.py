@@ -25,7 +25,7 @@ class Given(NamedTuple):
     """One binding of a name. With neither an annotation nor a value, it may be anything."""
 
     end: tuple[int, int]
-    """From where on it holds."""
+    """The position from which the binding holds."""
 
     value: ast.expr | ast.stmt | ast.arg | Imported | None = None
     steps: tuple[Step, ...] = ()
@@ -129,9 +129,7 @@ def _class_tests(test: ast.AST | None) -> Iterator[ast.Call]:
 
 
 def statements(body: object, is_outermost: bool = True) -> Iterator[tuple[ast.AST, bool]]:
-    """The statements of one scope at any depth,
-    each with whether it is at the scope's own level.
-    """
+    """Each statement of one scope at any depth, with whether it is at the scope's top level."""
     for statement in body if isinstance(body, Sequence) else ():
         yield statement, is_outermost
         if not isinstance(statement, _NO_BLOCKS):

@@ -32,10 +32,7 @@ class _JoinedTree(Tree):
 
 
 class Joined(Resolver):
-    """A resolver over a plugin and its host.
-
-    Of a plugin's version test it sees the branch taken.
-    """
+    """A resolver over a plugin and its host. It follows only the taken branch of a version test."""
 
     def __init__(
         self, plugin: Resolver, host: Resolver, decide: Callable[[Module, ast.expr], bool | None]
@@ -43,9 +40,7 @@ class Joined(Resolver):
         super().__init__(_JoinedTree(plugin.tree, host.tree))
         self.unreadable = host.unreadable
         self.local_bases: dict[ast.expr, Lookup] = {}
-        """For the classes that are defined inside a function, whose names no module shows,
-        and for overlays.
-        """
+        """The resolved bases of overlays and of classes inside functions, which no module shows."""
 
         self._plugin, self._host, self._decide = plugin, host, decide
         self._views: dict[Module, Module] = {}
@@ -91,6 +86,6 @@ class Joined(Resolver):
         if found := self._globals.get((module, name)):
             return found
         found = super()._global(module, name)
-        if found.exists:  # a "no" may only mean that the search has run in a circle
+        if found.exists:  # a miss is not cached: it may only mean that the search hit a cycle
             self._globals[module, name] = found
         return found

@@ -38,7 +38,7 @@ class Members:
         return self._frames[method]
 
     def method(self, name: str) -> Function | None:
-        """The implementation, of a property its getter; ``None`` where branches disagree."""
+        """The method's definition, or a property's getter; ``None`` where branches disagree."""
         binding = self.scope.names.get(name)
         origins = [o for o in binding.origins if isinstance(o, Function)] if binding else []
         own = [o for o in origins if not {"setter", "deleter"} & decorators(o)]
@@ -79,7 +79,7 @@ class Members:
 
     @cached_property
     def _maybe_stored(self) -> list[tuple[Function, set[str]]]:
-        """By their text, which spares following the statements of most methods."""
+        """Each method with the attributes that its text may assign, as a quick first filter."""
         lines = self.cls.module.lines
         return [
             (method, set(_TARGET.findall("\n".join(lines[method.lineno - 1 : method.end_lineno]))))

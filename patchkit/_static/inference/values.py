@@ -10,7 +10,7 @@ from patchkit._static.parsing.syntax import Function, last_name
 from patchkit._static.symbols.lookups import Defined, Outside, Thing
 
 ANYTHING = Outside("anything")
-"""Among other values, it says that they may not be all."""
+"""An unknown value. Among other values, it means that the list may be incomplete."""
 
 
 class Instance(NamedTuple):
@@ -18,7 +18,7 @@ class Instance(NamedTuple):
 
     cls: Defined
     is_exact: bool = False
-    """It is of no subclass."""
+    """True if it cannot be an instance of a subclass."""
 
 
 class Super(NamedTuple):

@@ -14,14 +14,14 @@ _RESHAPERS = frozenset({"setattr", "type", "new_class", "make_dataclass", "exec"
 
 
 def standard_may_add(decorator: str, name: str) -> bool | None:
-    """The answer for a decorator of the standard library; ``None`` for any other."""
+    """Whether a standard library decorator may add the member; ``None`` for other decorators."""
     if decorator in _ADD_DUNDERS:
         return name.startswith("__")
     return False if decorator in _HARMLESS else None
 
 
 def source_may_add(module: Module, decorator: ast.AST, name: str) -> bool:
-    """Reads the decorator and the functions of its module that it names."""
+    """Whether a decorator, or a function of its module that it names, may add the member."""
     if name.startswith("__") or not isinstance(decorator, Function):
         return True
     for node in _reachable(module, decorator, {decorator}):

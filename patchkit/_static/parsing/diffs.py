@@ -91,7 +91,7 @@ class _Behaviour(ast.NodeTransformer):
 
 
 def _differ(old: list[ast.AST], new: list[ast.AST]) -> bool:
-    """The kinds of their statements usually tell, at a fraction of a fingerprint's cost."""
+    """Whether two trees differ. Their outlines are compared first, which is much cheaper."""
     return _outline(old) != _outline(new) or fingerprint(old) != fingerprint(new)
 
 

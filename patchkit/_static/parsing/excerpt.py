@@ -64,7 +64,7 @@ def _block(text: str, indent: str, name: str) -> str | None:
 
 def _bindings(text: str, name: str) -> Iterator[tuple[int, str]]:
     """The start of each line that binds the name, and the text up to the name."""
-    # Not a pattern made from the name, which would take longer to compile than this takes to run.
+    # Use str.find: compiling a pattern for the name would take longer than this whole search.
     position = text.find(name)
     while position >= 0:
         start, end = text.rfind("\n", 0, position) + 1, position + len(name)

@@ -15,7 +15,7 @@ _IGNORED_FIELDS = frozenset({"ctx", "kind", "type_comment", "type_ignores", "sim
 
 
 class _Word(str):
-    """Finished text, as against a string in the tree."""
+    """Text that goes into the digest as it is, unlike a string from the tree."""
 
 
 def fingerprint(nodes: Iterable[ast.AST]) -> str:
@@ -30,7 +30,7 @@ def is_recorded(nodes: Sequence[ast.AST], recorded: Collection[str]) -> bool:
 
 
 def _digest(nodes: Iterable[ast.AST], eager_mark: bool) -> str:
-    # A stack of our own, because a sum of a thousand terms is a tree of that depth.
+    # Use an explicit stack, because a sum of a thousand terms is a tree of that depth.
     words: list[str] = []
     stack: list[object] = [*reversed(list(nodes))]
     while stack:
@@ -69,7 +69,7 @@ def _fields(node: ast.AST, eager_mark: bool) -> Iterator[object]:
 
 
 def _literal(value: object) -> str:
-    # Decimal knows no limit on an integer's digits; that of str() is a setting of the process.
+    # Decimal has no limit on an integer's digits; str() has one, which varies by process.
     return str(Decimal(value)) if type(value) is int else ascii(value)
 
 

@@ -115,7 +115,7 @@ class Module:
 
     @cached_property
     def is_lazy(self) -> bool:
-        """Whether it gives way to an object that imports on demand what type checkers see."""
+        """Whether it replaces itself with a lazy object that serves its typing-only names."""
         is_listed = bool(self.scope.for_type_checkers or self.scope.stars)
         return is_listed and _IS_LAZY.search(self.text) is not None
 

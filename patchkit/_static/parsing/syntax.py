@@ -61,7 +61,7 @@ def _compile(source: str | ast.Module, path: str, flags: int) -> object:
 
 
 def _newer_python(error: SyntaxError) -> str:
-    """Which Python to run patchkit with, if the line is in a newer one's syntax."""
+    """Advice to use a newer Python, if the line looks like a newer one's syntax."""
     for minor, pattern in _NEWER_SYNTAX:
         if sys.version_info < (3, minor) and re.search(pattern, error.text or ""):
             return f"; Python 3.{minor} may read it, so run patchkit with that or a later one"
@@ -70,7 +70,7 @@ def _newer_python(error: SyntaxError) -> str:
 
 @contextmanager
 def walking(path: str) -> Iterator[None]:
-    """Name the file whose tree is too deep for a recursive walk."""
+    """Turn a ``RecursionError`` from walking a tree into an ``Unreadable`` that names the file."""
     try:
         yield
     except RecursionError as error:

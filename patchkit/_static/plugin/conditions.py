@@ -99,9 +99,7 @@ class Conditions:
         return relation(left, right) if relation and left and right and any(sides) else None
 
     def _text(self, module: Module, node: ast.expr, depth: int = 0) -> str | None:
-        """The string that an expression is, where it is a literal or the host's
-        unparsed version.
-        """
+        """An expression's string value, if it is a literal or the host's unparsed version."""
         if isinstance(node, ast.Constant):
             return node.value if isinstance(node.value, str) else None
         if depth < _DEEPEST and (meaning := self._meaning(module, node)):

@@ -77,7 +77,7 @@ class Helpers:
 
     def _summary(self, found: Defined) -> Helper | None:
         if found.node not in self._known:
-            self._known[found.node] = None  # for a function that calls itself
+            self._known[found.node] = None  # stops the recursion if it calls itself
             if isinstance(found.node, Function) and "setattr(" in found.module.text:
                 self._known[found.node] = self._follow(found.module, found.node)
         return self._known[found.node]

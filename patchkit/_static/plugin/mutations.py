@@ -34,9 +34,7 @@ def by_assignment(target: ast.expr, value: ast.expr | None, names: Names) -> Ite
 
 
 def by_call(call: ast.Call, names: Names) -> Iterator[Mutation]:
-    """The patches in a call of ``setattr``, ``update``,
-    ``setdefault`` or ``unittest.mock.patch``.
-    """
+    """The patches in a call of ``setattr``, ``update``, ``setdefault`` or ``mock.patch``."""
     name = last_name(call)
     first, second, third, *_ = [*call.args, None, None, None]
     if name == "setattr" or names.means(call.func, _MOCK_PATCH_OBJECT):

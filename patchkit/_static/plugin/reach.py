@@ -65,7 +65,7 @@ class Plugin:
         return self._scans[name]
 
     def scan_file(self, path: str) -> Scan | None:
-        """Also one that no import can name, such as ``v0.11/fix.py``: it may be loaded by path."""
+        """Scan a file by path, even one that no import can name, such as ``v0.11/fix.py``."""
         name, tree = module_name(path), self.facts.tree
         imported, _ = tree.source_of(name) or (None, None)
         if imported == path:
@@ -116,7 +116,7 @@ class Reach:
         return min((self._of_guard(module, g, error, name) for g in guards), default=Exposure.FAILS)
 
     def of_site(self, site: Site, error: Error) -> Exposure:
-        """The same for a site."""
+        """The exposure of a site by its own guards alone."""
         return self.of_guards(site.module, site.guards, error, site.target.name)
 
     def spread(
@@ -190,7 +190,7 @@ class Reach:
 
 
 def entry_points(plugin: Plugin, scans: Iterable[Scan]) -> set[Unit]:
-    """The code that nothing in the plugin leads to, so that the host or the user must."""
+    """The code that nothing in the plugin imports or calls, so the host or the user must."""
     scans = list(scans)
     units = {Unit(s.module.name) for s in scans} | {
         x.unit for s in scans for x in (*s.sites, *s.foreign_patches)

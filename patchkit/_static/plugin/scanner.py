@@ -63,7 +63,7 @@ class _Scanner(ast.NodeVisitor):
         """The imports that a handler sets to ``None``, each with all that its ``try`` binds."""
         self._callee: ast.expr | None = None
         self._spelled: set[ast.AST] = set()
-        """The strings that a site stands for."""
+        """The strings that a site already covers."""
         self._module, self._is_host, self._is_plugin = module, is_host, is_plugin
         self._scan = Scan(module)
         self._names = Names()
@@ -115,7 +115,7 @@ class _Scanner(ast.NodeVisitor):
         found: Iterable[mutations.Mutation],
         definition: Function | ast.ClassDef | None = None,
     ) -> bool:
-        """Whether it changes the host."""
+        """Record the mutations as patch sites, and return whether any changes the host."""
         is_hosts = False
         for how, (symbol, bound_under), value in found:
             package, sites = symbol.module.partition(".")[0], self._scan.foreign_patches
@@ -294,7 +294,7 @@ class _Scanner(ast.NodeVisitor):
             self._guards += (Fallback(tried, failed=False),)
 
     def _raises(self, handler: ast.ExceptHandler) -> bool:
-        """At once, or by keeping the error for a later ``raise``, with no other try between."""
+        """Whether a handler raises, at once or later from a saved error with no try between."""
         match handler.body:
             case [ast.Assign([ast.Name(kept)], ast.Name(handler.name))] if self._frame:
                 later = [
@@ -372,7 +372,7 @@ class _Scanner(ast.NodeVisitor):
                 self._names.bound[node.arg] = None
 
     def visit_ListComp(self, node: ast.ListComp) -> None:
-        """It binds its variables in a scope of its own, before its element is read."""
+        """Visit a comprehension, which binds its variables in its own scope before its element."""
         outer, self._names = self._names, Names(self._names)
         tests = [
             Branch(test, True, self._frame)
@@ -457,7 +457,7 @@ class _Scanner(ast.NodeVisitor):
         self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> None:
-        if not isinstance(node.op, ast.Add | ast.Mult | ast.Mod):  # which take tuples
+        if not isinstance(node.op, ast.Add | ast.Mult | ast.Mod):  # these also work on tuples
             self._takes_apart(node, node.left)
         self.generic_visit(node)
 

@@ -78,7 +78,7 @@ class Site:
 
     @property
     def is_overlaid(self) -> bool:
-        """Whether it is a member of a class that a helper copies to the host."""
+        """Whether the patch is a member of an overlay: a class that a helper copies to the host."""
         return isinstance(self.node, Function) or (
             self.frame is not None and isinstance(self.frame.node, ast.ClassDef)
         )
@@ -90,8 +90,11 @@ class Site:
 
 
 UseForm = Literal["attribute", "call", "result", "class", "as class", "function", "member", "patch"]
-"""``result`` takes a call's result apart. ``as class`` is a base, or what ``isinstance`` tests for.
-``member`` is an assignment in a class body."""
+"""The form of a use.
+
+``result`` takes a call's result apart. ``as class`` is a base, or what ``isinstance`` tests for.
+``member`` is an assignment in a class body.
+"""
 
 
 @dataclass(eq=False, slots=True)
@@ -107,7 +110,7 @@ class Use:
 
     @property
     def line(self) -> int:
-        """Of an attribute, that of its name."""
+        """The line of the use; for an attribute, the line of its name."""
         return (self.how == "attribute" and self.node.end_lineno) or self.node.lineno
 
     @property
@@ -134,10 +137,10 @@ class Scan:
     module: Module
     sites: list[Site] = field(default_factory=list)
     foreign_patches: list[Site] = field(default_factory=list)
-    """Those on packages other than the host, the plugin and the standard library."""
+    """The patches on packages other than the host, the plugin and the standard library."""
 
     edges: dict[Unit, list[Edge]] = field(default_factory=dict)
-    """By their source."""
+    """The edges, by the unit that they start from."""
 
     own_attributes: set[str] = field(default_factory=set)
     """Attributes that the plugin reads on objects of unknown type, such as ``self``."""

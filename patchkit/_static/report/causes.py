@@ -35,9 +35,9 @@ class Cause:
     verdict: str
     versions: tuple[str, ...]
     declarations: list[tuple[str, Declaration]]
-    """The subject's, by release: where the plugin last fitted it, and where it does not."""
+    """The subject as declared in the last release that the plugin fitted, and where it fails."""
     sites: dict[Remark, dict[str, None]] = field(default_factory=dict)
-    """As ``file:line: kind``, in order and each once."""
+    """For each remark, its sites as ``file:line: kind``, in order and each once."""
 
     @property
     def where(self) -> str:

@@ -57,7 +57,7 @@ def page(heading: str, body: Iterable[str]) -> str:
         f"<style>{_STYLE}</style>",
     ]
     text = "\n".join([*head, *body, "</html>"])
-    # ASCII is the UTF-8 that the page declares, whatever stdout's encoding is.
+    # ASCII output is valid as the UTF-8 that the page declares, whatever stdout's encoding is.
     return text.encode("ascii", "xmlcharrefreplace").decode()
 
 

@@ -55,9 +55,7 @@ def render(matrices: Sequence[Matrix]) -> str:
 
 
 def comment(head: Sequence[str], entries: Sequence[Sequence[str | Diff]]) -> str:
-    """A text that fits a comment: ``head``, then the first entries,
-    then the first of their diffs.
-    """
+    """Text that fits a GitHub comment: ``head``, then as many entries, then diffs, as fit."""
     room = LONGEST_COMMENT - _RESERVE - _length(head)
     kept = []
     for entry in entries:

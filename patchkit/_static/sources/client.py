@@ -68,7 +68,7 @@ class Client(PyPISession):
         shown = without_credentials(url)
         if not _is_web_address(url):
             raise UsageError(f"{shown} is neither a valid web address nor a folder")
-        # Given to the session instead, the certificate would lose to REQUESTS_CA_BUNDLE.
+        # Pass the certificate per request: on the session, REQUESTS_CA_BUNDLE would override it.
         verify = self.settings.certificate or True
         try:
             response = self.get(_with_password(url), headers=headers, stream=stream, verify=verify)
@@ -116,7 +116,7 @@ def _is_web_address(url: str) -> bool:
 
 
 def _with_password(url: str) -> str:
-    """pip sends the token in ``https://TOKEN@host`` with an empty password; unearth would not."""
+    """Add an empty password to ``https://TOKEN@host``, as pip does and unearth does not."""
     stated, _ = split_auth_from_url(url)
     if stated and stated[1] is None and not get_netrc_auth(url):
         user = urlsplit(url).username

@@ -115,13 +115,13 @@ def _uv_list(variable: str) -> list[str]:
 
 
 def _unnamed(index: str) -> str:
-    """uv accepts ``name=url``."""
+    """An index's URL, without the ``name=`` that uv accepts before it."""
     name, equals, url = index.partition("=")
     return url if equals and "/" not in name else index
 
 
 def _config_folders() -> list[Path]:
-    """From the weakest to the strongest."""
+    """The folders that may hold configuration, from the lowest priority to the highest."""
     system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
     user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     others = [

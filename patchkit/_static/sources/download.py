@@ -102,7 +102,7 @@ class _RemoteFile(io.RawIOBase):
         self._mirror.seek(position)
 
     def _ask(self, start: int, end: int) -> tuple[Response, int | None]:
-        """That part and the file's size, or else the whole file and None."""
+        """Request a byte range. Returns it and the file's size, or the whole file and None."""
         url, plain = self._link.url_without_fragment, {"Accept-Encoding": "identity"}
         with suppress(ErrorStatus):
             headers = {**plain, "Range": f"bytes={start}-{end - 1}"}
@@ -125,7 +125,7 @@ class _RemoteFile(io.RawIOBase):
         return start
 
     def _read_whole(self, response: Response) -> bool:
-        """Whether all of it came."""
+        """Download the whole file, and return whether all of it came."""
         length = response.headers.get("Content-Length", "")
         size = self._within_limit(int(length) if length.isdecimal() else 0)
         self._say(f"  the server sends whole files only ({_megabytes(size)})")

@@ -50,7 +50,7 @@ def index_releases(host: str, wanted: SpecifierSet, say: Say) -> list[Release]:
 
 
 def _noted_default() -> str:
-    """The public index's address, which names a cache folder and which only unearth knows."""
+    """The public index's address as last cached, so that unearth need not be imported for it."""
     with suppress(OSError, ValueError):
         return (cache_folder() / "default-index").read_text("utf-8")
     return DEFAULT_INDEX

@@ -79,7 +79,7 @@ def _commit(clone: Path, text: str) -> tuple[str, str, str | None]:
 
 
 def _version(clone: Path, commit: str, ref: str) -> str | None:
-    """A tag's own; else one just after the last tag's, which is not equal to it in any range."""
+    """The commit's version: its tag's, or else one just after the last tag's and unequal to it."""
     if tagged := _versions([ref.removeprefix("refs/tags/")], clone, "--points-at", commit):
         return str(max(tagged.values()))
     if tagged := _versions(None, clone, "--points-at", commit):
@@ -102,7 +102,7 @@ def _versions(among: list[str] | None, clone: Path, *selection: str) -> dict[str
 
 
 def _git(folder: Path, *arguments: str, index: str | None = None) -> str:
-    # Inside a git hook, these would lead to the plugin's own repository.
+    # Drop the variables that, inside a git hook, point to the plugin's own repository.
     variables = {
         k: v
         for k, v in os.environ.items()

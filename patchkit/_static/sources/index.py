@@ -76,7 +76,7 @@ def choose_wheels(
 
 def links_at(page: str, client: Client, say: Say) -> list[Link]:
     """The files that one page or folder offers; none where it does not exist."""
-    # unearth's own walk only logs an index that fails, and a range has to know of it.
+    # Not using unearth's own search: it only logs a failing index, and a range must know of that.
     shown = without_credentials(page)
     try:
         if "://" not in page and not page.startswith("file:"):

@@ -128,7 +128,7 @@ class SourceClass:
         self._mro = resolver.mro(cls)
 
     def lacks_private_method(self, name: str) -> bool:
-        return False  # such a base is, as a rule, outside the source at hand
+        return False  # a base with __getattr__ is usually outside this source
 
     def provides(self, attribute: str) -> bool | None:
         member = self._member(attribute)

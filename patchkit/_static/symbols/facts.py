@@ -77,7 +77,7 @@ class SourceFacts:
         return self.find(symbol).things == (Package(name),)
 
     def imported_part(self, symbol: Target) -> Target | None:
-        """Of ``module.name.more``, the module and the name; ``None`` if it starts at no module."""
+        """``module:name`` out of ``module.name.more``; ``None`` if it starts at no module."""
         found, module = self.resolver.lookup(symbol.module), symbol.module
         for name in symbol.path:
             if not found.things:
@@ -142,7 +142,7 @@ class SourceFacts:
     def new_homes(self, symbol: Target) -> list[Target]:
         """The places to which a missing symbol may have moved.
 
-        A namesake that an older release had beside it is none.
+        A different definition of the same name that an older release already had does not count.
         """
         before, package = self.last_with(symbol), symbol.module.partition(".")[0]
 
@@ -175,9 +175,9 @@ class SourceFacts:
         return nearest(symbol.name, (str(key) for m in mappings for key in known_entries(m)))
 
     def renamed(self, holder: Target, name: str) -> str:
-        """The same for a member.
+        """A clause that names the member closest to a missing one, or nothing.
 
-        If an older release had it, only a new name can be its subclass.
+        If an older release had the member, only names that are new since then count.
         """
         names = self._members(holder)
         for older in self._spelling(holder.module, "" if holder.path else name):
@@ -186,7 +186,7 @@ class SourceFacts:
         return nearest(name, names)
 
     def _spelling(self, module: str, word: str) -> Iterator[SourceFacts]:
-        """The last older releases whose module holds the word. Each that is asked is parsed."""
+        """The newest older releases whose module has the word. Few, since each will be parsed."""
         sources = ((older, older.tree.source_of(module)) for older in self.older())
         whole = re.compile(rf"{re.escape(word)}\b".encode())
         found = (older for older, source in sources if source and whole.search(source[1]))

@@ -1,4 +1,4 @@
-"""Source facts about what this interpreter could import, at a price that start-up can bear."""
+"""Source facts about what this interpreter could import, cheap enough to use at start-up."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ class InstalledSource:
         return None
 
     def is_recorded(self, symbol: Target, fingerprints: Collection[str]) -> bool | None:
-        """Each process of each start asks, so a "yes" that one file settles is kept on disk."""
+        """Whether the symbol's body has one of the fingerprints; ``None`` if it cannot be read.
+
+        Every process asks on every start, so a "yes" that one file settles is cached on disk.
+        """
         with suppress(Unreadable):
             answer = self._answer(symbol, fingerprints)
             if os.path.exists(answer):
@@ -62,7 +65,7 @@ class InstalledSource:
         return ""
 
     def _answer(self, symbol: Target, fingerprints: Collection[str]) -> Path:
-        """An empty file, under a name that only the same question about the same source has."""
+        """The path of the empty file that caches a "yes" for this symbol, lock and source."""
         _, content = self._tree.source_of(symbol.module) or ("", b"")
         question = f"{symbol} {sorted(fingerprints)} ".encode() + content
         return cache_folder() / "reviewed" / hashlib.sha256(question).hexdigest()

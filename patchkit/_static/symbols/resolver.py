@@ -181,7 +181,10 @@ class Resolver:
         return Lookup(True, things or (Outside(f"{module.name}.{name}"),))
 
     def _withholds(self, star: str, name: str) -> bool:
-        """A cheap "no" for ``import *``: transformers reaches over 2,000 files that way."""
+        """Whether a module's ``__all__`` rules out the name, checked without parsing the module.
+
+        transformers reaches over 2,000 files through ``import *``.
+        """
         if star not in self._exports:
             source = self.tree.holds(star.partition(".")[0]) and self.tree.source_of(star)
             self._exports[star] = closing_exports(source[1]) if source else None
@@ -229,7 +232,7 @@ class Resolver:
         return unknown(doubt) if doubt else MISSING
 
     def _lazy_mro(self, cls: Defined) -> Iterator[Defined | Outside]:
-        """Spares parsing the files of the bases where the class itself has the answer."""
+        """The MRO, lazily, so that no base's file is parsed if the class itself has the answer."""
         yield cls
         yield from (base for base in self.mro(cls) if base != cls)
 
@@ -274,7 +277,7 @@ class Resolver:
 
 
 def _structure_field(module: Module, fields: Origin, name: str) -> Lookup:
-    """``ctypes`` makes an attribute of each pair in ``_fields_``."""
+    """Look a name up in a ``ctypes`` ``_fields_``, each pair of which becomes an attribute."""
     pairs = getattr(assigned_value(fields), "elts", None)
     if pairs is None or not all(isinstance(pair, ast.Tuple) and pair.elts for pair in pairs):
         return unknown("its fields are listed at run time")

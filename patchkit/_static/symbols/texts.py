@@ -15,7 +15,7 @@ _DEFINITION = re.compile(rb"\n(?:(?:async def|def|class) (\w+)|(\w+) *(?::[^\n=]
 
 
 _MOST_NAMESAKES = 12
-"""A name that more modules define, such as ``logger``, has not moved to any of them."""
+"""The most modules that may define a moved name. Beyond that it is common, like ``logger``."""
 
 
 class TextIndex:

@@ -79,7 +79,10 @@ class AttributeRule(Rule):
 def _of_member(
     context: AuditContext, use: Use, found: Members, receivers: list[Value]
 ) -> CheckResult:
-    """An ``InitVar`` is only handed to ``__post_init__``. Reading it gives its default, if any."""
+    """The result for a member that the host has. It is a problem only if it is an ``InitVar``.
+
+    That is only passed to ``__post_init__``, so reading it gives its default, if any.
+    """
     name = getattr(use.node, "attr", "")
     binding = found.scope.names.get(name)
     line = found.scope.annotated.get(name) or (binding and binding.origins[-1])
@@ -100,7 +103,7 @@ def _of_member(
 
 
 def _of_function(context: AuditContext, value: Value, name: str) -> CheckResult | None:
-    """A class that has become a factory function has lost its members."""
+    """The problem of reading a member from a host function, such as a class turned factory."""
     if not (is_function(value) and context.resolver.is_hosts(value)) or decorators(value.node):
         return None
     finding = context.finding(
@@ -116,10 +119,7 @@ def _of_function(context: AuditContext, value: Value, name: str) -> CheckResult 
 
 
 def holder(context: AuditContext, receiver: Value, name: str) -> Members | bool | None:
-    """The class that gives a value's member.
-
-    Otherwise whether a base from outside does, if known.
-    """
+    """The class that defines a value's member; otherwise whether it exists, ``None`` if unknown."""
     if (key := (receiver, name)) not in context.holders:
         context.holders[key] = _holder(context, receiver, name)
     return context.holders[key]
@@ -179,7 +179,7 @@ def _is_the_plugins(context: AuditContext, use: Use, receivers: list[Value], nam
 
 @lru_cache(maxsize=1024)
 def _follows_a_read(scope: ast.AST, spelled: str, line: int) -> bool:
-    """Whether a store changes a member that its function takes for granted, and so adds none."""
+    """Whether the function reads the member before this store, which then adds no new one."""
     name, nodes = spelled.rpartition(".")[2], list(ast.walk(scope))
     uses = [
         n for n in nodes if isinstance(n, ast.Attribute) and n.attr == name and n.lineno <= line
@@ -209,7 +209,7 @@ def _missing(
 
 
 def _subclass_with(context: AuditContext, cls: Defined, name: str) -> str | None:
-    """A subclass in the same file, of which the value may be one."""
+    """The name of a subclass in the same file that has the member, if there is one."""
     for node in cls.module.node.body:
         if isinstance(node, ast.ClassDef) and node is not cls.node and node.bases:
             own, *bases = context.inference.mro(Defined(cls.module, node))

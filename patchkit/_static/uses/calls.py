@@ -172,7 +172,7 @@ def _may_be_overridden(context: AuditContext, use: Use, value: Value) -> bool:
         return False
     owner = getattr(getattr(use.node, "func", None), "value", use.node)
     if is_class(value.receiver) and last_name(owner) == symbol_of(value.receiver).name:
-        return False  # the class is named, so it is no subclass
+        return False  # it is called on the class by name, so no subclass is involved
     cls = value.receiver if is_class(value.receiver) else value.receiver[0]
     if getattr(value.receiver, "is_exact", False) or not context.resolver.is_hosts(cls):  # type: ignore[arg-type]
         return False

@@ -57,7 +57,7 @@ class AuditContext:
         self.holders: dict[tuple[Value, str], Members | bool | None] = {}
         self._had: dict[tuple[str, str], bool] = {}
         self.patched: set[str] = set()
-        """The names that the plugin's patches put something else under."""
+        """The names that the plugin's patches replace."""
         self.added: set[str] = set()
         """The names that declared patches and overlays add to the host."""
         self.overlays = {cls: owner for scan in scans for cls, owner in scan.overlays.items()}
@@ -106,10 +106,7 @@ class AuditContext:
             self.inference.installed[function] = Installed(original, owner, position)
 
     def is_patched(self, function: Target, call: ast.Call) -> bool:
-        """Whether the call may reach a replacement.
-
-        One under another name is of a saved original.
-        """
+        """Whether the call may reach a replacement, and not an original saved by another name."""
         return (
             function.qualname in self.patched
             and last_name(
@@ -128,7 +125,7 @@ class AuditContext:
         return self._had[key]
 
     def hint(self, cls: Target, name: str) -> str:
-        """Only of what an older release had: most names that a class lacks were never its own."""
+        """A hint for a missing member, only if an older release had it, which is rare."""
         return self.facts.renamed(cls, name) if self.had(cls, name) else ""
 
     def subclasses(self, cls: Defined) -> list[Defined]:
@@ -151,9 +148,7 @@ class AuditContext:
         )
 
     def owners(self, use: Use) -> list[Defined]:
-        """The classes of the object whose attribute a use reads or sets,
-        as far as they are known.
-        """
+        """The known classes of the object whose attribute a use reads or sets."""
         assert isinstance(use.node, ast.Call | ast.Attribute)
         owner = use.node.args[0] if isinstance(use.node, ast.Call) else use.node.value
         return [cls for cls in map(class_of, self.values(use, owner)) if cls]

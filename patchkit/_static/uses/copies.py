@@ -34,9 +34,9 @@ class _Original(NamedTuple):
 
 
 class CopyRule(Rule):
-    """A change in the original of a copied function is drift.
+    """Reports drift when the original of a copied function changes.
 
-    It is matched in the first release.
+    Copies are matched to their originals in the first release.
     """
 
     kind, forms, verb = "copy", ("function",), "has copied"
@@ -81,9 +81,7 @@ def _own_lines(use: Use) -> frozenset[str]:
 
 
 def _stands_in_for(context: AuditContext, use: Use, original: Defined) -> bool:
-    """Whether the function replaces or overrides its original,
-    so that another site has the drift.
-    """
+    """Whether the function replaces or overrides its original, so another site has the drift."""
     place = context.inference.installed.get(use.node)
     if place and place.original and place.original.node is original.node:
         return True

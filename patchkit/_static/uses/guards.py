@@ -86,7 +86,7 @@ class Branches(Conditions):
         return self._at[1] if self._at and module is self._at[0] else None
 
     def _has(self, module: Module, owner: ast.expr, name: str) -> bool | None:
-        """Only of the host's modules and classes: an instance may have been given anything."""
+        """Decide ``hasattr``. An instance never gets a "no", since it may gain anything."""
         context = self._context
         values = context.inference.of(context.resolver.view(module), self._frame(module), owner)
         if len(values) != 1 or values[0] == ANYTHING or not name.isidentifier() or name == "None":

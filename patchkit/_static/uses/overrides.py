@@ -90,13 +90,14 @@ def _override(
     found = context.inference.method(hosts, name)
     if found is None:
         return _not_in_host(context, mro[0].cls, hosts, name)
-    # What a method that only passes its arguments on stands for, as forward_oot does.
+    # If the host's method only forwards its arguments, as forward_oot does, check its callee.
     owner, theirs = context.inference.method(hosts, _passes_on_to(found[1])) or found
     target, home = symbol_of(owner.cls, theirs.name), Defined(owner.cls.module, theirs)
     pair = Override(target.qualname, node_routine(method, None), node_routine(theirs, None))
     problems = {} if only_raises(method) else dict(_signature(context, mro, name, pair))
     if any("Protocol" in ast.unparse(base) for base in owner.node.bases):
-        # It describes the classes that the host builds, and a plugin may list it for other ends.
+        # These are only doubts: a Protocol describes the classes that the host builds, and a plugin
+        # may list it for other ends.
         problems = {
             k: p._replace(finding=p.finding._replace(certain=False)) for k, p in problems.items()
         }
@@ -125,9 +126,7 @@ def only_raises(method: Function) -> bool:
 
 
 def always_calls(function: Function, is_original: Callable[[ast.expr], bool]) -> bool:
-    """Whether every run of a function that returns has called the original,
-    and so has its new body.
-    """
+    """Whether the function always calls the original before it returns, so it cannot drift."""
 
     def calls(node: ast.AST) -> bool:
         if isinstance(node, ast.Call) and is_original(node.func):
@@ -142,7 +141,7 @@ def always_calls(function: Function, is_original: Callable[[ast.expr], bool]) ->
         return not is_later and any(map(calls, ast.iter_child_nodes(node)))
 
     def covers(block: Sequence[ast.stmt]) -> bool | None:
-        """``None`` where the block's end is reached without the call."""
+        """Whether the block always makes the call; ``None`` if its end is reached without it."""
         for line in block:
             found: set[bool | None] = {calls(line) or None}
             if isinstance(line, ast.If):
@@ -227,7 +226,7 @@ def _names_above(mro: Sequence[Members], owner: Members) -> set[str]:
 def _skipped_fields(
     context: AuditContext, mro: Sequence[Members], hosts: list[Members]
 ) -> _Problems:
-    """A constructor that does not call the host's must set what the inherited methods read."""
+    """The fields that inherited methods read, and that only the skipped host ``__init__`` sets."""
     found = context.inference.method(hosts, "__init__")
     assert found
     owner, init = found
@@ -284,7 +283,7 @@ def _not_in_host(
             finding.wording + ", so the override is never called",
             context.hint(symbol_of(hosts[0].cls), name),
         )
-        # Without a new method that may do its job, the host has only stopped asking.
+        # If no new method may have taken over, the host just stopped calling it: that is drift.
         kind = Kind.OVERRIDE if _has_successor(context, cls, hosts, name) else Kind.BODY_CHANGED
         finding = finding._replace(kind=kind, wording=wording, hint=hint)
     problem = Problem(finding, not may_call, is_common=True, needs_older=True, raises=False)
@@ -292,9 +291,7 @@ def _not_in_host(
 
 
 def _has_successor(context: AuditContext, cls: Defined, hosts: list[Members], name: str) -> bool:
-    """Whether the host has a new method, like this one in name or parameters,
-    that the plugin lacks.
-    """
+    """Whether the plugin lacks a new host method that is like this one in name or parameters."""
     own = [members for members in context.inference.mro(cls) if members not in hosts]
     ours = context.inference.method(own, name)
 

@@ -60,7 +60,7 @@ class Rule(ABC):
 
     @abstractmethod
     def check(self, context: AuditContext, use: Use) -> CheckResult | None:
-        """``None`` where the use does not reach the host."""
+        """Check one use under one release; ``None`` where it does not reach the host."""
 
 
 class Conclusion(NamedTuple):
@@ -68,7 +68,7 @@ class Conclusion(NamedTuple):
 
     result: CheckResult
     findings: Mapping[Hashable, Finding]
-    """The certain ones, or else the doubts."""
+    """The certain findings, or else the doubts."""
 
 
 def conclude(results: Sequence[CheckResult | None]) -> Iterator[Conclusion | None]:

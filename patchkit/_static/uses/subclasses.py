@@ -103,7 +103,7 @@ def _is_enforced(context: AuditContext, cls: Defined) -> bool:
 
 
 def _has_outside_base(context: AuditContext, cls: Defined) -> bool:
-    """One that comes before a class of the host's, and so might implement its methods."""
+    """Whether an unreadable base comes before a host class, and so may implement its methods."""
     mro = context.resolver.mro(cls)
     last = max((i for i, base in enumerate(mro) if context.resolver.is_hosts(base)), default=0)
     return any(isinstance(base, Outside) and not base.standard_class() for base in mro[:last])
