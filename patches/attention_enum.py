@@ -1,4 +1,4 @@
-"""``AttentionBackendEnum`` moved in vLLM 0.14. Both of its paths stay importable."""
+"""Keeps both import paths of ``AttentionBackendEnum`` working. It moved in vLLM 0.14."""
 
 from patchkit import AliasModule, Patch
 from vllm_fl.guards import active

@@ -59,7 +59,7 @@ PATCHES = [
         why="Refuses a model that overflows float16, in which the 310P multiplies float32 too.",
         remove_when="vLLM asks the platform for a checkpoint's dtype.",
     ),
-    # Before the other hooks of this method, which need to see the name of the call.
+    # Listed before this method's other hooks: it wraps the call, whose name they must see.
     Patch(
         id="checkpoints.stale-caches",
         target="vllm.v1.engine.core:EngineCore.collective_rpc",

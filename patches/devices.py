@@ -15,7 +15,7 @@ _STREAMS = "The runner orders its copies with CUDA's streams and events, by name
 _MEMORY = "The runner asks CUDA or torch.accelerator for the device's memory statistics."
 _CLEAN_UP = "vLLM's clean-up calls this, also in processes that have no worker."
 
-# These hand streams to each other, and none of them takes CUDA's.
+# A group applies as a whole: its functions exchange streams, and ours take no CUDA stream.
 _STREAM_GROUPS = {
     "torch.cuda:Stream": "device.cuda-streams",
     "torch.cuda:current_stream": "device.cuda-streams",
@@ -27,7 +27,7 @@ _STREAM_GROUPS = {
 
 
 def _redirect(target: str, why: str, versions: str = "", *, to: str = "") -> Patch:
-    """``to`` is the name in the device's module, where that is not the target's."""
+    """Declare a redirect. ``to`` is the name in the device's module, if not the target's."""
     module, name = target.split(":")
     suffix = "-class" if name.istitle() else ""  # torch.cuda has both Stream and stream
     return Patch(

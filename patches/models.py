@@ -1,7 +1,7 @@
-"""Corrections to vLLM's own models, found by the census, and Beam's kernels in torch.
+"""Corrections to vLLM's own models (see ``docs/census.md``), and Beam's kernels in torch.
 
-A correction could be made twice once vLLM has fixed the fault, so each ``uses`` its own target:
-where that has changed, the patch is left out and the model refused, until its probe has run.
+Once vLLM fixes a fault, our correction could apply on top of the fix. So each lists its target in
+``uses``: if that has changed, the patch is left out and the model refused, until its probe has run.
 Each cites the publisher's own code, since transformers is not always right either.
 """
 
@@ -55,7 +55,7 @@ def _modernbert(name: str, versions: str, sites: int) -> Patch:
         phase="worker",
         guard=active,
         needed_for="layer:ModernBertAttention",
-        # From 0.24, vLLM is right beside transformers 5.
+        # From 0.24, vLLM's window is correct with transformers 5, so a probe shows nothing.
         probe=Ref("vllm_fl.probes.models:modernbert_window") if sites == 2 else None,
         why="A token would see one token less to each side.",
         upstream=f"{_TRANSFORMERS}/modernbert/modeling_modernbert.py",
@@ -116,13 +116,13 @@ PATCHES = [
         upstream=f"{_TRANSFORMERS}/laguna/modeling_laguna.py",
     ),
     _mimo("mimo-window", "mimo_v2", versions=">=0.21"),
-    # The transformers of these releases has no such model to compare with.
+    # No probe: the transformers that these releases use has no MiMo to compare with.
     _mimo("mimo-window-0-14", "mimo_v2_flash", versions=">=0.14,<0.21", probe=None),
     _correction(
         "ministral-scale",
         f"{_MODELS}.mistral:MistralAttention.__init__",
         "scale_far_queries",
-        versions=">=0.30",  # before, such a checkpoint is refused
+        versions=">=0.30",  # older releases refuse such a checkpoint
         needed_for="llama_4_scaling_beta",
         why="vLLM reads the scale of far queries only from Mistral's own format.",
         upstream=f"{_TRANSFORMERS}/ministral3/convert_ministral3_weights_to_hf.py",

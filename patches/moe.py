@@ -33,7 +33,7 @@ PATCHES = [
     _ungated("-0-13", ">=0.13,<0.15", _LAYER, "current_platform.is_cuda()"),
     Patch(
         id="moe.experts",
-        # What CustomOp.register_oot would write, but as a patch it is left out when vLLM's changes.
+        # CustomOp.register_oot would write this entry, but a patch is left out if vLLM changes.
         target=tuple(
             f'vllm.model_executor.custom_op:{owner}op_registry_oot["UnquantizedFusedMoEMethod"]'
             for owner in ("", "CustomOp.")
@@ -55,7 +55,7 @@ PATCHES = [
         versions=">=0.15",
         phase="worker",
         guard=without_vllm_kernels,
-        # We follow their rules, so a change to them must show as drift.
+        # Our router copies these functions' logic, so a change to them must show as drift.
         uses=[_ROUTER, f"{_MOE}.router.grouped_topk_router:grouped_topk"],
         probe=Ref("vllm_fl.probes.models:grouped_routing"),
         why="Routes grouped experts in float32, with the device's fastest kernel.",

@@ -1,4 +1,4 @@
-"""Sleep mode, for builds and devices without vLLM's kernels. Its allocator is one of them."""
+"""Sleep mode, for builds and devices without vLLM's kernels, and so without its allocator."""
 
 from patchkit import Edit, Patch, Ref, Replace, Wrap
 from vllm_fl.guards import without_vllm_kernels

@@ -31,7 +31,10 @@ _NOISE = (
 
 
 def _fallback(name: str, features: str, kernel: str, job: str, *uses: str) -> Patch:
-    """Declare a fallback. ``features`` launch the kernel, and ``uses`` are names in its module."""
+    """Declare a fallback for a kernel.
+
+    ``features`` are those that launch the kernel, and ``uses`` are names in its module.
+    """
     module, attribute = f"{_RUNNER}.{kernel.partition(':')[0]}", name.replace("-", "_")
     return Patch(
         id=f"runner.twin-{name}",
@@ -50,7 +53,7 @@ def _fallback(name: str, features: str, kernel: str, job: str, *uses: str) -> Pa
 
 
 def _of_tables(name: str, kernel: str, job: str, *uses: str) -> Patch:
-    """Declare one for a kernel that takes a table of pointers, which cannot be interpreted."""
+    """Declare a fallback for a kernel that takes a pointer table, and so cannot be interpreted."""
     return replace(_fallback(name, "serving", kernel, job, *uses), needed_for="serving")
 
 

@@ -1,6 +1,6 @@
-"""vLLM's ``nccl`` and ``ipc`` weight transfer need CUDA. Elsewhere the same settings get ours.
+"""Our weight transfer in place of vLLM's ``nccl`` and ``ipc`` backends, which need CUDA.
 
-None of these is ``required``, so that none can stop an engine that takes no updates.
+None of these patches is ``required``, so that none can stop an engine that takes no updates.
 """
 
 from patchkit import Patch, Ref, Replace, Wrap

@@ -18,9 +18,7 @@ _OUR_PREFIX = "VLLM_FL_"
 
 
 def unread_variables() -> Iterator[str]:
-    """Yield a warning for each variable that is set for a plugin called ``fl`` and
-    that we ignore.
-    """
+    """Yield a warning for each variable of vllm-plugin-FL's, or misspelt one, that we ignore."""
     for name in sorted(filter(env_list, os.environ)):
         if remedy := settings.UNREAD.get(name):
             yield f"vllm-fl does not read {name}: {remedy}"

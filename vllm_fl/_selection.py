@@ -54,9 +54,7 @@ _deciding = False
 
 
 def current() -> Selection:
-    """Return what ``register()`` decided in this process,
-    or else a forecast that imports nothing.
-    """
+    """Return what ``register()`` decided in this process, or else a prediction without imports."""
     return _decided or _select(rival=lambda: None, stock=_likely_stock_platform)
 
 
@@ -182,7 +180,7 @@ def _stock_platform() -> str | None:
 def _probe_stock_platform() -> str | None:
     from vllm.platforms import builtin_platform_plugins as probes
 
-    # vLLM claims such hardware regardless, and then cannot import its platform.
+    # Skip vLLM's platforms that lack their kernels: it would pick one, and fail to import it.
     crippled = {
         vendor.stock_platform
         for vendor in _vendors.working().values()

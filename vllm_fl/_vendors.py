@@ -31,7 +31,7 @@ def broken() -> dict[str, str]:
 
 
 def transports(stands_for: str) -> list[Transport]:
-    """Return all vendors' transports for a backend. A trainer's device may not be its engine's."""
+    """Return every vendor's transports for a backend, since a trainer's device may differ."""
     return [t for v in working().values() for t in v.transports if t.stands_for == stands_for]
 
 

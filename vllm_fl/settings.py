@@ -92,9 +92,9 @@ DEFAULTS = tuple(value for value in dict(vars()).values() if isinstance(value, D
 LOOPBACK = dict(
     VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
 )
-"""For probes, tests and benchmarks.
+"""The variables that keep probes, tests and benchmarks off the network.
 
-vLLM would post usage statistics, and probe a public address.
+vLLM would otherwise post usage statistics, and probe a public address.
 """
 
 

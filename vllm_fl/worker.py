@@ -58,7 +58,7 @@ class FLWorker(WeightTransferMixin, Worker):
         _patching.apply("worker", role=f"worker {rank}")
         self.fl_device: Device = current_platform.fl_device
         required_patches.require_in_worker(vllm_config, interpreter.why_unavailable)
-        # Beside vLLM's kernels its own allocator sleeps, and this one objects to nothing.
+        # With vLLM's kernels, vLLM's own allocator does the sleeping, and this Sleeper stays idle.
         self.fl_sleeper = Sleeper(self)
         super().__init__(vllm_config, local_rank, rank, *args, **kwargs)
 
@@ -132,7 +132,7 @@ class FLWorker(WeightTransferMixin, Worker):
         self._sleeper().discard(tags)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
-        if scheduler_output.total_num_scheduled_tokens:  # for a caller that passes the core by
+        if scheduler_output.total_num_scheduled_tokens:  # for a caller that bypasses the core
             self.fl_sleeper.require_ready()
         return super().execute_model(scheduler_output)
 
@@ -168,7 +168,7 @@ class FLWorker(WeightTransferMixin, Worker):
             super()._validate_triton()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
-        if not _selection.current().keeps_vllm_kernels:  # the pool's allocator is one of them
+        if not _selection.current().keeps_vllm_kernels:  # the pool needs vLLM's compiled allocator
             return nullcontext()
         pool: AbstractContextManager[Any] = super()._maybe_get_memory_pool_context(tag)
         return pool

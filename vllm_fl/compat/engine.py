@@ -21,10 +21,10 @@ _KEY = "fl_local_engines"
 
 
 def remember(vllm_config: VllmConfig) -> bool:
-    """Store the number of local data-parallel engines. Returns true the first time, in the front
-    end.
+    """Store the number of local data-parallel engines in the configuration.
 
-    From 0.14, vLLM sets the DP size to 1 inside a dense model's engine, so we keep the real one.
+    Returns true only for the call that stores it, in the front end. From 0.14, vLLM sets the DP
+    size to 1 inside a dense model's engine, so we keep the real one.
     """
     parallel = vllm_config.parallel_config
     if parallel.data_parallel_size == 1 or _KEY in vllm_config.additional_config:

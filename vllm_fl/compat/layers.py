@@ -43,9 +43,7 @@ def step_lengths(
 
 
 def slot_major_layouts() -> tuple[Any, ...]:
-    """Return the KV cache layout with a token's heads side by side,
-    on releases that have layouts.
-    """
+    """Return the KV cache layout with a token's heads side by side, if the release has layouts."""
     try:
         from vllm.v1.kv_cache_interface import KVCacheLayout
     except ImportError:

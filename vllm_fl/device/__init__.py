@@ -39,7 +39,7 @@ class Facts:
     """Why we drive vLLM, or do not."""
 
     refused: bool
-    # The rest is the probe's, for as far as it got.
+    # The child process fills in the remaining fields, as far as it gets.
     stage: str | None = "start Python"
     """What the probe was doing when it failed; ``None`` if it finished."""
 
@@ -53,7 +53,7 @@ class Facts:
 
     device: str | None = None
     dtypes: list[str] = field(default_factory=list)
-    """Those that ``--dtype auto`` may pick on the device, the preferred one first."""
+    """The dtypes that ``--dtype auto`` may pick on the device, the preferred one first."""
     applied_defaults: dict[str, str] = field(default_factory=dict)
     """Those of ``defaults`` that are in effect here once the platform is set up."""
     operators: dict[str, str] = field(default_factory=dict)
@@ -70,9 +70,7 @@ class Finding(NamedTuple):
 
 
 class Device(ABC):
-    """A kind of device as the platform and the worker use it: dtypes, streams,
-    memory and kernels.
-    """
+    """A kind of device as the platform and the worker use it: dtypes, streams, memory, kernels."""
 
     type: str
     """torch's device type, such as ``"npu"``."""
@@ -129,7 +127,7 @@ class Device(ABC):
         self.module.empty_cache()
 
         def take_again() -> None:
-            # Not through the storage: some devices note its shape, and choose formats by that.
+            # Resize the tensor, not its storage: some devices pick a format by the shape.
             for tensor, shape in zip(tensors, shapes, strict=True):
                 tensor.as_strided((0,), (1,), 0).resize_(shape)
 
@@ -144,9 +142,7 @@ class Device(ABC):
         raise NotImplementedError(f"{type(self).__name__} must say how large its KV cache is")
 
     def block_size(self, head_size: int) -> int:
-        """The KV cache block size that the platform chooses,
-        for the commands that test attention.
-        """
+        """The platform's KV cache block size, for the commands that test attention."""
         return 16
 
     def layer_operators(self) -> tuple[str, ...]:
@@ -165,8 +161,9 @@ class Device(ABC):
         return trial()
 
     def self_tests(self) -> Iterator[tuple[Any, str]]:
-        """Extra checks for ``selftest``: a ``Spec``,
-        and the module whose ``disagreement`` runs it.
+        """Extra checks for ``selftest``.
+
+        Each is a ``Spec``, and the name of the module whose ``disagreement`` runs it.
         """
         return iter(())
 
@@ -215,8 +212,7 @@ class Vendor(ABC):
     """An entry point in ``patchkit.sets``, applied after our set when this device is chosen."""
 
     own_stand_ins: ClassVar[bool] = False
-    """Whether its patch set redirects ``torch.cuda`` itself, in place of the ``device.*`` patches.
-    """
+    """Whether its own patch set redirects ``torch.cuda``, instead of the ``device.*`` patches."""
 
     variables: ClassVar[tuple[str, ...]] = ()
     """Environment variables for ``doctor`` to show. Name none that holds a secret."""

@@ -50,8 +50,9 @@ class SyncedOpManager(OpManager):
         return replace(ours, backend=first, reason="the other ranks' choice", operation=operation)
 
     def _post(self, key: str, backend: str) -> str:
-        """Publish our choice unless one exists, and return the first: per machine, then among
-        ranks.
+        """Publish our choice unless one exists, and return the one that was published first.
+
+        It is settled on this machine first, and then among the ranks.
         """
         from vllm.distributed import get_tp_group
 

@@ -100,7 +100,7 @@ class TorchAttentionMetadataBuilder(compat.AttentionMetadataBuilder):
         common = common_attn_metadata
         query_starts, lengths = compat.step_lengths(common, self._has_drafts)
         images = getattr(common, "mm_req_doc_ranges", None)
-        if common.causal is False:  # the whole request is seen as an image is
+        if common.causal is False:  # non-causal: treat the whole request as one image
             images = {request: [(0, length - 1)] for request, length in enumerate(lengths)}
         return AttentionMetadata(
             query_starts=query_starts,
@@ -114,9 +114,7 @@ class TorchAttentionMetadataBuilder(compat.AttentionMetadataBuilder):
 
 
 class BoundCache:
-    """Binds the chosen attention kernel to whichever tensor vLLM now gives a layer
-    as its KV cache.
-    """
+    """Binds the chosen attention kernel to the tensor that is now a layer's KV cache."""
 
     _allocated: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
     """The caches allocated for vLLM's meta tensors. Layers that share a tensor share its cache."""
@@ -136,9 +134,7 @@ class BoundCache:
             self._manager.resolve(self._spec)
 
     def pages(self, given: torch.Tensor, device: torch.device) -> Any:
-        """Return the kernel's view of this cache tensor,
-        binding it anew if the tensor has changed.
-        """
+        """Return the kernel's view of this cache tensor, bound anew if the tensor has changed."""
         if given is not self._given and given.numel():
             self.bound = None  # free the old one first
             self._given, self.bound = given, self._bind(given, device)
@@ -224,7 +220,7 @@ class TorchAttention(compat.AttentionImpl):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             unsupported.refuse(["quantized attention output"], current_platform.device_name)
-        # vLLM tells a backend of these only with the first call.
+        # vLLM reveals the value size and bidirectional image ranges only in the first call.
         if self._cache and output.shape[-1] != query.shape[-1]:
             self._cache.require("other_values")
         if self._cache and attn_metadata and attn_metadata.mm_prefix_range:

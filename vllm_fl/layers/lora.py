@@ -1,6 +1,4 @@
-"""LoRA without vLLM's kernels: the Punica wrapper,
-and the refusal of layers that it cannot adapt.
-"""
+"""LoRA without vLLM's kernels: the Punica wrapper, and refusals for layers that it cannot adapt."""
 
 from __future__ import annotations
 
@@ -21,7 +19,7 @@ from vllm_fl.support import unsupported
 if TYPE_CHECKING:
     from vllm.lora.layers import LoRAMapping
 
-# Rows are gathered only where that is cheaper than a call for each stretch of them.
+# A run of at least this many rows with one adapter gets its own call. Shorter runs are gathered.
 _WORTH_A_CALL = 32
 
 

@@ -132,8 +132,9 @@ class MLAImpl(compat.AttentionImpl):
 
 
 def forward_impl(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Replaces ``MLAAttention.forward_impl``, which would split the batch for
-    vLLM's own kernels.
+    """Replaces ``MLAAttention.forward_impl``: hands the whole batch to our backend.
+
+    vLLM would split the batch for its own kernels.
     """
     output: Tensor = self.impl.forward(self, *args, **kwargs)
     return output
@@ -177,7 +178,7 @@ def indexer_forward(
     if step is None:  # a warm-up run
         return
     query = self.wq_b(qr)[0].view(-1, self.n_head, self.head_dim)
-    # A function beside the class gives it these two layers.
+    # A function outside vLLM's Indexer class adds wk and weights_proj to it.
     key = self.k_norm(self.wk(hidden_states)[0])[:, None]  # patchkit: ignore[attribute]
     weights = self.weights_proj(hidden_states)[0].float()  # patchkit: ignore[attribute]
     rope, count = self.rope_dim, len(step.slots)

@@ -40,9 +40,7 @@ _UNGATED: dict[str, Gate] = {
 
 
 def activation_function(name: str, layer: Any, moe: FusedMoEConfig) -> Gate | None:
-    """Return the experts' activation function for vLLM's name of it,
-    or ``None`` if it is unknown.
-    """
+    """Return the experts' activation function by vLLM's name, or ``None`` if it is unknown."""
 
     def setting(key: str, default: Any) -> Any:
         values = (getattr(holder, f"swiglu_{key}", None) for holder in (layer, moe))
@@ -84,7 +82,7 @@ def run_by_expert(
 
     This rank has ``count`` experts. With ``shared`` (expert parallelism), the others' ids are -1.
     """
-    # Choices that other ranks hold go behind the last expert's rows, where no matmul reaches.
+    # Rows for other ranks' experts are sorted after the last local expert, so no matmul runs them.
     places = ids.masked_fill(ids < 0, count) if shared else ids
     rows, order, ends = reference.sort_by_expert(x, places, count)
     if layer.apply_router_weight_on_input:
@@ -127,7 +125,8 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         _, size, inner = layer.w2_weight.shape
         # The largest shard, so that all ranks ask for the same kernel.
         experts = -(-self.moe.num_experts // self.moe.ep_size)
-        # A fused kernel would also compute the choices that other ranks hold, but a graph needs it.
+        # With expert parallelism, a fused kernel also computes the rows of other ranks' experts. So
+        # it is used then only for CUDA graphs, which need it.
         skips_choices = self.moe.use_ep and not current().mode.graphs
         dtype: torch.dtype = layer.w2_weight.dtype
         self._is_fused = self._gate is FUSED_ACTIVATIONS.get(self._activation) and not (
@@ -144,7 +143,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             )
 
     def _refuse_unsupported(self, layer: Any) -> None:
-        keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM adapts the experts
+        keeps_kernels = _selection.current().keeps_vllm_kernels  # then vLLM applies LoRA to experts
         features = {
             f"experts with the activation {self._activation}": self._gate is None,
             "zero-computation experts": getattr(layer, "zero_expert_num", 0),
@@ -174,7 +173,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
                 chosen = ids.flatten().index_select(0, order).clamp(min=0)
                 hidden += layer.w13_bias.index_select(0, chosen)
             output: Tensor = self._down(self._gate(hidden), layer.w2_weight, ends)
-            if self.moe.has_bias:  # vLLM loads it into one rank only
+            if self.moe.has_bias:  # vLLM loads w2_bias on one rank only
                 output += layer.w2_bias.index_select(0, chosen)
             return output
 

@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 def collective_rpc(
     original: Callable[..., Any], core: EngineCore, method: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Hook for ``EngineCore.collective_rpc``: resets the caches if any worker's
-    model has changed.
-    """
+    """Hook for ``EngineCore.collective_rpc``: resets the caches if a worker's model has changed."""
     if not hasattr(core, "scheduler"):  # the engine is still starting
         return original(core, method, *args, **kwargs)
     has_changed = True  # a call that raises may have got half way
@@ -42,7 +40,7 @@ def collective_rpc(
 
 def _drop_caches(core: EngineCore) -> None:
     if releases.is_v1_pipeline(core.vllm_config) and core.batch_queue:
-        # They cannot start again, since the batches under way would give a token twice.
+        # Fail the requests: if they were recomputed, batches in flight would repeat a token.
         reason = "the model changed while this request was in the pipeline"
         for output in request_errors.fail_all(core.scheduler, reason, "weights_changed").items():
             core.output_queue.put_nowait(output)
@@ -70,9 +68,7 @@ def _watched(method: Any, worker: Worker, /, *args: Any, **kwargs: Any) -> tuple
 
 
 def structure(model: Module) -> list[object]:
-    """Return a comparable snapshot of a model's layers, their ``forward`` functions and their
-    hooks.
-    """
+    """Return a comparable snapshot of a model's layers, ``forward`` functions and hooks."""
     return [
         (id(layer), type(layer).forward, *map(vars(layer).get, _CODE), *hooks(layer))
         for layer in model.modules()
@@ -88,10 +84,10 @@ def hooks(layer: Module) -> list[object]:
 
 
 def _watch_writes(model: Module) -> list[int | None]:
-    """Marks each storage as copy-on-write, which any write undoes, whatever makes it.
+    """Mark each storage as copy-on-write, to detect writes: any write clears the mark.
 
-    The other owner is gone at once, so that write copies nothing. A tensor's version would not do:
-    vLLM's loaders write through ``.data``, which has a counter of its own.
+    The lazy clone is dropped at once, so that write copies nothing. A tensor's version counter
+    would not do: vLLM's loaders write through ``.data``, which has a counter of its own.
     """
     storages: list[int | None] = []
     for tensor in _tensors(model):

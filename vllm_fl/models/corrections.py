@@ -59,9 +59,7 @@ def load_routers_bias(
 
 
 def spare_router(original: Callable[..., Any], linear: Any, *args: Any, **kwargs: Any) -> Any:
-    """PhiMoE on the Transformers backend: keeps the router from being replaced as
-    a linear layer.
-    """
+    """PhiMoE on the Transformers backend: keeps the router from becoming a vLLM linear layer."""
     is_router = type(linear).__name__ == "PhimoeTopKRouter"
     return linear if is_router else original(linear, *args, **kwargs)
 

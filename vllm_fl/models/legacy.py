@@ -15,9 +15,7 @@ class SamplingMetadata:
 
 
 def initialize_model(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Hook for building a model: supplies ``sampling_metadata`` if
-    ``compute_logits`` requires it.
-    """
+    """Hook for building a model: supplies ``sampling_metadata`` if ``compute_logits`` needs it."""
     model = original(*args, **kwargs)
     compute_logits = getattr(model, "compute_logits", None)
     if compute_logits is not None:
@@ -35,9 +33,7 @@ def _supply_metadata(compute_logits: Callable[..., Any], /, *args: Any, **kwargs
 
 
 def process_logits(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Hook for ``LogitsProcessor.forward``: drops the ``sampling_metadata`` that such a model
-    passes.
-    """
+    """Hook for ``LogitsProcessor.forward``: drops a legacy model's ``sampling_metadata``."""
     kwargs.pop(_NAME, None)
     # Today's fifth argument, where a release has one, is a flag and never a bias.
     bias_follows = "embedding_bias" in kwargs or (len(args) > 4 and not isinstance(args[4], bool))

@@ -42,14 +42,14 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 _records: WeakKeyDictionary[Module, _Recorder] = WeakKeyDictionary()
 _needs: WeakKeyDictionary[Module, tuple[set[str], set[str]]] = WeakKeyDictionary()
-"""The tensors of the first checkpoint that the model took, and all that it had."""
+"""For each model: the tensors that it took from its first checkpoint, and all tensors in that."""
 
 
 def load_weights(
     model: Any, model_config: ModelConfig, weights: Iterable[tuple[str, Tensor]]
 ) -> Any:
     """Call the model's ``load_weights``, and raise if a parameter is left unfilled."""
-    if model_config.runner_type == "draft":  # it borrows layers, and cannot change an answer
+    if model_config.runner_type == "draft":  # a draft shares layers, and changes no answer
         return model.load_weights(weights)
     recorder = _Recorder(model)
     with recorder:
@@ -87,8 +87,9 @@ def check_all_used(model: Module, model_config: ModelConfig) -> None:
 
 
 def lacks_for_reload(model: Module, path: str) -> str | None:
-    """Return the tensors that a checkpoint lacks of the model's first one,
-    if it is laid out alike.
+    """Name the tensors that the model took from its first checkpoint and that ``path`` lacks.
+
+    Two checkpoints are compared only if the new one has no tensor name that the first lacked.
     """
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
@@ -118,7 +119,7 @@ def _needed(unused: list[str], used: set[str], model_config: ModelConfig) -> lis
     layers = getattr(config, "num_hidden_layers", 2**31)
     for number in range(layers - (getattr(config, "num_kv_shared_layers", 0) or 0), layers):
         globs.append(f"*layers.{number}.self_attn.[kv]_*")  # it takes an earlier layer's keys
-    # These run a part of what a checkpoint may hold: no encoder for some medium, or no head.
+    # Pooling and multimodal models may use only part of a checkpoint, without an encoder or a head.
     is_part = model_config.runner_type == "pooling" or model_config.hf_config is not config
     is_part |= model_config.is_multimodal_model
     in_use = set(map(_layer_of, used))
@@ -140,9 +141,7 @@ def _layer_of(name: str) -> str:
 
 
 def _absent(parameters: list[str], names: Iterable[str], fused: dict[str, list[str]]) -> list[str]:
-    """Guess the missing tensors' names in the checkpoint,
-    from fused layers and the other experts.
-    """
+    """Guess the missing tensors' checkpoint names, from fused layers and the other experts."""
     present, expected = set(names), set()
     for parameter in parameters:
         *path, layer, leaf = ["", *parameter.split(".")]
@@ -201,9 +200,9 @@ class _Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
     def _read(self, value: object) -> list[str]:
-        """Return the checkpoint tensors whose end this view reaches.
+        """Return the checkpoint tensors whose last element this view reaches.
 
-        Loaders cut ones that are too large.
+        Only that counts as a read, since loaders cut short a tensor that is too large.
         """
         if not (isinstance(value, Tensor) and value.numel()):
             return []
@@ -211,9 +210,7 @@ class _Recorder(TorchDispatchMode):
         return [name for name, end in sources.items() if end == last]
 
     def _check_copy(self, target: Tensor, source: Tensor, names: list[str]) -> None:
-        """Refuse to copy quantized codes into a float parameter, which ``copy_`` would just
-        convert.
-        """
+        """Refuse to copy quantized values into a float parameter. ``copy_`` would just cast."""
         is_code = not source.is_floating_point() or source.itemsize == 1
         if names and is_code and target.is_floating_point() and target.itemsize > 1:
             raise SetupError(
@@ -224,7 +221,7 @@ class _Recorder(TorchDispatchMode):
     def unfilled(self, model: Module, loaded: Iterable[str]) -> list[str]:
         """Return the parameters that were not wholly written.
 
-        One reported as loaded may be computed.
+        One with no write at all passes if the model reports it as loaded: it may be computed.
         """
         claimed, short = set(loaded), []
         for name, parameter in model.named_parameters():

@@ -28,7 +28,8 @@ _FAULTS = {
 }
 FAULTY = {name: fault for fault, names in _FAULTS.items() for name in names.split()}
 
-# A trial compiles several kernels, so unless others are named, those of a decoder and its sampler.
+# The functions that are tried unless the user names others: those of a decoder and its sampler.
+# Each trial compiles several kernels, so we do not try them all.
 COMMON = """
     add add_ addmm amax argmax bmm cat clamp cumsum embedding exp gather gelu index_select
     layer_norm log_softmax masked_fill masked_fill_ mean_dim mm mul mul_ neg pow_tensor_scalar

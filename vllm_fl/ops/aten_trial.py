@@ -19,9 +19,7 @@ OP = "override"
 
 
 def disagreement(spec: Spec, device: torch.device) -> str | None:
-    """Return how a FlagGems function differs from the ATen operators that it replaces,
-    or ``None``.
-    """
+    """Return how a FlagGems function differs from the ATen operators it replaces, or ``None``."""
     for key, function, *_ in flagos.gems().FULL_CONFIG_BY_FUNC[spec["name"]]:
         name, _, overload = key.partition(".")
         operator = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)

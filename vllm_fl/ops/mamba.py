@@ -89,7 +89,7 @@ def _in_chunks(
     causal, identity, *corners = _masks(size, value.device)
 
     def chunks(x: Tensor) -> Tensor:
-        """``[requests, heads, chunks, size, width]``. Padding neither decays nor adds a thing."""
+        """Reshape to ``[requests, heads, chunks, size, width]``. Padding changes no state."""
         x = F.pad(x, (0, 0, 0, 0, 0, -tokens % size)) if tokens % size else x
         return x.transpose(1, 2).contiguous().view(len(x), x.shape[2], -1, size, x.shape[3])
 

@@ -86,7 +86,10 @@ class OpManager:
         return self._choices[spec].backend
 
     def withdraw(self, spec: Spec, reason: str) -> Operation:
-        """Fall back to the reference, for a cause that shows only later and alike on every rank."""
+        """Replace the chosen kernel with the reference.
+
+        It is for a problem that shows only after the choice, and on every rank alike.
+        """
         old = self._choices[spec]
         self.complain(f"{old.backend} is dropped for {spec}: {reason}")
         operation = Operation(spec.op, backends.module_of("reference", self._device))

@@ -34,9 +34,7 @@ class Operator:
     """Names under which vllm-plugin-FL's variables cover it."""
 
     for_layer: bool = False
-    """Whether it takes a whole layer's weights or cache, so that its kernels are tested but not
-    timed.
-    """
+    """Whether it takes a whole layer's weights or cache. Such kernels are tested but not timed."""
 
 
 def _like(x: Tensor, *_: Any) -> Tensor:
@@ -118,7 +116,7 @@ OPERATORS = {
     "attention": Operator(
         None, 1, _like, inlined=False, also_called=("attention_backend",), for_layer=True
     ),
-    # Likewise, and they give ``attention.latent.MLAPages``.
+    # Its kernels take the same, and give ``attention.mla.MLAPages``.
     "latent_attention": Operator(None, 1, _like, inlined=False, for_layer=True),
 }
 
@@ -127,8 +125,9 @@ _LIBRARY = torch.library.Library("vllm_fl", "FRAGMENT")
 
 
 class Operation:
-    """A chosen kernel as a callable. torch.compile inlines the reference, and sees others as one
-    op.
+    """A chosen kernel as a callable.
+
+    torch.compile inlines a reference kernel, and sees any other as one opaque custom op.
     """
 
     def __init__(self, op: str, module: str) -> None:

@@ -1,4 +1,4 @@
-"""What the environment says about operators. The variables are vllm-plugin-FL's."""
+"""The user's settings for choosing kernels, read from vllm-plugin-FL's environment variables."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Policy:
     prefer: str | None = None
     per_op: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     use_flaggems: bool | None = None
-    """Unset, the fused kernels compete, and torch's own operators are not overridden."""
+    """``USE_FLAGGEMS``. If unset, fused kernels compete, but no torch operator is overridden."""
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class Policy:
     trial: bool = True
     vendor_refusal: str | None = None
     origins: Mapping[str, str] = field(default_factory=dict)
-    """For each variable whose value came from somewhere else, where."""
+    """The source of each value that came from a settings file or from another variable."""
 
     @classmethod
     def read(cls) -> Policy:
@@ -113,7 +113,8 @@ class Policy:
 
     @property
     def _prefers_another(self) -> bool:
-        # As in vllm-plugin-FL, the variable turns FlagGems off, and the file only puts it later.
+        # As in vllm-plugin-FL, preferring another back end by the variable turns FlagGems off.
+        # Doing so in the settings file only moves FlagGems down the order.
         return self.prefer not in (None, "flagos") and PREFER not in self.origins
 
 

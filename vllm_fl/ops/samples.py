@@ -12,7 +12,8 @@ from vllm_fl.device import Device
 from vllm_fl.ops import quantization
 from vllm_fl.ops.kernel import Spec
 
-# Of the largest expected value: a few roundings, far below what a wrong kernel is off by.
+# The allowed error, as a share of the largest expected value. It covers a few roundings, and is far
+# below a wrong kernel's error.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _POSITIONS = 1024
 _EXPERT_BYTES = 2**30
@@ -123,7 +124,7 @@ class Samples:
 
     def linear(self, tokens: int) -> list[Any]:
         spec = self._spec
-        # A vocabulary's rows would take seconds. These leave a tile the same remainder.
+        # Cap the rows, since a whole vocabulary takes seconds, but keep the last tile's remainder.
         rows, size = min(spec["rows"], 4096 + spec["rows"] % 256), spec["columns"]
         bias = self._normal(rows) if spec["bias"] else None
         return [self._normal(tokens, size), self._normal(rows, size, deviation=size**-0.5), bias]
@@ -211,7 +212,7 @@ def typical_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
 
 
 def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """Return the same for attention and ``linear``, where the device dispatches those."""
+    """Return a ``Spec`` for attention, MLA and ``linear``, where the device dispatches those."""
     heads = dict(heads=size // 64, kv_heads=1, head_size=64, adjusted=False)
     latent = dict(heads=max(1, size // 128), rank=512, rope_size=64, key_size=128, value_size=128)
     specs = [
@@ -223,7 +224,7 @@ def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Sp
 
 
 def quantized_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """Return the same for the quantized operators, as W8A8, AWQ and block FP8 use them."""
+    """Return a ``Spec`` for each quantized operator, as W8A8, AWQ and block FP8 use it."""
     specs = []
     for kind in ("int8", "int4", "fp8"):
         weight = dict(rows=size, columns=size, kind=kind, offsets=kind == "int4")

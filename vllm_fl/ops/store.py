@@ -75,7 +75,7 @@ class TrialCache:
             return
         earlier, written = self._read(trial)
         if result.problem and earlier and earlier.problem:
-            # One that is younger than this store is another rank's view of the same event.
+            # A failure written during this start is another rank's, and so is no new strike.
             strikes = min(earlier.strikes + (written < self._made), len(_RETRY_AFTER) - 1)
             result = replace(result, strikes=max(strikes, result.strikes))
         write(self._name(trial), asdict(result) | {"time": time.time()})

@@ -22,8 +22,9 @@ def take_rows(x: Tensor, rows: Rows) -> Tensor:
 
 
 def put_rows(output: Tensor, rows: Rows, values: Tensor) -> None:
-    """``output[rows] = values``, without the indexed assignment that takes the
-    310P's slow AI CPU.
+    """``output[rows] = values``, without an indexed assignment, which is slow on the 310P.
+
+    That chip would run one on its AI CPU.
     """
     if isinstance(rows, slice):
         output[rows] = values

@@ -22,8 +22,9 @@ TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
 _TRIED_COUNTS = (1, 2, 19, 70)
 _CHANGES_METHOD = ("linear", "causal_conv1d", "gated_delta_rule", "state_space_scan")
-# New to the kernel, yet alike in all that it may fairly specialise on: odd, and between the same
-# powers of two. They descend, so that the allocator has their memory at hand.
+# Token counts that reveal recompilation. They are new to the kernel, but alike in all that it may
+# fairly specialise on: odd, and between the same powers of two. They descend, so that the allocator
+# can reuse their memory.
 COLD_TOKENS = (31, 29, 27, 25)
 _STALL = 1000.0  # microseconds; loading a Triton kernel from its disk cache already takes more
 _WANT = (torch.OutOfMemoryError, MemoryError, OSError)

@@ -28,9 +28,7 @@ class WrongResultError(Exception):
 
 
 def plan(gemm_kernels: Mapping[str, GemmKernel], spec: Spec) -> tuple[str, ...]:
-    """Check and time the kernels, and return the fastest one's name for each count
-    in ``TOKENS``.
-    """
+    """Check and time the kernels. Returns the fastest one's name for each count in ``TOKENS``."""
     size = spec["columns"]
     rows = min(spec["rows"], max(1, _WEIGHT_VALUES // size // 48) * 48 + spec["rows"] % 48)
     pool = torch.ones(max(2, _POOL_VALUES // (rows * size)), rows, size, dtype=spec.dtype)

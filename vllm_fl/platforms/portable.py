@@ -59,12 +59,13 @@ class PortablePlatform(FLPlatform):
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
         if releases.is_v1_pipeline(vllm_config):
-            # Scheduling ahead, its earlier stages can lose the rest of a half-prefilled prompt.
+            # With async scheduling, Model Runner V1's earlier pipeline stages can lose the rest of
+            # a partly prefilled prompt.
             vllm_config.scheduler_config.async_scheduling = False
         if vllm_config.cache_config.block_size is None:
             vllm_config.cache_config.block_size = 16
         if vllm_config.compilation_config.compile_sizes is None:
-            # vLLM fills this in only along with graph sizes, and no compiled shape runs without it.
+            # vLLM sets this only along with CUDA graph sizes, but compiled code needs a list.
             vllm_config.compilation_config.compile_sizes = []
         passes = vllm_config.compilation_config.pass_config
         for name in _KERNEL_FUSIONS:
@@ -76,7 +77,8 @@ class PortablePlatform(FLPlatform):
         quantization.refuse_online(model)
         unsupported.check_speculative_config(vllm_config, cls.device_name)
         if vllm_config.compilation_config.mode:
-            # These plan on the host outside an opaque operator, so a graph would keep one plan.
+            # These features plan each step on the host, outside a custom op, so torch.compile would
+            # bake one step's plan into the graph.
             planned = {
                 "LoRA": vllm_config.lora_config and cls.get_punica_wrapper() == _PUNICA_WRAPPER,
                 "sparse attention": hasattr(model.hf_text_config, "index_topk"),
@@ -89,7 +91,8 @@ class PortablePlatform(FLPlatform):
         if scheduler.is_multimodal_model and model.is_mm_prefix_lm:
             scheduler.disable_chunked_mm_input = True  # an image's tokens all see each other
         if cache.enable_prefix_caching and cache.mamba_block_size == model.max_model_len:
-            cache.mamba_block_size = cache.block_size  # which older releases ask for too early
+            # Older releases copy block_size before we have set it, and so use max_model_len.
+            cache.mamba_block_size = cache.block_size
         if model.is_deepseek_mla and not model.use_mla:
             info_once(
                 f"{settings.NO_MLA.name} is on, so this model runs on plain attention; "
@@ -127,7 +130,7 @@ class PortablePlatform(FLPlatform):
 
     @classmethod
     def check_runner_kv_caches_multi_layer(cls) -> None:
-        """Caches are bound by layer name, so layers may share an index."""
+        """Allow attention layers to share a layer index, since KV caches are bound by name."""
 
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:

@@ -198,7 +198,7 @@ def tiny(shape: str, folder: str | Path, seed: int = 0, **overrides: Any) -> str
     config = own_class(CONFIG_MAPPING_NAMES, model_type)(**(settings | overrides))
     torch.manual_seed(seed)
     model = roughen(own_class(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, model_type)(config).float())
-    if shape.startswith(("gemma", "lfm2")):  # tied, it would only echo its last token
+    if shape.startswith(("gemma", "lfm2")):  # with tied embeddings it would only echo
         model.get_input_embeddings().weight.data *= 0.1
     if shape == "gemma3n":  # transformers 4 would save it under the multimodal model's names
         model._checkpoint_conversion_mapping = {}

@@ -27,7 +27,7 @@ from vllm_fl.probes.checkpoints import random_prompts
 TOP = 5
 OPTIONS: dict[str, Any] = dict(max_num_seqs=8, max_num_batched_tokens=160, max_model_len=512)
 _running: list[LLM] = []
-"""Held until the process ends, since shutting one down takes longer than most probes."""
+"""The started engines, kept until the process ends: a shutdown takes longer than most probes."""
 
 
 @contextmanager
@@ -72,7 +72,7 @@ class Answer:
     prompt: list[int]
     tokens: list[int]
     logprobs: list[dict[int, float]]
-    """For each step, those of the likeliest tokens, by token."""
+    """For each step, the log probabilities of the likeliest tokens, by token id."""
 
     cached: int
 

@@ -21,9 +21,7 @@ from vllm_fl.probes.quantization import compressed
 
 
 def _follows(shape: str, *operators: str, architecture: str | None = None) -> None:
-    """Assert that an engine follows transformers on a tiny model,
-    and that it used ``operators``.
-    """
+    """Assert that an engine matches transformers on a tiny model, and uses ``operators``."""
     with engines.scratch() as folder:
         model = checkpoints.tiny(shape, folder)
         reference = checkpoints.Reference(model)
@@ -94,9 +92,7 @@ def identity_experts() -> None:
 
 
 def quantization() -> None:
-    """Probe: a W4A16 checkpoint from compressed-tensors follows transformers on
-    the same weights.
-    """
+    """Probe: a compressed-tensors W4A16 checkpoint matches transformers on the same weights."""
     scheme = dict(weights=dict(num_bits=4, strategy="group", group_size=32))
     with engines.scratch() as folder:
         plain = checkpoints.tiny("qwen2", folder / "plain")

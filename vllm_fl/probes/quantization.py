@@ -1,5 +1,6 @@
-"""Quantizes a test checkpoint with compressed-tensors,
-and dequantizes the original as its oracle.
+"""Quantizes a test checkpoint with compressed-tensors.
+
+The original gets the dequantized weights, so that it can serve as the oracle.
 """
 
 from __future__ import annotations

@@ -66,8 +66,9 @@ _ngrams, _eagle = partial(engine_with_drafts, "ngram"), partial(engine_with_draf
 
 
 class _Batch:
-    """Random runner state: four of five requests, each with a row of logits for itself and each
-    draft.
+    """Random runner state for a batch of four out of five requests.
+
+    Each request has one row of logits, and one more for each draft token.
     """
 
     def __init__(self, most_drafts: int) -> None:

@@ -34,7 +34,7 @@ _CHANCES = [[0.5, 0.3, 0.2, 0], [0.1, 0.2, 0.7, 0], [0, 0.6, 0, 0.4]]
 _GUESSES = [0, 2]
 
 _Verdict = Callable[[Tensor, list[list[int]], Tensor], list[list[int]]]
-"""From logits, each request's drafts and its temperature, to the tokens that each accepts."""
+"""A rejection sampler: maps logits, drafts and temperatures to each request's accepted tokens."""
 
 
 def rejection_sampling_v2() -> None:

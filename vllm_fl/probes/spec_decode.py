@@ -51,9 +51,7 @@ def target(shape: str, folder: str | Path, **settings: Any) -> str:
 
 
 def token_alone(weights: dict[str, Tensor]) -> Tensor:
-    """Return the ``fc`` weight with which a head reads the token's embedding and not the hidden
-    state.
-    """
+    """Return the ``fc`` weight that makes a head read the embedding and ignore the hidden state."""
     size = weights["model.embed_tokens.weight"].shape[1]
     return torch.eye(size, 2 * size)
 

@@ -47,9 +47,7 @@ def apply_platform_defaults(original: Callable[[Any], None], config: VllmConfig)
 
 
 def without_compile_warning(original: Callable[[Any], None], config: VllmConfig) -> None:
-    """Hook for ``VllmConfig.__post_init__``: hides the warning that blames the user
-    for eager mode.
-    """
+    """Hook for ``VllmConfig.__post_init__``: hides a warning blaming the user for eager mode."""
 
     def keep(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith("Inductor compilation was disabled by user settings")
@@ -101,9 +99,7 @@ def keep_images_whole(
 
 
 def spare_generators(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Hook for ``sample_tokens``: a discarded token is drawn without the request's
-    own generator.
-    """
+    """Hook for ``sample_tokens``: a token to be discarded leaves its request's generator alone."""
     generators = self.input_batch.generators
     spared = {
         row: generators.pop(row) for row in [*generators] if self.discard_request_mask.np[row]
@@ -148,7 +144,7 @@ def has_flashinfer_comm() -> bool:
 
 def compile_key() -> str:
     """Return a hash of the patch plan and the chosen kernels, which keys vLLM's compile cache."""
-    # Only a worker has chosen operators, and the front end should not load them to say so.
+    # Only a worker chooses kernels, so the front end need not import the dispatcher for this.
     manager = getattr(sys.modules.get("vllm_fl.ops.manager"), "_current", None)
     return f"{_patching.digest()}-{manager.digest() if manager else 'none'}"
 

@@ -41,8 +41,8 @@ class WorkerOperators:
         self.manager = SyncedOpManager(device, place, _mode(vllm_config), vllm_config)
         set_current(self.manager)
         policy = self.manager.policy
-        # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace,
-        # so there we step in for the compiled layers and the experts only when asked to.
+        # vLLM's own kernels come with fusion passes and MoE back ends that ours would displace. So
+        # with the full wheel, we replace compiled layers and experts only if the user asks.
         ours = (op for op, operator in OPERATORS.items() if not operator.for_layer)
         firsts = {op: pinned[0][:1] for op in ours if (pinned := policy.order(op))}
         asked = {op for op, first in firsts.items() if first != ("vendor",)}

@@ -1,6 +1,4 @@
-"""Start-up checks: what a model needs and the device lacks is refused by name
-before any request.
-"""
+"""Start-up checks that refuse, by name, what a model needs and the device lacks."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _options: ContextVar[dict[str, Any] | None] = ContextVar("options")
 @torch.inference_mode()
 def run(runner: Any) -> None:
     """Run the model and its encoders once, for a device on which vLLM makes no profiling run."""
-    if hasattr(runner, "model_state"):  # Model Runner V1 makes one as it warms up
+    if hasattr(runner, "model_state"):  # V2 only: V1's warm-up has a dummy run of its own
         runner._dummy_run(min(2, runner.max_num_tokens))
     config = runner.model_config.multimodal_config
     if not runner.supports_mm_inputs or config is None or config.skip_mm_profiling:

@@ -26,7 +26,7 @@ class _Watch:
     """The engine core's cache of its workers' state."""
 
     state: State | None = None
-    """As the workers last gave it; ``None`` after a call that may have changed it."""
+    """The state that the workers last reported; ``None`` after a call that may have changed it."""
 
     caches_dropped: int = 0
     is_ready: bool = False
@@ -84,7 +84,7 @@ def obstacle(core: EngineCore) -> Obstacle | None:
     if _state(core, watch).sleeps:
         return "wait"
     if (dropped := _state(core, watch).caches_dropped) != watch.caches_dropped:
-        # Older releases leave this to their callers, and running requests out of it.
+        # Older releases leave the reset to the caller, and do not reset running requests.
         core.reset_prefix_cache(reset_running_requests=True)
         watch.caches_dropped = dropped
     if refusals := list(filter(None, _ask(core, methodcaller("refusal")))):

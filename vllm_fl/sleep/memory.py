@@ -16,10 +16,10 @@ from vllm_fl.device import Device
 from vllm_fl.layers.attention import BoundCache
 from vllm_fl.ops.tensors import storage_id
 
-# What a discarded weight wakes up with. Updates come by too many routes to be counted, so we look
-# for this instead. It is no NaN, which integers and some chips lack.
+# The marker that fills a discarded weight on waking. Updates come by too many routes to track, so
+# we look for what is left of the marker. It is not NaN, which integers and some chips lack.
 _BLANK = 0x5A5A5A5A
-_RUN = 4  # words in a row that no real weight has
+_RUN = 4  # no real weight has this many marker words in a row
 _WORDS_AT_ONCE = 2**24
 
 
@@ -33,7 +33,7 @@ class SleepingCache:
         for layer in layers:
             for tensor in filter(torch.is_tensor, tree_leaves(getattr(layer, "kv_cache", ()))):
                 tensors.append(tensor)
-                if tensor.is_meta:  # the kernel has allocated what it describes
+                if tensor.is_meta:  # the attention kernel holds the real cache
                     kernels = vars(getattr(layer, "impl", layer)).values()
                     self._described += [(k, tensor) for k in kernels if isinstance(k, BoundCache)]
         for kernel, tensor in self._described:
@@ -58,7 +58,7 @@ class SleepingWeights:
     def __init__(
         self, device: Device, place: torch.device, models: list[Module], discard: list[str]
     ) -> None:
-        """Only the named parameters of the first model lose their values."""
+        """Free the weights. Only the first model's parameters in ``discard`` lose their values."""
         with ExitStack() as plain:
             for model in models:
                 plain.enter_context(device.writing_weights(model))
@@ -74,7 +74,8 @@ class SleepingWeights:
             kept = (_flat(tensor, torch.int8) for key, tensor in owners.items() if key not in lost)
             self._copies = [(each, each.cpu()) for each in kept]
             self._plain = plain.pop_all()
-        # So that a write is an error, and no segmentation fault. One to an empty tensor may pass.
+        # Give each parameter a placeholder, so that a write raises instead of causing a
+        # segmentation fault. A write to an empty tensor might pass silently.
         self._values = [(parameter, parameter.data) for parameter in parameters]
         for parameter, value in self._values:
             parameter.data = value.new_empty(1).expand(2)

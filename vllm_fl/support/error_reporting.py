@@ -1,6 +1,4 @@
-"""Carries a refusal or an engine's death to the last line that the user sees,
-and the exit status.
-"""
+"""Reports a refusal or an engine's death in the last line of output and in the exit status."""
 
 from __future__ import annotations
 
@@ -48,8 +46,9 @@ def leave_for_front_end(error: BaseException) -> None:
 def check_arguments(
     original: Callable[..., VllmConfig], self: EngineArgs, *args: Any, **kwargs: Any
 ) -> VllmConfig:
-    """Hook for ``create_engine_config``: refuses by name what vLLM would reject
-    without a remedy.
+    """Hook for ``create_engine_config``: refuses unsupported options by name, with a remedy.
+
+    vLLM would reject some of them first, without one.
     """
     from vllm.platforms import current_platform
 

@@ -17,9 +17,7 @@ _MODELSLIM_METHOD = "ascend"  # vllm-ascend's name for the format, whatever the 
 
 
 def check_format(original: Callable[[ModelConfig], None], self: ModelConfig) -> None:
-    """Hook for ``_verify_quantization``: refuses quantized formats outside
-    ``quantization_config``.
-    """
+    """Hook for ``_verify_quantization``: refuses formats that ``quantization_config`` omits."""
     from vllm.platforms import current_platform
 
     configs = self.hf_config, self.hf_text_config
@@ -83,7 +81,8 @@ def check_rope(model: ModelConfig | None) -> None:
         feature = "Ministral 3's RoPE scaling in transformers' format"
         advice = "Take the checkpoint in Mistral's own format, or vLLM 0.30 or later"
         unsupported.refuse([feature], current_platform.device_name, advice)
-    for scaling in rope_scalings(text, "longrope"):  # that backend scales a whole batch alike
+    # The Transformers backend scales every request of a batch alike.
+    for scaling in rope_scalings(text, "longrope"):
         trained = scaling.get(key) or getattr(text, key, text.max_position_embeddings)
         if model.max_model_len > trained and model.using_transformers_backend():
             feature = "LongRoPE past the original length, on the Transformers backend"
@@ -92,9 +91,7 @@ def check_rope(model: ModelConfig | None) -> None:
 
 
 def dynamic_scalings(config: Any) -> Iterator[dict[str, Any]]:
-    """Yield a model's dynamic RoPE scalings, except Hunyuan's and Nomic's,
-    which are in fact fixed.
-    """
+    """Yield a model's dynamic RoPE scalings, except Hunyuan's and Nomic's, which are fixed."""
     for scaling in rope_scalings(config, "dynamic"):
         is_fixed = {"alpha", "max_trained_positions"} & scaling.keys()
         if not (is_fixed or hasattr(config, "max_trained_positions")):

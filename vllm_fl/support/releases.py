@@ -39,9 +39,7 @@ def is_in(releases: str) -> bool:
 
 
 def start_unknown(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Hook for ``EngineCore.__init__`` on unsupported releases:
-    a failure names the supported ones.
-    """
+    """Hook for ``EngineCore.__init__`` on a newer vLLM: a failure names the supported releases."""
     try:
         original(*args, **kwargs)
     except Exception as error:
@@ -59,9 +57,7 @@ def has_v1_runner() -> bool:
 
 
 def prefer_v1_runner() -> None:
-    """Choose Model Runner V1 where a release has both,
-    since it launches almost no Triton kernels.
-    """
+    """Choose Model Runner V1 where a release has both. It launches almost no Triton kernels."""
     if has_v1_runner():
         settings.V1_RUNNER.apply()
 

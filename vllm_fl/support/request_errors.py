@@ -89,9 +89,7 @@ def make_request_output(
 
 
 def step(original: Callable[[Any], list[Any]], engine: Any) -> list[Any]:
-    """Hook for ``LLMEngine.step``: raises a failed pooling request's exception, after the others
-    end.
-    """
+    """Hook for ``LLMEngine.step``: raises a failed pooling request's error once the others end."""
     outputs = original(engine)
     for output in outputs:
         if isinstance(output, Exception):

@@ -23,9 +23,7 @@ _LARGEST_BIAS = 1e30
 def process_inputs(
     original: Callable[..., EngineCoreRequest], self: InputProcessor, *args: Any, **kwargs: Any
 ) -> EngineCoreRequest:
-    """Hook for ``InputProcessor.process_inputs``:
-    rejects a request that is past a runner's limit.
-    """
+    """Hook for ``InputProcessor.process_inputs``: rejects a request past the runner's limits."""
     request = original(self, *args, **kwargs)
     for name, problem in _problems(request, self.vllm_config):
         raise _bad_request(name, f"{name} {problem}.")
@@ -40,7 +38,7 @@ def _problems(request: EngineCoreRequest, vllm_config: VllmConfig) -> Iterator[t
     if (params := request.sampling_params) is None:
         return
     model = vllm_config.model_config
-    # No request gets further, so this changes no answer, and the runner counts in 32 bits.
+    # Clamp these to max_model_len, since the runner counts in 32 bits. No answer changes.
     for name in ("max_tokens", "thinking_token_budget"):
         if (getattr(params, name, None) or 0) > model.max_model_len:
             setattr(params, name, model.max_model_len)

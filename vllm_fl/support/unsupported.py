@@ -21,7 +21,7 @@ _OFF = (None, False)
 
 class _Feature(NamedTuple):
     name: str
-    """``{}`` stands for the setting's value."""
+    """The feature's name in a message. ``{}`` stands for the setting's value."""
 
     setting: str
     """Its path in vLLM's configuration."""
@@ -30,7 +30,7 @@ class _Feature(NamedTuple):
     """What turns it on; ``None`` where the model does."""
 
     releases: str = ""
-    """Those that have the setting."""
+    """The vLLM releases that have the setting."""
 
     off: tuple[object, ...] = _OFF
 

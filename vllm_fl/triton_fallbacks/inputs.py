@@ -104,7 +104,7 @@ def get_num_sampled_and_rejected(
     is_single_token: bool = False,
 ) -> None:
     """Count each request's sampled and rejected tokens. An unfinished prefill has none."""
-    if is_single_token:  # it comes uninitialised
+    if is_single_token:  # num_sampled arrives uninitialised
         num_sampled.fill_(1)
     count = idx_mapping.shape[0]
     unfinished = seq_lens[:count] < prefill_len[idx_mapping]

@@ -34,7 +34,7 @@ _is_launching = ContextVar("is_launching", default=False)
 class RunnerKernel:
     """An interpreted kernel: what ``@triton.jit`` returns in the model runner's packages.
 
-    A model's own kernels are too slow to interpret.
+    A model's own kernels are left out, since they are too slow to interpret.
     """
 
     def __init__(self, function: FunctionType) -> None:
@@ -97,7 +97,10 @@ def interpret(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def decorate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The hook for ``triton.jit``, ``triton.autotune`` and ``triton.heuristics``."""
+    """Hook for ``triton.jit``, ``autotune`` and ``heuristics``.
+
+    It makes each kernel of the model runner a ``RunnerKernel``, and leaves the others alone.
+    """
 
     def apply(decorator: Callable[[Any], Any], function: Any) -> Any:
         if isinstance(function, RunnerKernel):  # its source holds its other decorators
@@ -113,14 +116,17 @@ def decorate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def call_library_function(
     original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The hook for ``JITFunction.__call__``. ``tl.sum`` and its like are such functions."""
+    """Hook for ``JITFunction.__call__``: lets interpreted kernels call ``tl.sum`` and the like."""
     if not _is_launching.get():
         return original(self, *args, **kwargs)
     return _interpreted(self.fn)(*args, **kwargs)
 
 
 def bind_library_function(self: Any, instance: object, owner: type | None = None) -> Any:
-    """``JITFunction.__get__``, for ``x.sum()``, which otherwise only Triton's compiler binds."""
+    """Added as ``JITFunction.__get__``, so that an interpreted kernel can call ``x.sum()``.
+
+    Otherwise only Triton's compiler binds such methods.
+    """
     return MethodType(self, instance) if instance is not None and _is_launching.get() else self
 
 

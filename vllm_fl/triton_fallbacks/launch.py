@@ -40,7 +40,7 @@ class TritonFallback:
         wanted = inspect.signature(function).parameters
         self._parameter_for = {name: _plain(name) for name in names if _plain(name) in wanted}
         self._wants_grid = "grid" in wanted
-        # A default is no excuse: it would quietly take the place of a renamed argument.
+        # Parameters with defaults count too, or a default would silently hide a renamed argument.
         offered = {"grid", *self._parameter_for.values(), *getattr(function, "optional", ())}
         if missing := [name for name in wanted if name not in offered]:
             raise SetupError(

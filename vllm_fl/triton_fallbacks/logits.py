@@ -206,14 +206,15 @@ def mask_by_grammar(
     input_batch: Any,
     logits: Tensor,
 ) -> None:
-    """Replaces Model Runner V1's ``apply_grammar_bitmask``,
-    which needs pinned memory or a kernel.
+    """Replaces Model Runner V1's ``apply_grammar_bitmask`` with plain torch.
+
+    vLLM's needs pinned memory or a kernel of xgrammar's.
     """
     drafts = scheduler_output.scheduled_spec_decode_tokens
     counts = {request: 1 + len(drafts.get(request, ())) for request in input_batch.req_ids}
     starts = dict(zip(counts, accumulate(counts.values(), initial=0), strict=False))
     requests, bitmask = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask
-    # The masks lie in a row, or from vLLM 0.33 at even steps. Where both fit, they are the same.
+    # The masks are packed, or from vLLM 0.33 at a fixed stride. Where both fit, they agree.
     is_packed = len(bitmask) == sum(counts[request] for request in requests)
     rows: list[int] = []
     masks: list[int] = []
@@ -282,9 +283,7 @@ def end_reasoning(
         return (seen == tokens).all(dim=2) & (ends >= len(tokens))
 
     def latest(cached: Tensor, tokens: Tensor) -> Tensor:
-        """Return a marker's last position, including the draft tokens,
-        which the cache leaves out.
-        """
+        """Return a marker's last position, also among the draft tokens, which the cache omits."""
         ends = total_len[requests][:, None] + draft_steps(expanded_local_pos)
         found = torch.where(end_with(ends, tokens) & (ends <= length[:, None]), ends, 0)
         return torch.cat([cached[requests][:, None], found.int() - len(tokens)], dim=1).amax(dim=1)

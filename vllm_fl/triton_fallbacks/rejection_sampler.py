@@ -126,8 +126,9 @@ def ban_for_every_request(
     past_tokens_ids: list[list[int]],
     num_draft_tokens: list[int],
 ) -> None:
-    """Hook for vLLM 0.13's bad words with drafts,
-    which miscounts rows after a request without any.
+    """Hook for ``apply_bad_words_with_drafts``: gives every request a list of bad words.
+
+    vLLM 0.13 miscounts the rows after a request that has none.
     """
     words = {i: bad_words_token_ids.get(i, []) for i in range(len(num_draft_tokens))}
     original(logits, words, past_tokens_ids, num_draft_tokens)

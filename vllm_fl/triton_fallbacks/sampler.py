@@ -72,9 +72,7 @@ def gumbel_combine(local_argmax: Tensor, local_max: Tensor, sampled: Tensor) -> 
 
 
 def exponential_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
-    """Return vLLM's noise: MurmurHash3 of seed, position and token,
-    in wrapping int32 arithmetic.
-    """
+    """Return vLLM's sampling noise: MurmurHash3 of seed, position and token, in wrapping int32."""
     state = torch.zeros_like(seeds, dtype=torch.int32)
     for word in (seeds, seeds >> 32, positions):
         state = _absorb(state, _scramble(word.to(torch.int32)))
@@ -120,7 +118,7 @@ def topk_log_softmax(output: Tensor, logits: Tensor, topk_ids: Tensor) -> None:
 
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
-    """Replaces the function that launches that kernel, which Model Runner V1 also calls."""
+    """Replaces vLLM's ``compute_token_logprobs``, which Model Runner V1 also calls."""
     found = take(logits.log_softmax(dim=1, dtype=torch.float32), token_ids)
     return found.masked_fill_(outside(logits, token_ids), -torch.inf)
 

@@ -29,9 +29,7 @@ def seen_tokens(
     input_ids: Tensor,
     local_pos: Tensor,
 ) -> Tensor:
-    """Return each row's tokens at ``places``: the request's own,
-    and after them its draft tokens.
-    """
+    """Return each row's tokens at ``places``. Draft tokens follow the request's own."""
     beyond = places - total_len[requests][:, None]
     rows = row_numbers(places) - local_pos[:, None] + 1 + beyond
     drafts = input_ids[rows.clamp(0, len(input_ids) - 1)]
@@ -90,9 +88,7 @@ def ngram_scan(
     max_n: int,
     block_l: int,
 ) -> None:
-    """Score each block of positions by its best n-gram match: the longest,
-    and of those the latest.
-    """
+    """Score each block of positions by its longest n-gram match. The latest wins a tie."""
     length = total_len[idx_mapping][:, None]
     width = min(l, known_max(length, l))
     tokens = token_ids[:, :width].index_select(0, idx_mapping)
@@ -148,9 +144,7 @@ def first_inputs(
     query_start_loc: Tensor,
     seq_lens: Tensor,
 ) -> None:
-    """Prepare a draft head's first pass: each accepted token's hidden state,
-    with the next token.
-    """
+    """Prepare a draft head's first pass: pair each accepted hidden state with the next token."""
     (count,), size = grid, len(target_input_ids)
     starts, requests = query_start_loc[: count + 1], idx_mapping[:count]
     last = starts[1:] - num_rejected[:count] - 1
@@ -292,9 +286,7 @@ def _rejected(cu_num_draft_tokens: Tensor, sampled: Tensor) -> Tensor:
 
 
 def _dispatched(function: Callable[..., None]) -> Callable[..., None]:
-    """Adapt a fallback to vLLM 0.30 and later,
-    where an object that holds the kernel launches it.
-    """
+    """Adapt a fallback to vLLM 0.30 and later, where a dispatcher object launches the kernel."""
 
     def launch(dispatcher: Any, *args: Any, **kwargs: Any) -> None:
         TritonFallback(dispatcher.kernel, function)[None](*args, **kwargs)

@@ -125,7 +125,7 @@ def known_all_false(mask: Tensor) -> bool:
 
 
 def highest(values: Tensor) -> tuple[Tensor, Tensor]:
-    """``values.max(dim=-1)``, for which torch uses no vectors on the CPU."""
+    """``values.max(dim=-1)``, through numpy on the CPU, where torch does not vectorize it."""
     if not values.is_cpu:
         return values.max(dim=-1)
     places = torch.from_numpy(values.numpy().argmax(axis=-1))
@@ -133,13 +133,11 @@ def highest(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def known_max(values: Tensor, bound: int) -> int:
-    """Return the largest value on the CPU, and elsewhere ``bound``, to avoid a sync."""
+    """Return the maximum of a CPU tensor. For any other, return ``bound`` to avoid a sync."""
     return int(values.max()) if values.is_cpu else bound
 
 
 def require(condition: bool, feature: str) -> None:
-    """Raise ``NotImplementedError`` for a feature that a fallback does not cover, unless
-    ``condition``.
-    """
+    """Raise ``NotImplementedError`` that names ``feature``, unless ``condition`` holds."""
     if not condition:
         raise NotImplementedError(f"vllm-fl's torch kernels do not cover {feature}")

@@ -104,7 +104,7 @@ class InitInfo:
     """The fields of ``init_weight_transfer_engine`` that both backends take."""
 
     packed: bool = False
-    """Only the sender acts on this: what it sends says how it is laid out."""
+    """Whether tensors are packed. Only the sender uses it: its messages describe the layout."""
 
     timeout: float | None = None
     """Ours: overrides the environment's time limit for this connection."""

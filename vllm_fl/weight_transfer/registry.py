@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from vllm_fl import _patching, _selection, _vendors
 from vllm_fl._log import warning_once
 
-# By vLLM's backend: the engine of a device that has no transport of its own, and the trainer's.
+# By vLLM's backend name: the engine for a device with no transport of its own, and the trainer's.
 _ENGINES = {
     "nccl": "vllm_fl.weight_transfer.engine.engines:GlooWeightTransferEngine",
     "ipc": "vllm_fl.weight_transfer.engine.engines:SharedMemoryWeightTransferEngine",

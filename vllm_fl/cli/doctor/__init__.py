@@ -136,7 +136,7 @@ def collect() -> Facts:
 
 
 def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
-    # Elsewhere than in the working folder, whose files `-m` would let shadow the packages.
+    # Run in an empty folder: with `-m`, files in the working folder could shadow packages.
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
     with tempfile.TemporaryDirectory() as folder:
         return subprocess.run(

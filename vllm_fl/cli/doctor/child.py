@@ -55,13 +55,11 @@ def _facts() -> Iterator[dict[str, Any]]:
 
 
 def _missing_patches() -> list[str]:
-    """Apply a worker's patches, and return a message for each that failed or that a
-    feature lacks.
-    """
+    """Apply a worker's patches. Returns a message for each that failed or that a feature lacks."""
     from vllm_fl.triton_fallbacks import interpreter
 
     importlib.import_module("vllm_fl.worker")
-    with suppress(RequiredPatchError):  # it is among the failed ones
+    with suppress(RequiredPatchError):  # left_out() reports it below
         _patching.apply("worker")
     found = []
     for feature in _patching.features():

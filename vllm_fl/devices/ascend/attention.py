@@ -1,6 +1,4 @@
-"""Paged attention on Ascend: the KV cache layouts that its operators read,
-and the calls to them.
-"""
+"""Paged attention on Ascend: the KV cache layouts that its operators read, and their calls."""
 
 from __future__ import annotations
 
@@ -288,7 +286,7 @@ def _fused(
     heads: Heads,
     output: Tensor,
 ) -> None:
-    # Padded, because torch_npu documents the packed layout for neither pages nor shared key heads.
+    # Queries are padded: torch_npu documents its packed layout for neither paging nor GQA.
     masked = rows.shape[1] > 1
     result, totals = torch_npu.npu_fused_infer_attention_score(
         query[rows].flatten(2).contiguous(),
@@ -310,7 +308,7 @@ def _fused(
     )
     by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
     if heads.sinks is not None:
-        # Given the logarithm of a softmax's sum, this is the share that a sink leaves the keys.
+        # From the softmax's log-sum-exp, compute the share of attention that the sink leaves.
         totals = totals.transpose(1, 2).flatten(0, 1).index_select(0, real)
         shares = (totals - heads.sinks.float()[:, None]).sigmoid()
         by_token = (by_token * shares).to(by_token.dtype)

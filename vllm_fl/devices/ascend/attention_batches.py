@@ -61,9 +61,7 @@ class Batch:
         return (self._keys - self._queries + _count(width))[self._is_query(width)]
 
     def padding(self, width: int) -> tuple[Tensor, Tensor]:
-        """Row indices that pad the queries to ``[requests, width]``, and indices that undo the
-        padding.
-        """
+        """Return row indices that pad the queries to ``[requests, width]``, and ones to unpad."""
         rows = self._first_token + torch.minimum(_count(width), self._queries - 1)
         real = self._is_query(width).flatten().nonzero().flatten()
         return upload(rows, self.device), upload(real, self.device)
@@ -165,7 +163,7 @@ def alike(runs: list[Run], most_blocks: int) -> Iterator[list[Run]]:
     for run in sorted(runs, key=lambda run: -run.queries):
         longest = batch[0].queries if batch else run.queries
         wasteful = longest - run.queries > max(_FREE_PADDING, longest // 4)
-        # A crowd of decodes would make even a short padding dear.
+        # Decodes never join a prefill's batch: with many of them, even short padding is costly.
         if batch and (wasteful or run.queries == 1 < longest or blocks + run.blocks > most_blocks):
             yield batch
             batch, blocks = [], 0

@@ -105,7 +105,7 @@ def current() -> Chip:
     name = soc_name()
     if named := by_name(name):
         return named
-    # Only now, because asking for the number starts the runtime, which rules out forking.
+    # The SoC number is the last resort: asking for it starts the runtime, which rules out forking.
     number = npu().get_soc_version()
     for chip in KNOWN:
         if number in chip.soc_versions:

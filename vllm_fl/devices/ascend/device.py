@@ -102,9 +102,7 @@ class NPU(Device):
 
 
 def _try_bookkeeping() -> None:
-    """Test the integer arithmetic behind positions and cache slots,
-    and refuse a chip that fails.
-    """
+    """Test the integer arithmetic for positions and cache slots, and refuse a chip that fails."""
     from vllm_fl.triton_fallbacks import tensors
 
     manager = current()

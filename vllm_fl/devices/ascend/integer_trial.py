@@ -23,7 +23,7 @@ def disagreement(spec: Spec, device: torch.device) -> str | None:
         counts = torch.zeros(150_001, dtype=spec.dtype, device=device)
         counts.index_add_(0, places.to(device), counts.new_ones(len(places)))
         return None if counts.cpu().long().equal(places.bincount()) else "counts wrongly"
-    # Odd, and past what float32 holds exactly, as a large cache's slots are.
+    # The values are odd and too large for float32 to hold exactly, like a large cache's slots.
     values = torch.arange(2**24 + 1, 2**24 + 81, 2, dtype=spec.dtype, device="cpu")
     for count in (1, 3, 9, 33):
         expected, found = _work(values, count), _work(values.to(device), count)

@@ -1,6 +1,4 @@
-"""Ascend's ``vendor`` back end: adapters for torch_npu's kernels,
-within their documented limits.
-"""
+"""Ascend's ``vendor`` back end: adapters for torch_npu's kernels, within the documented limits."""
 
 from __future__ import annotations
 
@@ -184,7 +182,7 @@ def load() -> list[Kernel]:
     floats = (half, single, torch.bfloat16) if chip.bfloat16 else (half, single)
     narrowed = (half,) if chip is chips.P310 else floats
     halves = tuple(dtype for dtype in floats if dtype != single)
-    # The matmul is torch's. Choosing it has the layer's weight kept in FRACTAL_NZ.
+    # This kernel is torch's own matmul. Choosing it keeps the layer's weight in FRACTAL_NZ.
     matmul = Kernel(
         "linear", reference.linear, (half,), fractal.refusal, disagreement=fractal.disagreement
     )

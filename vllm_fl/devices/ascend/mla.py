@@ -74,9 +74,7 @@ class AscendMLAPages(MLAPages):
 
 
 def _decodes(step: AttentionMetadata) -> list[tuple[Batch, Tensor]]:
-    """Return the step's decode batches, including a last token that a prefill's
-    chunks leave over.
-    """
+    """Return the step's decode batches. They include a prefill's last chunk if it is one token."""
     paged = attention_batches.in_pages(step, _PAGE)
     done = {call.tokens.stop for call in step.prefills(None) if isinstance(call.tokens, slice)}
     single, longer = attention_batches.split(paged, None)

@@ -60,13 +60,13 @@ class NPUPlatform(PortablePlatform):
         if chips.current().fractal and setting(
             vllm_config.cache_config, "prefix_match_unit", ">=0.26"
         ):
-            # It makes vLLM copy blocks, in a cache that on this chip is not vLLM's.
+            # This option makes vLLM copy blocks, but here its KV cache is only meta tensors.
             chip = f"Ascend {chips.current().family}"
             unsupported.refuse(["--prefix-match-unit"], chip, "Leave it out")
         if chips.current() is chips.P310 and vllm_config.parallel_config.pipeline_parallel_size > 1:
             advice = "Leave out --pipeline-parallel-size: its HCCL cannot send to one rank"
             unsupported.refuse(["pipeline parallelism"], f"Ascend {chips.P310.family}", advice)
-        if chips.npu().is_initialized():  # vLLM takes this care for CUDA alone
+        if chips.npu().is_initialized():  # a fork would hang; vLLM checks only for CUDA
             os.environ[settings.SPAWN.name] = settings.SPAWN.value
         # The engine's process checks the same configuration again.
         if choices and not vllm_config.additional_config.get(_LOGGED):
@@ -113,7 +113,7 @@ class NPUPlatform(PortablePlatform):
             # vLLM asks in the front end, to pick default batch sizes, and does without an answer.
             # Starting the runtime there would hold memory on the first NPU for good.
             raise NotImplementedError("an NPU's memory is known only to the process that uses it")
-        # They are all alike, and asking for another than this worker's would start that one too.
+        # Ignore device_id: the NPUs are alike, and asking about another would initialize it too.
         return int(chips.npu().get_device_properties(chips.npu().current_device()).total_memory)
 
     @classmethod

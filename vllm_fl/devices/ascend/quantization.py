@@ -25,7 +25,7 @@ def quantized_linear(
     rows = x.flatten(0, -2).contiguous()
     if not len(rows):  # no operator here takes an empty tensor
         return x.new_empty(*x.shape[:-1], len(weight))
-    if round_inputs and chips.current() is not chips.P310:  # which has no scale for each token
+    if round_inputs and chips.current() is not chips.P310:  # the 310P has no per-token scales
         codes, steps = torch_npu.npu_dynamic_quant(rows)
         y = torch_npu.npu_quant_matmul(
             codes, weight.T, scales[:, 0], pertoken_scale=steps, bias=bias, output_dtype=x.dtype

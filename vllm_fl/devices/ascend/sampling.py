@@ -106,9 +106,7 @@ def _advance(generator: torch.Generator) -> tuple[int, int]:
 
 
 def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_batch: Any) -> Any:
-    """Hook for Model Runner V2's ``Sampler.__call__``:
-    keeps the batch's CPU-side sampling state.
-    """
+    """Hook for Model Runner V2's ``Sampler.__call__``: keeps the batch's CPU sampling state."""
     states, requests = self.sampling_states, input_batch.idx_mapping_np
     positions = input_batch.seq_lens_cpu_upper_bound[: len(requests)] - 1
     with _noted(states, requests, positions):
@@ -116,7 +114,7 @@ def note_batch(original: Callable[..., Any], self: Any, logits: Tensor, input_ba
 
 
 def note_draft_rows(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    """The same for the rejection sampler. It syncs, since only the device knows the positions."""
+    """``note_batch`` for the rejection sampler. It syncs: only the device knows the positions."""
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments
     requests = given["expanded_idx_mapping"].cpu().numpy()
     with _noted(self.sampler.sampling_states, requests, given["pos"].cpu()):

@@ -103,8 +103,9 @@ def gelu(original: Callable[..., Any], input: Tensor, **options: Any) -> Any:
 
 
 def put_masked(target: Tensor, mask: Tensor, rows: Tensor) -> None:
-    """``target[mask] = rows`` without a sync. torch_npu would upload the mask and
-    read its count.
+    """``target[mask] = rows`` without a sync.
+
+    torch_npu would upload the mask, and then read its count back from the device.
     """
     if mask.device.type == "cpu" and mask.shape == target.shape[:1] and mask.sum() == len(rows):
         target.index_copy_(0, upload(mask.nonzero()[:, 0], target.device), rows)

@@ -1,6 +1,4 @@
-"""Ascend's counterpart of ``torch.cuda``: ``torch.npu``,
-with an event that takes CUDA's arguments.
-"""
+"""Ascend's ``torch.cuda`` counterpart: ``torch.npu``, with an event that takes CUDA's arguments."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ class TrialProcess:
         index = chips.npu().current_device() if index is None else index
         self._pipe, theirs = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # It must import what we do, and nothing from the working folder unless we would.
+        # The child gets our sys.path, so the working folder is on it only if it is on ours.
         code = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as child; "
         with theirs:
             self._process = subprocess.Popen(
@@ -121,9 +121,7 @@ def serve(descriptor: int, index: int) -> None:
 
 
 def activate(index: int) -> None:
-    """Bind a process to an NPU and configure torch_npu,
-    alike in a worker and in its trial process.
-    """
+    """Bind a worker or its trial process to an NPU, and configure torch_npu alike in both."""
     npu = chips.npu()
     npu.set_device(index)
     npu.set_compile_mode(jit_compile=False)  # or some chips compile an operator for each new shape

@@ -24,7 +24,7 @@ def make_fractal(model: torch.nn.Module, has_mla: bool) -> None:
     from vllm.model_executor.layers.linear import LinearBase
 
     for layer, spec in linear.specs(model, LinearBase):
-        is_viewed = has_mla and layer.prefix.endswith("kv_b_proj")  # by head, at each step
+        is_viewed = has_mla and layer.prefix.endswith("kv_b_proj")  # MLA views it by head
         if current().backend(spec) == "vendor" and not is_viewed:
             _patching.require("a FRACTAL_NZ weight")
             _cast([layer.weight], FRACTAL_NZ)

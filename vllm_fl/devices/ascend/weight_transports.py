@@ -88,7 +88,7 @@ class NPUMemory:
         yield [self._export(tensor) for tensor in kept]
 
     def attach(self, entry: Any) -> torch.Tensor:
-        if len(entry) == 2:  # up to vLLM 0.21, a function comes first; ours is called instead
+        if len(entry) == 2:  # up to vLLM 0.21 it is (function, arguments); we call our own
             entry = entry[1]
         arguments = [_from_json(argument) for argument in entry]
         arguments[_NPU_DEVICE_ARGUMENT] = self._index()

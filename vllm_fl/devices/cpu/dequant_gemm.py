@@ -40,7 +40,7 @@ def build(kind: int, scaling: int) -> Kernels:
     most = TOKENS
 
     def multiply(arguments: Any) -> None:
-        """Each thread takes a part of each quarter of the weight, as in ``gemv``."""
+        """The GEMM. As in ``gemv``, each thread takes a part of each quarter of the weight."""
         tokens = arguments[8]
         for row in openmp.share(-(-arguments[3] // _ROWS)):
             for token in range(0, tokens - most + 1, most):

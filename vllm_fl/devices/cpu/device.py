@@ -51,9 +51,7 @@ class CPU(Device):
         return torch.device("cpu")
 
     def run_trial(self, trial: Callable[[], Any]) -> Any:
-        """Run the trial on as many threads as the model will have,
-        even while vLLM has set fewer.
-        """
+        """Run the trial on as many threads as the model will have, even if vLLM has set fewer."""
         torch.set_num_threads(self._threads or torch.get_num_threads())
         return trial()
 
@@ -140,9 +138,7 @@ def _local_workers(vllm_config: VllmConfig) -> int:
 def resolve_auto_dtype(
     original: Callable[..., torch.dtype], model_type: str, config_dtype: torch.dtype, **more: Any
 ) -> torch.dtype:
-    """Hook for ``_resolve_auto_dtype``: picks a dtype that does not round the
-    checkpoint's weights.
-    """
+    """Hook for ``_resolve_auto_dtype``: picks a dtype that does not round the weights."""
     if config_dtype is torch.bfloat16 and host.has_fast_bfloat16():
         return original(model_type, config_dtype, **more)
     return torch.float32

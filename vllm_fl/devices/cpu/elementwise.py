@@ -18,7 +18,7 @@ from vllm_fl.devices.cpu import openmp
 from vllm_fl.devices.cpu.openmp import floats
 from vllm_fl.ops.backends import reference
 
-_EPS_UNIT = 2.0**-60  # a kernel takes only integers
+_EPS_UNIT = 2.0**-60  # kernels take only integers, so eps is passed in this unit
 
 
 def build() -> dict[str, Callable[..., Any]]:
@@ -66,7 +66,7 @@ def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, cos_sin: Tensor, neox: bool
 ) -> tuple[Tensor, Tensor]:
     """RoPE on queries and keys."""
-    rows = cos_sin.index_select(0, positions)  # which checks them
+    rows = cos_sin.index_select(0, positions)  # this bounds-checks the positions
     if not (_fits(query, rows) and _fits(key, rows) and _is_plain(rows)):
         return reference.rotary_embedding(positions, query, key, cos_sin, neox)
     return _rotated(query, rows, neox), _rotated(key, rows, neox)

@@ -23,7 +23,7 @@ from vllm_fl.devices.cpu.openmp import FLOAT, INT, floats
 # The sums of a short tile fill 12 of AVX2's 16 registers, and those of a tall one 12 of AVX-512's.
 _SHORT, _TALL, _PANEL = 6, 12, 16
 _HALF_PANEL = _PANEL // 2
-# The panels that meet each row in turn fill half of a small second-level cache.
+# The size of a block of panels, which every weight row reuses: half of a small L2 cache.
 _BLOCK_VALUES = 2**16
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -49,8 +49,9 @@ def _matmul(
 
 
 def _tile(count: int, lanes: int) -> Any:
-    """Build the intrinsic for ``count`` rows by ``lanes`` tokens. numba would not
-    vectorize it so.
+    """Build the intrinsic for a tile of ``count`` rows by ``lanes`` tokens.
+
+    It is written in LLVM IR, since numba would not vectorize the loop this way.
     """
     vector = ir.VectorType(FLOAT, lanes)
 

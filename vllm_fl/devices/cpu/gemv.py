@@ -20,8 +20,9 @@ _ROWS = 4
 
 
 def build(rows: int, streams: int = _ROWS) -> Callable[..., Tensor] | None:
-    """Return the kernel that reads 4 or 8 rows at once, or ``None`` if that does not divide
-    ``rows``.
+    """Return the kernel that reads ``streams`` (4 or 8) rows at once.
+
+    Returns ``None`` if that number does not divide ``rows``.
     """
     kernel = multiply if streams == _ROWS else _multiply_singly
     return partial(matmul, kernel) if rows % streams == 0 else None
@@ -40,7 +41,7 @@ def matmul(kernel: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor 
 
 @openmp.inlined
 def _two_tokens(rows: Any, x: Any, z: Any, size: int) -> Any:
-    """Dot four rows with two tokens. With three, the sums no longer fit AVX2's registers."""
+    """Dot four rows with two tokens. The sums for three tokens would not fit AVX2's registers."""
     p, q, r, s = rows
     a = b = c = d = e = f = g = h = numba.float32(0)
     for i in range(size):

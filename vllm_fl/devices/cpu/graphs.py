@@ -103,7 +103,7 @@ def capture(
             result = recording.places(function(**{**inputs, **given}))
     finally:
         recorder.reset(token)
-    if recording.problem:  # the function has caught it
+    if recording.problem:  # the function swallowed the CaptureError
         raise CaptureError(recording.problem)
     if not all(storage.expired() for storage, _ in recording.made.values()):
         raise CaptureError("it keeps a tensor for later")

@@ -100,9 +100,7 @@ def keep_freed_memory() -> None:
 
 
 def drop_pages(address: int, size: int) -> None:
-    """Give the whole pages of an address range back to the kernel,
-    whichever allocator owns them.
-    """
+    """Give the whole pages of an address range back to the OS, whichever allocator owns them."""
     start, stop = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
     if start < stop:
         place, length = start * mmap.PAGESIZE, (stop - start) * mmap.PAGESIZE

@@ -151,7 +151,8 @@ def exp(x: Any) -> Any:
     return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
 
 
-# The sums of four rows for so many tokens fill half of the registers, and their totals one.
+# The vector width, and the tokens in a tile. The sums of four rows by TOKENS tokens fill half of
+# the vector registers, and their totals fill one.
 LANES, TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
 FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)

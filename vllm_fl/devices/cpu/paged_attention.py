@@ -19,9 +19,7 @@ _LINE = 16  # values in a line of the processor's cache
 
 
 def build(size: int) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """Return the attention kernel for a head size, whose loops then unroll,
-    and the cache writer.
-    """
+    """Return the attention kernel and the cache writer. A fixed head size lets loops unroll."""
     return partial(_attender, _kernel(size)), _write
 
 
@@ -107,8 +105,9 @@ def _weigh(scores: Any, count: int, distance: int, scoring: Any, top: Any) -> An
 def _add_chunk(
     state: Any, weights: Any, query: Any, chunk: Any, distance: int, scoring: Any, size: int
 ) -> None:
-    """Add a chunk of keys to a head's ``state``: its weighted values, their weight,
-    its top score.
+    """Add a chunk of keys to a head's online softmax.
+
+    ``state`` holds the weighted sum of values, then the sum of weights, then the top score.
     """
     count = chunk[2]
     for k in range(0, count, 4):
@@ -134,7 +133,7 @@ def _kernel(size: int) -> Callable[..., None]:
         scoring, heads = floats(arguments[9], 0), arguments[10]
         requests, count, places, every = arguments[11], arguments[12], arguments[13], arguments[14]
         weights, states = np.zeros(_CHUNK, np.float32), np.empty((heads, size + 8), np.float32)
-        ours = openmp.share(every * heads)  # the threads get as many keys, not as many requests
+        ours = openmp.share(every * heads)  # split the work by keys, not by requests
         start = 0
         for request in range(count):
             token, keys = integers(requests, 2 * request)[0], integers(requests, 2 * request)[1]

@@ -21,7 +21,7 @@ class CPUPlatform(PortablePlatform):
     """The platform for the CPU: it shares the cores out among workers and engines."""
 
     fl_device = CPU()
-    # vLLM places a Ray worker only by a resource that Ray numbers, which its CPUs are not.
+    # vLLM places Ray workers only by a resource with device ids, which Ray's CPUs lack.
     ray_device_key = "GPU"
 
     @classmethod
@@ -36,7 +36,7 @@ class CPUPlatform(PortablePlatform):
             )
             settings.HOST_CHANNEL.apply()
         elif getattr(parallel, "assigned_physical_gpu_ids", None) and not parent_process():
-            # In an engine's own process, vLLM may have assigned them.
+            # Warn only in the front end: in an engine's process, vLLM itself may assign the ids.
             warning_once(
                 "--device-ids has no effect on the CPU, whose workers share every core; "
                 "start vLLM under taskset or numactl to confine it"

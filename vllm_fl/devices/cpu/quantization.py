@@ -13,7 +13,7 @@ from vllm_fl.ops import Spec, quantization
 _KINDS = {torch.int8: 0, torch.int32: 1, torch.uint8: 2}
 """The numbers of the kinds in ``dequant_gemm``, which cannot be imported without numba."""
 
-# Beyond, decoding a piece of the weight once and multiplying as usual is faster.
+# Above this many tokens, it is faster to dequantize the weight in pieces and use a plain GEMM.
 _DECODED_TOKENS = 32
 _PIECE_VALUES = 2**22
 
@@ -66,7 +66,7 @@ def quantized_grouped_linear(
     ends: Tensor,
     round_inputs: bool,
 ) -> Tensor:
-    """The same for each expert in turn."""
+    """A grouped matmul: ``quantized_linear`` for each expert in turn."""
     parts = weights, scales, offsets
     return quantization.quantized_grouped_linear(rows, *parts, ends, round_inputs, quantized_linear)
 

@@ -1,6 +1,6 @@
 """Replays a dense model's small steps from CPU graphs.
 
-Their Python costs as much as their GEMMs.
+In such a step, Python's overhead costs as much as the GEMMs.
 """
 
 from __future__ import annotations
@@ -26,22 +26,21 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _MOST_TOKENS = 32
-_CAPTURE_AFTER = 16  # a recording costs what that many replays save
+_CAPTURE_AFTER = 16  # a capture costs as much as this many replays save
 _TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = (module._global_forward_hooks, module._global_forward_pre_hooks)
 _ATTENTION = ("vllm::unified_attention_with_output", "vllm::unified_kv_cache_update")
 
 
 def forward(model: Any, *args: Any, **inputs: Any) -> Any:
-    """Hook for the runner's call of its model: goes through the ``Replayer``,
-    if the model has one.
-    """
+    """Hook for the runner's call of its model: uses the model's ``Replayer``, if it has one."""
     return vars(model).get("fl_replayer", model)(*args, **inputs)
 
 
 def prepare(model: Module, vllm_config: VllmConfig) -> None:
-    """Give a model a ``Replayer``, if its steps can run twice and only attention reads the
-    metadata.
+    """Give a model a ``Replayer``, if that is safe.
+
+    It must be harmless to run a step twice, and only attention may read the step's metadata.
     """
     settings = vllm_config.model_config
     layers = vllm_config.compilation_config.static_forward_context
@@ -80,9 +79,7 @@ class Replayer:
         self.graphs: dict[Any, graphs.CPUGraph] = {}
 
     def _snapshot(self) -> list[Any]:
-        """Return all that a graph assumes: weight addresses,
-        ``forward`` functions and attributes.
-        """
+        """Return what a graph assumes: weight addresses, ``forward`` functions and attributes."""
         with torch._C.DisableTorchFunctionSubclass():
             addresses = [x.data_ptr() for x in self._weights()]
         attributes = [*chain.from_iterable(each.values() for each in self._watched)]
@@ -91,7 +88,7 @@ class Replayer:
     def _has_changed(self) -> bool:
         try:
             return self._snapshot() != self._state
-        except (RuntimeError, ValueError):  # it compared a tensor with the one in its place
+        except (RuntimeError, ValueError):  # a tensor was replaced, and `!=` compared the two
             return True
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
@@ -135,9 +132,7 @@ class Replayer:
 
 
 def _kind(inputs: dict[str, Any]) -> Any:
-    """Return the graph's key for these inputs, or ``None`` for a large step, an odd one or a
-    warm-up.
-    """
+    """Return the graph's key for these inputs, or ``None`` for a large, unusual or warm-up step."""
     given = {name: x for name, x in inputs.items() if x is not None}
     if (
         "positions" in given

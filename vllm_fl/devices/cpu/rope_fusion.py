@@ -33,7 +33,10 @@ def fuse(nodes: list[Node], uses: Counter[int]) -> Iterator[Node]:
 
 
 def _match(nodes: list[Node], uses: Counter[int]) -> Node | None:
-    """``x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin``."""
+    """Return the fused node for this pattern, or ``None`` if the nodes do not match it.
+
+    ``x * cos + cat((-x[..., half:], x[..., :half]), -1) * sin``
+    """
     if [node.name for node in nodes] != _PATTERN or any(node.arguments[1] for node in nodes):
         return None
     inputs = [node.arguments[0] for node in nodes]

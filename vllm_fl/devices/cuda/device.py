@@ -63,9 +63,7 @@ def physical_card(id: int) -> Card:
 
 @cache
 def physical_id(entry: str) -> int:
-    """Return the driver index for an entry of ``CUDA_VISIBLE_DEVICES``: a number,
-    or a UUID prefix.
-    """
+    """Return the driver index for a number or a UUID prefix in ``CUDA_VISIBLE_DEVICES``."""
     entry = entry.strip()
     if entry.removeprefix("-").isdigit():
         return int(entry)

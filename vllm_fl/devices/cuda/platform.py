@@ -1,6 +1,4 @@
-"""The vLLM platform for NVIDIA GPUs without vLLM's kernels, and its base, which the full wheel
-shares.
-"""
+"""The platform for NVIDIA GPUs without vLLM's kernels, and the base of both CUDA platforms."""
 
 from __future__ import annotations
 
@@ -50,7 +48,8 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
-        # vLLM would count past the other engines' GPUs twice: as for a plugin, and as for CUDA.
+        # vLLM would add the data-parallel offset to the GPU index twice: once for a plugin's
+        # platform, and once for CUDA.
         if vllm_config.parallel_config.data_parallel_size > 1:
             advice = "Leave out --data-parallel-size, or take vLLM's full CUDA wheel"
             unsupported.refuse(["data parallelism"], cls.device_name, advice)
@@ -62,13 +61,13 @@ class CUDAPlatform(BaseCUDAPlatform, PortablePlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
-        """vLLM's defaults, torch.compile and CUDA graphs, suit this device."""
+        """Keep vLLM's defaults: torch.compile and CUDA graphs suit this device."""
 
     @classmethod
     def get_device_capability(cls, device_id: int = 0) -> Any:
         return DeviceCapability(*card(device_id).capability)
 
-    # As on vLLM's own platform, these three take a logical id, and the one above a visible one.
+    # As in vLLM, the next three take a logical device id, and get_device_capability a visible one.
     @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return physical_card(cls.device_id_to_physical_device_id(device_id)).name

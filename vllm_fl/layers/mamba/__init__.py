@@ -1,3 +1,1 @@
-"""Layers with a recurrent state in place of a KV cache: Mamba, linear attention, short
-convolutions.
-"""
+"""Layers with a recurrent state instead of a KV cache: Mamba, linear attention, short conv."""

@@ -83,7 +83,10 @@ def backend_of(self: Any) -> type[MambaBackend]:
 
 
 def no_checkpoints(self: Any) -> None:
-    """Replaces ``get_cache_checkpoint_alignment``, so that a chunk ends where a state is cached."""
+    """Replaces ``get_cache_checkpoint_alignment``: we cache no state from inside a chunk.
+
+    The scheduler then ends a chunk where it wants a state cached.
+    """
 
 
 def leave_states(*args: Any, **kwargs: Any) -> None:

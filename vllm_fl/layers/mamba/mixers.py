@@ -147,9 +147,7 @@ def zaya_scale_and_norm(
     fp8_rows: int = 0,
     megamoe_layer: str = "",
 ) -> tuple[Tensor, ...]:
-    """Replaces ``ZayaResidualScaling.forward``: returns the new residual's norm,
-    and that residual.
-    """
+    """Replaces ``ZayaResidualScaling.forward``: returns the norm and the new residual."""
     require(not (fp8_rows or megamoe_layer), "Zaya's FP8 experts")
     added = (hidden_states.float() + self.hidden_states_bias) * self.hidden_states_scale
     total = added + (residual + self.residual_bias) * self.residual_scale

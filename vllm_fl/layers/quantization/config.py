@@ -64,9 +64,9 @@ class CheckpointConfig(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        """Treat each layer that is stored in floats as ignored.
+        """Add each layer that the checkpoint stores in floats to the ignored layers.
 
-        Tools skip routers without saying so.
+        Quantization tools skip MoE routers without listing them as ignored.
         """
         from vllm.transformers_utils.config import get_safetensors_params_metadata
 
@@ -82,7 +82,7 @@ class CheckpointConfig(QuantizationConfig):
         def renamed(name: str) -> str:
             if name == "Linear" or name.startswith("re:"):
                 return name
-            # A model's table may name the dot after a layer.
+            # A model's mapper may match a layer's name only with the dot after it.
             return str(next(iter(hf_to_vllm_mapper.apply_list([f"{name}."])), name)).rstrip(".")
 
         plan = self._plan

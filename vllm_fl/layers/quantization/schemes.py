@@ -18,10 +18,10 @@ class Scheme:
     """How one layer is quantized."""
 
     layout: str
-    """Which tensors a layer has in the checkpoint: a key of ``layouts.LAYOUTS``."""
+    """Which tensors a layer has in the checkpoint: a key of ``weights.LAYOUTS``."""
 
     kind: str
-    """A key of ``ops.quantized.STORAGE``."""
+    """The type of its values: a key of ``ops.quantization.STORAGE``."""
 
     rows: int = 1
     columns: int = 0
@@ -37,7 +37,7 @@ class Plan:
     """A checkpoint's quantization: the scheme of each layer, and the layers that have none."""
 
     targets: dict[str, Scheme]
-    """By a layer's name, a pattern after ``re:``, or ``Linear`` for any other."""
+    """The schemes by layer name, by a pattern after ``re:``, or by ``Linear`` for the rest."""
 
     ignored: list[str]
     ignores_parts: bool = True

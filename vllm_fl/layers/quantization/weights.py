@@ -23,7 +23,7 @@ from vllm_fl.ops import quantization
 from vllm_fl.support import unsupported
 
 _Convert = Callable[[Tensor, str], Tensor]
-"""_Converts a checkpoint's tensor, given the scheme's kind."""
+"""Converts a checkpoint's tensor, given the scheme's kind."""
 
 
 class Layout(NamedTuple):
@@ -46,9 +46,9 @@ def _bytes(words: Tensor) -> Tensor:
 
 
 def _signed(words: Tensor, kind: str) -> Tensor:
-    """Unpack to signed values.
+    """Convert packed unsigned values to signed ones.
 
-    Formats store them with half their range added: the top bit flips.
+    Formats store a value plus half of its range, so flipping the top bit restores it.
     """
     if kind == "int4":
         return (_bytes(words) ^ 0x88).view(torch.int32)
@@ -56,7 +56,7 @@ def _signed(words: Tensor, kind: str) -> Tensor:
 
 
 def _offsets(words: Tensor, kind: str) -> Tensor:
-    """_Convert zero points that are packed along the last axis to offsets."""
+    """Convert zero points that are packed along the last axis to offsets."""
     codes = _bytes(words)
     if kind == "int4":
         return 8 - torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2).float()
@@ -76,9 +76,9 @@ def _awq_weight(words: Tensor, kind: str) -> Tensor:
 
 
 def _gptq_offsets(words: Tensor, kind: str) -> Tensor:
-    """_Convert GPTQ v1's zero points, which are stored less one.
+    """Convert GPTQ v1's zero points, which are stored minus one.
 
-    GPTQModel subtracts whole words.
+    GPTQModel subtracts the ones from whole packed words, so we add them back the same way.
     """
     return _offsets(words + (0x11111111 if kind == "int4" else 0x01010101), kind).mT
 
@@ -91,7 +91,7 @@ _PLAIN = Layout(
     "weight",
     "weight_scale",
     "weight_zero_point",
-    ("input_scale", "input_zero_point"),  # a kernel that rounds its inputs measures each token
+    ("input_scale", "input_zero_point"),  # our kernels compute a scale for each token
     lambda weight, kind: weight.view(torch.uint8) if kind == "fp8" else weight,
     _compressed_offsets,
     is_packed=False,
@@ -259,9 +259,7 @@ class Matrix:
             raise self._misfit(name, "has its groups in activation order")
 
     def _spread(self, values: Tensor, name: str) -> Tensor:
-        """Expand scales or offsets to each row and each of our groups,
-        so that vLLM can shard them.
-        """
+        """Expand scales or offsets to one per row and group, so that vLLM can shard them."""
         scheme, (rows, columns) = self._scheme, self._whole
         block = scheme.columns or columns
         if values.dim() < 2:

@@ -17,7 +17,8 @@ from vllm_fl.ops.tensors import Rows, upload
 # These two bound the memory of one call: its mask, and the keys that it gathers.
 _QUERY_CHUNK = 512
 _BATCH_KEYS = 16_384
-# Padding costs less than one more call up to a share of the length, or of this if that is more.
+# Padding is cheaper than another call while it is at most a share of the longest length. A length
+# below _SHORT counts as _SHORT.
 _SHORT = 128
 _DECODE_PADDING, _ENCODER_PADDING = 1 / 4, 1 / 16
 
@@ -48,7 +49,7 @@ class Call:
     """The rows of the batch that hold its queries."""
 
     slots: torch.Tensor
-    """``[requests, keys]``"""
+    """``[requests, keys]``: the cache slot of each key."""
 
     distance: torch.Tensor
     """``[requests, 1, queries, keys]``: a query's position minus a key's."""
@@ -87,7 +88,9 @@ class AttentionMetadata:
 
     mm_prefix_range: dict[int, list[tuple[int, int]]] | None = None
     """By request: the first and last position of each image whose tokens all see each other.
-    vLLM sets it under this name, and some models clear it for some of their layers."""
+
+    vLLM sets it under this name, and some models clear it for some of their layers.
+    """
 
     has_stale_states: bool = False
     """Whether a new block may hold an old Mamba state, whose bits can read as NaN."""

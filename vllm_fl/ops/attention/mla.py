@@ -35,9 +35,7 @@ class Expansion:
         return (latents.transpose(0, 1) @ self.values.mT).transpose(0, 1)
 
     def pays_for(self, queries: int) -> bool:
-        """Whether expanding the keys takes less arithmetic than absorbing,
-        for this many queries.
-        """
+        """Whether, for this many queries, expanding keys takes less arithmetic than ``absorb``."""
         (_, key_size, rank), value_size = self.keys.shape, self.values.shape[1]
         saved = 2 * (rank - max(key_size, value_size))
         return queries * saved > rank * (key_size + value_size)

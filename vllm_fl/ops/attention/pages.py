@@ -15,11 +15,11 @@ from vllm_fl.ops.tensors import put_rows, take_rows
 
 
 class SlotCache:
-    """A layer's KV cache, addressed by slot: vLLM's ``[blocks, kv_heads, block_size, 2 *
-    head_size]``.
+    """A layer's KV cache, addressed by slot.
 
-    Slot ``n`` is token ``n % block_size`` of block ``n // block_size``. The strides are vLLM's
-    choice, so the flat view is used only where they allow one.
+    The tensor is vLLM's ``[blocks, kv_heads, block_size, 2 * head_size]``. Slot ``n`` is token
+    ``n % block_size`` of block ``n // block_size``. The strides are vLLM's choice, so the flat view
+    is used only where they allow one.
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -72,10 +72,10 @@ class Heads:
     window: int | None = None
     soft_cap: float | None = None
     slopes: Tensor | None = None
-    """ALiBi's, one for each head."""
+    """The ALiBi slopes, one for each head."""
 
     sinks: Tensor | None = None
-    """For each head, the score of one more key whose value is zero."""
+    """Attention sinks: for each head, the score of an extra key whose value is zero."""
 
     chosen: Tensor | None = None
     """For sparse attention, ``[tokens, count]``: the positions that each token attends to."""
@@ -103,8 +103,9 @@ class Heads:
 
 
 def attend_dense(query: Tensor, key: Tensor, value: Tensor, heads: Heads, call: Call) -> Tensor:
-    """Attention of ``[tokens, heads, size]`` queries over ``[requests, kv_heads,
-    length, size]``.
+    """Compute attention over keys and values that have been gathered into dense tensors.
+
+    Queries are ``[tokens, heads, size]``, and keys ``[requests, kv_heads, length, size]``.
     """
     requests, kv_heads, _, size = key.shape
     is_plain = not heads.adjusted and heads.sinks is None

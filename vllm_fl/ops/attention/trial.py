@@ -1,6 +1,4 @@
-"""Trials of the ``attention`` and ``latent_attention`` kernels against plain
-attention on the CPU.
-"""
+"""Tests ``attention`` and ``latent_attention`` kernels against plain attention on the CPU."""
 
 from __future__ import annotations
 
@@ -117,7 +115,10 @@ def empty_cache(spec: Spec, device: torch.device, blocks: int) -> Tensor:
 def _attend_each(
     tokens: Sequence[Tensor], spans: list[range], heads: Heads, images: dict[int, _Images]
 ) -> Tensor:
-    """``tokens`` are the queries, keys and values, as ``[requests, positions, heads, size]``."""
+    """Return the expected attention output of each request.
+
+    ``tokens`` are the queries, keys and values, as ``[requests, positions, heads, size]``.
+    """
     by_request = enumerate(zip(*tokens, strict=True))
     return torch.cat([_attend(own, spans[at], heads, images.get(at, [])) for at, own in by_request])
 

@@ -90,8 +90,9 @@ def grouped_topk(
     groups: int,
     top_groups: int,
 ) -> tuple[Tensor, Tensor]:
-    """Top-k routing within the best groups, ranked by their best expert, or with a bias their best
-    two.
+    """Top-k routing within the best groups of experts.
+
+    A group is ranked by its best expert, or with a bias by the sum of its best two.
     """
     scores = score(logits, scoring)
     merit = (scores if bias is None else scores + bias).unflatten(1, (groups, -1))
@@ -153,8 +154,9 @@ def grouped_linear(
 
 
 def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return a row for each token and expert, sorted by expert; the sort order;
-    each expert's end.
+    """Repeat each token's row for each of its experts, and sort the rows by expert.
+
+    Returns the rows, the sort order, and where each expert's rows end.
     """
     # As floats, since an NPU sorts integers on its slow AI CPU. Padding rows have the expert -1.
     experts, order = ids.flatten().float().clamp(min=0).sort()

@@ -21,8 +21,7 @@ StepResult = tuple[str, list[str], Any]
 """One engine's result of a step: the step's name, the errors, and the value."""
 
 Steps = Generator[StepResult, list[StepResult], _Result]
-"""A generator that yields this engine's result after each step, and is sent those of all engines.
-"""
+"""A generator that yields this engine's result after each step, and is sent every engine's."""
 
 
 class Findings(NamedTuple):
@@ -101,7 +100,7 @@ class Coordinator:
         return None if self.loading and not self._overdue else self.breakage()
 
     def breakage(self) -> str | None:
-        """Return how an update broke off, until another has made up for it."""
+        """Return why the model is half updated, or ``None`` once a later update has repaired it."""
         if self.loading and self._overdue:
             cause = f"the trainer did not continue {within(self._timeout)}"
         elif self._damaged:
@@ -159,7 +158,7 @@ class Coordinator:
         """
         update, self._update = self._update, None
         before = self._damaged
-        if update is not None:  # and so it stays, should the workers not answer
+        if update is not None:  # count it as damage, in case the workers do not answer
             self._damaged = before | update.parameters
         if any((yield from self._everywhere("abandon", merge=any))):
             self._cause = f"an update broke off ({cause})"

@@ -47,9 +47,7 @@ def collective_rpc(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """Run an ``EngineCore.collective_rpc`` call, handing those of a weight update to the
-    coordinator.
-    """
+    """Run an ``EngineCore.collective_rpc`` call. Weight update calls go to the coordinator."""
     result: object
     if method == BREAKAGE:
         result = _coordinators[core].breakage() if core in _coordinators else None

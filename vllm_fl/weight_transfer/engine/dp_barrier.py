@@ -66,15 +66,13 @@ def after_step(
     if core.vllm_config.parallel_config.has_unfinished_dp(core.dp_group, not wanted):
         return running
     _stand_still(core, _halts[core])
-    # On to vLLM's next vote, so that idle engines run no more dummy batches.
+    # Skip ahead to vLLM's next sync of DP ranks, so that idle engines run no more dummy batches.
     core.step_counter += -(core.step_counter + 1) % getattr(core, "dp_sync_interval", 32)
     return original(core, core.scheduler.has_unfinished_requests())
 
 
 def dummy_batch(original: Callable[[Any], None], core: DPEngineCoreProc) -> None:
-    """Hook for ``execute_dummy_batch``: a sleeping engine that only runs to vote
-    skips its model.
-    """
+    """Hook for ``execute_dummy_batch``: skips the model if a sleeping engine runs only to vote."""
     if not (core in _halts and _halts[core].wanted and core.model_executor.is_sleeping):
         original(core)
 

@@ -37,7 +37,7 @@ class Effect:
     """The weights that this worker takes a part of."""
 
     read_to_end: set[str] = field(default_factory=set)
-    """The weights whose last element it reads. No worker does for a tensor that is too large."""
+    """The weights whose last element this worker reads. None reads that of an oversized tensor."""
 
 
 class DryRun:
@@ -65,7 +65,8 @@ class DryRun:
     def gap(self, written: Counter[str]) -> str | None:
         """Return what an update lacks, or ``None``.
 
-        vLLM rebuilds each layer that it touches from it alone.
+        vLLM rebuilds each layer that an update touches from that update alone, so it must fill
+        them.
         """
         touched = {name.rpartition(".")[0] for name in written}
         short = [

@@ -1,6 +1,4 @@
-"""The front end's side of weight transfer: ``/health``,
-and the relay among data-parallel engines.
-"""
+"""The front end's side of weight transfer: ``/health``, and a relay among data-parallel engines."""
 
 from __future__ import annotations
 
@@ -22,10 +20,7 @@ _TIMEOUT = 0.25
 
 
 class CachedHealth:
-    """The engine core's last known health.
-
-    A busy core answers nothing, so this stands meanwhile.
-    """
+    """The engine core's last known health, for ``/health`` while the core is too busy to answer."""
 
     def __init__(self) -> None:
         self.breakage: str | None = None
@@ -90,8 +85,7 @@ async def relay_collective_rpc(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    """Hook for ``collective_rpc_async``: takes all data-parallel engines through an update
-    together.
+    """Hook for ``collective_rpc_async``: updates all data-parallel engines in lockstep.
 
     After each step it sends every engine the results of all, so that they decide alike. It keeps no
     state, since the next call may reach another API server.

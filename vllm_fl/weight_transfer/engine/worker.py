@@ -106,9 +106,7 @@ def guarded(method: Any, worker: Worker, /, *args: Any, **kwargs: Any) -> Reply:
 
 @contextmanager
 def _reading_checkpoint(worker: Worker, path: str | None, replaced: set[str]) -> Iterator[None]:
-    """Guard vLLM's reload from disk: check the path first,
-    and record which parameters it replaces.
-    """
+    """Guard vLLM's reload from disk: check the path first, and record the replaced parameters."""
     try:
         compat.find_checkpoint(worker.vllm_config, path)
     except Exception as error:

@@ -1,6 +1,4 @@
-"""Clients through which a trainer calls an engine, with the interface of vLLM's weight sync
-clients.
-"""
+"""The trainer's clients for an engine. They have the interface of vLLM's weight sync clients."""
 
 from __future__ import annotations
 

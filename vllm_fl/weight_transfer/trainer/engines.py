@@ -73,9 +73,7 @@ class IPCTrainerEngine(_TrainerEngine):
 
 
 class RankZeroClient:
-    """A client that all of the trainer's ranks call,
-    of which only the sender reaches the engine.
-    """
+    """A client that every trainer rank calls. Only the sending rank reaches the engine."""
 
     def __init__(self, client: Any, is_sender: bool) -> None:
         self._client = client

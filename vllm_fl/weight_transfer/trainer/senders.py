@@ -87,7 +87,7 @@ class CollectiveSender(Sender):
     ) -> None:
         super().__init__(packed, buffer_size, timeout)
         require_number("world_size", world_size, 2)
-        # One request lasts as long as the whole update, so the limit is kept here instead.
+        # No HTTP timeout: one request spans the whole update, so this class enforces the limit.
         self._client = client_for(engine, timeout=None)
         self._world_size = world_size
         self._address = master_address, master_port
@@ -137,7 +137,7 @@ class CollectiveSender(Sender):
             if self._group is not None:
                 self._group.destroy(describe(error))
             self._group = None
-            # A stock worker goes on calling for minutes, so its engine's answer is not awaited.
+            # vLLM's own worker retries for minutes, so after a mismatch we await no answer.
             if isinstance(error, Exception) and not isinstance(error, ProtocolMismatchError):
                 wait([answer], self._timeout)
             raise

@@ -37,7 +37,7 @@ class Broadcasts(ABC):
         self._under_way: deque[tuple[torch.Tensor, list[dist.Work]]] = deque()
         self._bytes = 0
         self.buffers = Buffers(self.device)
-        # Some connect only on first use.
+        # Broadcast once now, since some backends connect only on first use.
         self.start(torch.zeros(1, dtype=torch.uint8, device=self.device))
         self.finish_all()
 
@@ -98,7 +98,7 @@ class Gloo(Broadcasts):
         return dist.ProcessGroupGloo(store, rank, world_size, self._timeout)
 
     def _start(self, buffer: torch.Tensor) -> list[dist.Work]:
-        # gloo's own broadcast needs a thread each, so that only two would be under way.
+        # Use send and recv: each gloo broadcast takes a thread, so only two could be in flight.
         if self._group.rank():
             return [self._group.recv([buffer], 0, 0)]
         return [self._group.send([buffer], rank, 0) for rank in range(1, self._group.size())]

@@ -28,7 +28,7 @@ from vllm_fl.weight_transfer.protocol import (
 from vllm_fl.weight_transfer.transport import broadcasts, control
 
 _GRACE = 1.0
-"""Seconds for which a worker that refuses looks for a trainer to tell."""
+"""Seconds that a refusing worker waits for the trainer, to tell it the reason."""
 
 
 class TrainerGroup:
@@ -140,7 +140,7 @@ class TrainerGroup:
         if not self._due:
             self._begin()
         spec = self._due[0]
-        # A trainer may announce other names than its own, but not its own in another order.
+        # A trainer may announce other names than it sends, but announced ones must come in order.
         if name != spec.name and name in self._announced:
             raise WeightTransferError(f"{spec.name} was announced next, but {name} came")
         spec.check(tensor)

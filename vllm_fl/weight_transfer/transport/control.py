@@ -145,7 +145,7 @@ def call(address: str, port: int, timeout: float) -> Link:
 def wait(connection: socket.socket, deadline: float, watch: Watch) -> bool:
     """Wait until a socket is readable. Returns false at the deadline."""
     while not _readable(connection, _TICK):
-        # What the peer said before its call failed explains more, and keeps both in step.
+        # Read a pending message first: it explains more than the failure, and keeps both in step.
         if (failure := watch()) and not _readable(connection, 0):
             raise Disconnected(str(failure)) from failure
         if time.monotonic() > deadline:
@@ -205,9 +205,7 @@ def accept_workers(
 
 
 def join_trainer(link: Link, info: CollectiveInitInfo, rank: int, backend: str) -> int:
-    """A worker's handshake: say hello, and return the port of the trainer's store once all have
-    joined.
-    """
+    """A worker's handshake. Returns the trainer's store port once all workers have joined."""
     place = info.master_address, info.master_port
     try:
         link.send(rank=rank, world_size=info.world_size, backend=backend)

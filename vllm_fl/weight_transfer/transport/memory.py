@@ -30,7 +30,7 @@ from vllm_fl.weight_transfer.protocol import Spec, Weight, layout
 Handle: TypeAlias = dict[str, Any]
 
 _FILE_PREFIX = "vllm-fl-weights-"
-# Linux's numbers. conda's Python, which is common on Ascend, was built without them.
+# Linux's memfd constants. conda's Python, which is common on Ascend, was built without them.
 _CLOSE_ON_EXEC, _ALLOW_SEALING, _ADD_SEALS, _SEAL_SHRINK = 1, 2, 1033, 2
 
 
