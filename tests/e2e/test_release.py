@@ -66,7 +66,7 @@ def assert_tokens_equal_transformers(live, plain_attention=True):
     assert live.target.collective_rpc("probe_cpu_kernels") == [[plain_attention, True, True]]
 
 
-def assert_update_lands(live, shape, folder):
+def assert_update_arrives(live, shape, folder):
     new = tiny(shape, folder, seed=1)
     weights, expected = load_file(folder / "model.safetensors"), models.Reference(new)
     assert live.tokens() != expected.greedy(PROMPTS, STEPS)
@@ -108,7 +108,7 @@ class TestDense:
 
     @pytest.mark.releases(">=0.16")
     def test_nccl(self, dense, tmp_path):
-        assert_update_lands(dense, "qwen2", tmp_path)
+        assert_update_arrives(dense, "qwen2", tmp_path)
 
 
 @SUPPORTED
@@ -120,7 +120,7 @@ class TestMoE:
 
     @pytest.mark.releases(">=0.17")
     def test_ipc(self, moe, tmp_path):
-        assert_update_lands(moe, "deepseek", tmp_path)
+        assert_update_arrives(moe, "deepseek", tmp_path)
 
 
 @SUPPORTED

@@ -64,7 +64,7 @@ def test_the_missing_enum_path_is_aliased_wherever_the_enum_exists(release, alia
         (dict(VLLM_PLUGINS="ascend"), "VLLM_PLUGINS does not list fl"),
     ],
 )
-def test_nothing_is_planned_where_we_stand_aside(environment, reason):
+def test_nothing_is_planned_where_we_stay_inactive(environment, reason):
     patches = plan(NEWEST, **environment)
     assert {patch["status"] for patch in patches.values()} == {"skipped"}
     assert reason in patches["envs.use-v1"]["reason"]
@@ -107,7 +107,7 @@ def test_vllm_has_the_model_or_layer_that_a_patch_is_needed_for():
 
 
 @pytest.mark.vllm
-def test_vllm_imports_no_twinned_kernel_by_name():
+def test_vllm_imports_no_replaced_kernel_by_name():
     """The fallbacks' patches leave such copies alone."""
     kernels = {patch.targets[0].name for patch in PATCHES if patch.id.startswith("runner.twin-")}
     root = Path(importlib.util.find_spec("vllm").origin).parent

@@ -56,7 +56,7 @@ def test_a_misspelt_variable_is_named():
     assert line.endswith("does not read VLLM_FL_PERFER: did you mean VLLM_FL_PREFER?")
 
 
-def test_asking_for_flaggems_where_we_stand_aside_warns_with_the_remedy(tmp_path):
+def test_asking_for_flaggems_where_we_stay_inactive_warns_with_the_remedy(tmp_path):
     (tmp_path / "rival.py").write_text("def register(): return 'rival.Platform'")
     rival = install(tmp_path, "rival", "rival = rival:register") | {"VLLM_FL_PLATFORM": ""}
     (line,) = warnings(**rival, USE_FLAGGEMS="1", VLLM_FL_PREFER="flagos")

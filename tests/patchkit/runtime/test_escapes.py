@@ -125,7 +125,7 @@ def test_unreadable_metadata_of_the_host_makes_its_release_unknown(toy):
     assert engine.host_version is None and core.f() == "a(f)"
 
 
-def test_a_group_over_many_modules_lands_with_the_first(toy):
+def test_a_group_over_many_modules_is_applied_with_the_first(toy):
     names = [f"toy.part{n}" for n in range(200)]
     for name in names:
         toy.write(name, F)

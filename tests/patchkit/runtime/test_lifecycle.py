@@ -15,7 +15,7 @@ def core(toy):
     return toy.load("toy.core", CORE)
 
 
-def test_a_patch_waits_for_its_module_and_lands_with_it(toy):
+def test_a_patch_waits_for_its_module_and_is_applied_with_it(toy):
     toy.write("toy.core", CORE)
     toy.write("plug.code", "def f(x=0): return 'new'")
     engine = toy.apply(patch("p", "toy.core:f", Replace(Ref("plug.code:f"))))

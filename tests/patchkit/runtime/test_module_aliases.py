@@ -76,7 +76,7 @@ def test_a_second_alias_of_one_path_is_skipped_or_fails(toy):
     assert (report["alias"].status, report["rival"].status) == ("skipped", "failed")
 
 
-def test_apply_aliases_works_inside_the_hosts_import_and_lands_nothing_else(toy):
+def test_apply_aliases_works_inside_the_hosts_import_and_applies_nothing_else(toy):
     engine = toy.engine(ALIAS, patch("wrap", f"{NEW}:f", Wrap(tag("a"))))
     toy.load("plug.entry", "").engine = engine
     toy.write(

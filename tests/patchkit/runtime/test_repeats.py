@@ -1,4 +1,4 @@
-"""One patch lands once, however many engines apply it."""
+"""One patch is applied once, however many engines apply it."""
 
 import functools
 import importlib
@@ -70,7 +70,7 @@ def prefixed(label, original):
 
 
 @pytest.mark.parametrize("make", [tag, lambda label: functools.partial(prefixed, label)])
-def test_a_different_hook_under_the_same_names_lands_with_a_warning(toy, core, make):
+def test_a_different_hook_under_the_same_names_is_applied_with_a_warning(toy, core, make):
     toy.apply(patch("p", "toy.core:f", Wrap(make("a"))))
     (warning,) = toy.apply(patch("p", "toy.core:f", Wrap(make("b")))).report()["p"].warnings
     assert core.f() == "b(a(f))" and "a different p of set demo" in warning

@@ -20,14 +20,14 @@ def shared(toy):
     return toy.load("shared", "")
 
 
-def test_a_half_imported_target_is_pending_and_lands_when_its_import_ends(toy, shared):
+def test_a_half_imported_target_is_pending_and_is_applied_when_its_import_ends(toy, shared):
     shared.engine = toy.engine(WRAP)
     core = toy.load("toy.core", f"import shared\n{F}during = shared.engine.apply()['p']\n{F}")
     assert str(core.during) == "p pending: waits for toy.core to finish importing"
     assert core.f() == "a(f)" and type(core.__spec__) is importlib.machinery.ModuleSpec
 
 
-def test_a_half_imported_target_with_a_spec_of_its_own_lands_at_the_next_hook(toy, shared):
+def test_a_half_imported_target_with_a_spec_of_its_own_is_applied_at_the_next_hook(toy, shared):
     shared.engine = toy.engine(WRAP, patch("q", "toy.other:f", Wrap(tag("a"))))
     toy.write("toy.other", F)
     core = toy.load(
@@ -49,7 +49,7 @@ def test_a_required_patch_on_a_half_imported_target_fails_that_import(toy, share
 
 
 @pytest.mark.parametrize("first", ["toy.core", "plug.code"])
-def test_a_replacement_that_imports_its_target_lands_whichever_comes_first(toy, first):
+def test_a_replacement_that_imports_its_target_is_applied_whichever_comes_first(toy, first):
     toy.write("toy.core", F)
     toy.write("plug.code", "from toy.core import f as old\ndef f(): return f'new({old()})'")
     toy.apply(patch("p", "toy.core:f", Replace(Ref("plug.code:f"))))

@@ -116,7 +116,7 @@ class Served:
         """Gives the trainer's error."""
         return trainers.run(lambda url: self.live.sender(url).send(weights), self.live.target).error
 
-    def assert_update_lands(self):
+    def assert_update_arrives(self):
         weights, self.logits = self.new_checkpoint()
         assert self.send(weights) is None
         self.assert_follows()
@@ -199,7 +199,7 @@ def test_all_ranks_choose_the_same_kernels(served):
 
 @UPDATES
 def test_an_update_reaches_every_rank(served):
-    served.assert_update_lands()
+    served.assert_update_arrives()
 
 
 @UPDATES
@@ -221,7 +221,7 @@ def test_where_one_rank_fails_no_engine_serves_until_a_repeat(served):
         with pytest.raises(trainers.Refused):
             served.ask([5, 6, 7], engine)
     assert trainers.health(served.live.target) == 503
-    served.assert_update_lands()
+    served.assert_update_arrives()
 
 
 @UPDATES

@@ -17,7 +17,7 @@ def cluster():
 
 
 def test_tensor_parallel_workers_obey_patchkit_disable(cluster, tmp_path, monkeypatch):
-    # The alias has landed in a worker before Ray hands it the variable.
+    # The alias has been applied in a worker before Ray hands it the variable.
     disabled = {"envs.use-v1", "models.sampling-metadata"}
     monkeypatch.setenv("PATCHKIT_DISABLE", ",".join(disabled))
     model, prompts = models.tiny("llama", tmp_path / "model"), models.random_prompts(5, 40)

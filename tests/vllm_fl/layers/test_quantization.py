@@ -89,7 +89,7 @@ def encoded(kind, rows, columns):
         ("fp8", 3, False),
     ],
 )
-def test_products_are_exact_for_any_count_of_rows_and_tokens(
+def test_matmuls_are_exact_for_any_count_of_rows_and_tokens(
     monkeypatch, kernels, kind, groups, has_offsets
 ):
     monkeypatch.setattr(cpu, "_PIECE_VALUES", 1)

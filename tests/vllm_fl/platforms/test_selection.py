@@ -75,7 +75,7 @@ def test_disabling_the_enum_patch_brings_the_error_back():
 
 
 @pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])
-def test_we_stand_aside_for_another_plugin_and_say_how_to_choose_us(rival):
+def test_we_stay_inactive_for_another_plugin_and_say_how_to_choose_us(rival):
     process = resolve(VLLM_FL_PLATFORM="cpu", **rival)
     assert_untouched(result(process), "RivalPlatform")
     assert process.stderr.count("VLLM_FL_PLATFORM cannot override that, but VLLM_PLUGINS=fl") == 1
@@ -87,7 +87,7 @@ def test_vllm_plugins_chooses_us_beside_another_plugin(rival):
 
 
 @pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])
-def test_we_stand_aside_where_stock_vllm_drives_the_machine(cpu_build):
+def test_we_stay_inactive_where_stock_vllm_drives_the_machine(cpu_build):
     assert_untouched(result(resolve(**cpu_build)), "CpuPlatform")
 
 

@@ -37,7 +37,7 @@ EDITS = [
 
 
 @SECOND_RUNNER
-def test_check_names_the_twins_whose_kernels_changed(tmp_path):
+def test_check_names_the_fallbacks_whose_kernels_changed(tmp_path):
     later_release.changed(tmp_path, [(f"v1/worker/gpu/{name}", *edit) for name, *edit in EDITS])
     against = f"{tmp_path}@{vllm.__version__}"
     checked = python("-m", "patchkit", "check", "--json", "--against", against)
@@ -53,7 +53,7 @@ def test_check_names_the_twins_whose_kernels_changed(tmp_path):
 
 
 @SECOND_RUNNER
-def test_a_twin_that_does_not_fit_fails_and_leaves_the_kernel(monkeypatch):
+def test_a_fallback_that_does_not_fit_fails_and_leaves_the_kernel(monkeypatch):
     from vllm.v1.worker.gpu import input_batch
 
     def kernel(idx_mapping_ptr):
@@ -79,7 +79,7 @@ def test_a_twin_that_does_not_fit_fails_and_leaves_the_kernel(monkeypatch):
         (lambda y_ptr, x_stride: None, "needs x, which the kernel does not take"),
     ],
 )
-def test_a_twin_ignores_an_argument_only_by_name(kernel, misfit):
+def test_a_fallback_ignores_an_argument_only_by_name(kernel, misfit):
     @kernel_arguments(ignored="x_stride", optional="is_on")
     def function(x, is_on=False):
         x.append(is_on)

@@ -87,7 +87,7 @@ def specs_of(weights):
     return [Spec.of(*weight) for weight in weights.items()]
 
 
-def assert_update_lands(live, **options):
+def assert_update_arrives(live, **options):
     weights, expected = new_weights(live)
     outcome = trainers.run(lambda engine: live.sender(engine, **options).send(weights), live.target)
     assert outcome.error is None
@@ -125,7 +125,7 @@ def test_an_extension_may_not_leave_a_reload_open(live):
     with pytest.raises(Exception, match="open_reload left"):
         call_workers(live.target, "open_reload", NORM)
     assert_serves_nothing(live, f"{NORM} must be sent again")
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
@@ -270,7 +270,7 @@ def test_bad_weights_are_refused_before_any_changes(live):
     for error, (_, expected) in zip(outcome.value, BAD_WEIGHTS, strict=True):
         assert re.search(expected, error)
     assert live.tokens() == before
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("ipc")
@@ -320,7 +320,7 @@ def test_a_dead_trainer_leaves_nothing_served_until_a_repeat(live):
     assert break_off(live, trainers.die).error == "killed"
     cause = f"did not continue within {SHORT} s" if live.backend == "ipc" else "trainer has gone"
     assert_serves_nothing(live, cause)
-    assert_update_lands(live)
+    assert_update_arrives(live)
     assert not trainers.shared_buffers()
 
 
@@ -386,7 +386,7 @@ def test_a_reload_in_place_cannot_be_taken_back(live):
     with pytest.raises(Exception, match="open_reload_in_place left"):
         call_workers(live.target, "open_reload_in_place")
     assert_serves_nothing(live, "must be sent again")
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("llm")
@@ -394,7 +394,7 @@ def test_a_reload_from_disk_repairs_and_a_wrong_path_costs_nothing(live, tmp_pat
     def reload(path):
         live.target.collective_rpc("reload_weights", kwargs={"weights_path": str(path)})
 
-    assert_update_lands(live)  # so that a weight which the reload drops shows
+    assert_update_arrives(live)  # so that a weight which the reload drops shows
     before = live.tokens()
     with pytest.raises(Exception, match=r"Cannot find any model weights.*no weight has changed"):
         reload(tmp_path)
@@ -406,7 +406,7 @@ def test_a_reload_from_disk_repairs_and_a_wrong_path_costs_nothing(live, tmp_pat
     reload(live.model)
     live.target.reset_prefix_cache()
     assert live.tokens() == models.Reference(live.model).greedy(PROMPTS, STEPS)
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("nccl")
@@ -424,7 +424,7 @@ def test_an_extension_may_not_receive_past_the_coordinator(live):
 
     assert trainers.run(train, live.target).error is None
     assert live.tokens() == before
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("spawned")
@@ -442,7 +442,7 @@ def test_trls_clients_update_the_server(live, tmp_path):
     assert served["VLLMClient"] == references[0].greedy(PROMPTS, STEPS)
     if compat.updates_are_framed():
         assert served["WeightTransferClient"] == references[1].greedy(PROMPTS, STEPS)
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("llm", "nccl|gloo")
@@ -450,7 +450,7 @@ def test_a_stalled_trainer_is_given_up_on(live):
     (error,) = break_off(live, trainers.freeze, until_engine_fails=True).engine_errors
     assert re.search(f"did not send model.layers.* within {SHORT} s.*half updated", error)
     assert_serves_nothing(live, "did not send")
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("llm")
@@ -460,7 +460,7 @@ def test_updating_a_part_does_not_excuse_the_rest(live):
     part = {NORM: torch.ones(64)}
     assert trainers.run(lambda engine: live.sender(engine).send(part), live.target).error is None
     assert_serves_nothing(live, "must be sent again")
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("llm", "nccl|gloo")
@@ -470,7 +470,7 @@ def test_a_wrong_world_size_is_named(live, excess):
     outcome = trainers.run(lambda e: live.sender(e, world_size=size, timeout=SHORT), live.target)
     assert "world_size" in outcome.error
     assert all("world_size" in error for error in outcome.engine_errors)
-    assert_update_lands(live)
+    assert_update_arrives(live)
 
 
 @only("spawned")

@@ -22,7 +22,5 @@ def lack() -> str | None:
 
 @cache
 def load(module: str, *shape: int) -> Any:
-    """Return ``build(*shape)`` of a kernel module,
-    or ``None`` without numba or for an unfit shape.
-    """
+    """Return a module's ``build(*shape)``, or ``None`` without numba or for an unfit shape."""
     return None if lack() else importlib.import_module(f"{__package__}.{module}").build(*shape)

@@ -117,7 +117,7 @@ def start(model, options):
 
 @pytest.mark.nightly
 @pytest.mark.releases(">=0.20")  # the older torch-npu takes another kernel than the faulty one
-def test_a_wrong_fractal_product_is_caught_and_the_weights_stay_plain(tmp_path):
+def test_a_wrong_fractal_matmul_is_caught_and_the_weights_stay_plain(tmp_path):
     model = npu_models.tiny("mistral", tmp_path)
     only_linear = dict(VLLM_FL_PREFER="reference", VLLM_FL_PER_OP="linear=vendor|reference")
     faulty = dict(CANN_FAULT="fractal product", VLLM_CACHE_ROOT=str(tmp_path), **only_linear)

@@ -1,4 +1,4 @@
-"""Whichever product the CPU takes, it is torch's."""
+"""Whichever GEMM kernel the CPU takes, it is torch's."""
 
 import time
 
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.processes import python
 from vllm_fl.devices.cpu import linear
 from vllm_fl.devices.cpu.device import CPU
-from vllm_fl.ops import Spec, tuning
+from vllm_fl.ops import Spec, backends, tuning
 from vllm_fl.ops.manager import OpManager
 from vllm_fl.ops.operators import Operation
 
@@ -48,7 +48,7 @@ def operators_in(*args):
     biased=st.booleans(),
     threads=st.integers(1, 3),
 )
-def test_every_product_equals_torchs(tokens, shape, strided, biased, threads):
+def test_every_gemm_kernel_equals_torchs(tokens, shape, strided, biased, threads):
     torch.manual_seed(0)
     x = torch.randn(*tokens, 2 * shape[1])[..., ::2]
     weight = torch.randn(shape[::-1]).T if strided == "weight" else torch.randn(shape)
@@ -69,6 +69,7 @@ def test_unmeasured_our_kernels_take_up_to_64_tokens_anywhere_and_all_on_avx2(to
 
 
 def choose(monkeypatch, tmp_path, **gemm_kernels):
+    backends.kernels(CPU.vendor_kernels)  # it caches what it loads, so it must see the real ones
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     monkeypatch.setattr(
         linear.jit,
