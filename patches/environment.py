@@ -19,7 +19,7 @@ PATCHES = [
     Patch(
         id="envs.compile-cache-key",
         target='vllm.envs:environment_variables["VLLM_FL_COMPILE_KEY"]',
-        change=Add(Ref("vllm_fl.runner.hooks:compile_key")),
+        change=Add(Ref("vllm_fl._patching:compile_key")),
         guard=active,
         required=True,
         why="Keeps vLLM from reusing a graph that was compiled with other patches or operators.",

@@ -140,6 +140,13 @@ def digest() -> str:
     return "+".join(engine(name).digest() for name in _set_names())
 
 
+def compile_key() -> str:
+    """Return a hash of the patch plan and the chosen kernels, which keys vLLM's compile cache."""
+    # Only a worker chooses kernels, so the front end need not import the dispatcher for this.
+    manager = getattr(sys.modules.get("vllm_fl.ops.manager"), "_current", None)
+    return f"{digest()}-{manager.digest() if manager else 'none'}"
+
+
 def log_summary(device: str) -> None:
     """Log one line with the number of patches in each status."""
     theirs = "".join(f"; {name}: {_engines[name].report().summary()}" for name in _set_names()[1:])

@@ -101,7 +101,7 @@ def test_an_answer_keeps_to_a_json_schema(http):
 
 
 def test_a_tool_is_called_with_valid_arguments(http):
-    tool = dict(type="function", function=dict(name="weather", parameters=CITY))
+    tool = dict(type="function", function=dict(name="weather", parameters=CITY, strict=True))
     choice = dict(type="function", function=dict(name="weather"))
     answer = message(http, tools=[tool], tool_choice=choice)
     assert answer.get("tool_calls"), answer

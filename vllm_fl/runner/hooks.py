@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -12,8 +11,6 @@ import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 from vllm.utils.platform_utils import is_pin_memory_available
-
-from vllm_fl import _patching
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -140,13 +137,6 @@ def skip_capture(original: Callable[..., int], *args: Any, **kwargs: Any) -> int
 def has_flashinfer_comm() -> bool:
     """Replaces vLLM's function of this name: FlashInfer's collectives are for NVIDIA GPUs."""
     return False
-
-
-def compile_key() -> str:
-    """Return a hash of the patch plan and the chosen kernels, which keys vLLM's compile cache."""
-    # Only a worker chooses kernels, so the front end need not import the dispatcher for this.
-    manager = getattr(sys.modules.get("vllm_fl.ops.manager"), "_current", None)
-    return f"{_patching.digest()}-{manager.digest() if manager else 'none'}"
 
 
 def record_stream(original: Callable[[Tensor, Any], None], self: Tensor, stream: Any) -> None:

@@ -59,7 +59,9 @@ def serve_requests(worker: Worker) -> None:
     try:
         for options in (_RARER_OPTIONS, None):
             _options.set(options)
-            warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
+            warmup_kernels(  # patchkit: ignore[call] 0.17 differs, and has Model Runner V1.
+                worker.model_runner, worker.execute_model, worker.sample_tokens
+            )
     finally:
         scheduler.max_num_seqs = most
         _options.set({})

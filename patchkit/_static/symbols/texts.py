@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby
 
 from patchkit._declare import Target
@@ -25,13 +25,14 @@ class TextIndex:
         self._files = {path: tree.read(path) or b"" for path in tree.python_files(package)}
         self._modules = list(map(module_name, self._files))
         self._found: dict[str, list[tuple[str, str]]] = {}
+        self._text = cache(lambda path: self._files[path].decode(errors="replace"))
 
     def texts_with(self, word: str) -> list[tuple[str, str]]:
         """The path and the text of each file that holds it."""
         if word not in self._found:
             wanted = word.encode()
             self._found[word] = [
-                (path, content.decode(errors="replace"))
+                (path, self._text(path))
                 for path, content in self._files.items()
                 if wanted in content
             ]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
+from weakref import WeakKeyDictionary
 
 from patchkit._checks.bodies.variables import assigned
 from patchkit._static.inference.frames import Frame, statements
@@ -50,6 +51,8 @@ _NEUTRAL = _VERSION | {
 _NUMBER = re.compile(r"v?\d+\.\d+")
 _RANGE = re.compile(r"(?:[<>=!~]=?\d[\d.*]*,? ?)+")
 _DEEPEST = 3
+_Block = tuple[ast.Try | ast.If, set[str]]
+_blocks: WeakKeyDictionary[ast.AST, list[_Block]] = WeakKeyDictionary()
 
 
 class Branches(Conditions):
@@ -189,10 +192,18 @@ class Branches(Conditions):
 
     def _chooses(self, module: Module, scope: ast.AST, name: str, depth: int) -> bool:
         """Whether a ``try`` of the host's imports, or a version test, sets the variable."""
-        for block, _ in statements(getattr(scope, "body", None)):
-            if isinstance(block, ast.Try | ast.If) and name in assigned([block]):
-                if isinstance(block, ast.Try) and self._imports_host(block):
-                    return True
-                if isinstance(block, ast.If) and self._tells(module, block.test, depth + 1):
-                    return True
-        return False
+        return any(
+            self._imports_host(block)
+            if isinstance(block, ast.Try)
+            else self._tells(module, block.test, depth + 1)
+            for block, names in _branching_blocks(scope)
+            if name in names
+        )
+
+
+def _branching_blocks(scope: ast.AST) -> list[_Block]:
+    """Each ``if`` and ``try`` of a scope, with the variables that it sets."""
+    if scope not in _blocks:
+        blocks = (block for block, _ in statements(getattr(scope, "body", None)))
+        _blocks[scope] = [(b, assigned([b])) for b in blocks if isinstance(b, ast.Try | ast.If)]
+    return _blocks[scope]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from inspect import Parameter, Signature
@@ -20,6 +21,7 @@ from patchkit._static.uses.context import AuditContext, symbol_of
 
 _DEFINITION = re.compile(r"^(?:class (\w+)|    (?:async )?def (\w+)|(?:async )?def )", re.M)
 _OWN = re.compile(r"\b(?:self|cls|super\(\))\Z")
+_LINE_END = re.compile(r"\r\n?|\n")
 _LONGEST = 4000
 _MOST_FILES = 30
 NO_CALL_FAILS = {
@@ -85,9 +87,8 @@ def calls_of_method(context: AuditContext, name: str, mro: Sequence[Members]) ->
     """The calls that may reach the first class's method. They are found without parsing files."""
     if name == "__init__":
         homes = (symbol_of(members.cls) for members in context.hosts(mro)[:1])
-        return HostCalls(
-            [call for home in homes for call in calls_of_function(context, home).calls], False
-        )
+        found = (calls_of_function(context, home, calls_only=True) for home in homes)
+        return HostCalls([call for each in found for call in each.calls], False)
     if name.startswith(("__", "forward")):
         return HostCalls([], False)
     calls, is_complete = [], True
@@ -106,11 +107,18 @@ def calls_of_method(context: AuditContext, name: str, mro: Sequence[Members]) ->
     return HostCalls(calls, is_complete)
 
 
-def calls_of_function(context: AuditContext, symbol: Target) -> HostCalls:
-    """The calls of a function, a Triton kernel or a class at the top level of a module."""
-    name, calls, is_complete = symbol.name, [], True
+def calls_of_function(context: AuditContext, symbol: Target, calls_only: bool = False) -> HostCalls:
+    """The calls of a function, a Triton kernel or a class at the top level of a module.
+
+    ``calls_only`` skips the files that only mention it, and so is never complete.
+    """
+    name, calls, is_complete = symbol.name, [], not calls_only
+    mention = re.compile(rf"{name}\s*\(" if calls_only else rf"{name}\b")
     wanted = context.facts.find(symbol).things
-    for path, _ in context.texts_with(name):
+    for path, text in context.texts_with(name):
+        starts = (match.start() for match in mention.finditer(text))
+        if not (places := [at for at in starts if not re.match(r"\w", text[at - 1 : at])]):
+            continue  # only the ends of longer names
         module = context.facts.resolver.module(module_name(path))
         if module is None or (
             name in module.scope.names
@@ -118,14 +126,14 @@ def calls_of_function(context: AuditContext, symbol: Target) -> HostCalls:
         ):
             continue
         callees: set[ast.AST] = set()
-        for node in ast.walk(module.node):
+        for node in _nodes_around(module.node, text, places):
             if isinstance(node, ast.Call):
                 is_launch = isinstance(node.func, ast.Subscript)
                 callee = getattr(node.func, "value", node) if is_launch else node.func
                 if dotted(callee)[-1:] == [name] and dotted(callee)[0] not in ("self", "cls"):
                     callees.add(callee)
                     calls.append(without_launch_options(node) if is_launch else node)
-            elif node not in callees:
+            elif isinstance(node, ast.Name | ast.Attribute | ast.alias) and node not in callees:
                 is_renamed = (
                     isinstance(node, ast.alias)
                     and node.name == name
@@ -133,6 +141,20 @@ def calls_of_function(context: AuditContext, symbol: Target) -> HostCalls:
                 )
                 is_complete &= not (is_renamed or dotted(node)[-1:] == [name])
     return HostCalls(calls, is_complete)
+
+
+def _nodes_around(tree: ast.AST, text: str, places: Sequence[int]) -> Iterator[ast.AST]:
+    """Like ``ast.walk``, without the statements that span none of these offsets in the text."""
+    lines = [len(_LINE_END.findall(text, 0, place)) + 1 for place in places]
+    waiting = deque([tree])
+    while waiting:
+        yield (node := waiting.popleft())
+        for child in ast.iter_child_nodes(node):
+            if isinstance(child, ast.stmt):
+                first = min(each.lineno for each in (child, *getattr(child, "decorator_list", ())))
+                if not any(first <= line <= (child.end_lineno or line) for line in lines):
+                    continue
+            waiting.append(child)
 
 
 def _has_stars(call: ast.Call) -> bool:
@@ -160,9 +182,10 @@ def _least_calls(signature: Signature, supplied: int) -> list[ast.Call]:
 
 def _indirect_calls(context: AuditContext, keyword: str) -> Iterator[ast.Call]:
     """The calls with this keyword whose callee is a variable, such as a layer or a chosen class."""
-    for path, _ in context.texts_with(f"{keyword}=")[:_MOST_FILES]:
+    for path, text in context.texts_with(f"{keyword}=")[:_MOST_FILES]:
         module = context.facts.resolver.module(module_name(path))
-        for node in ast.walk(module.node) if module else ():
+        places = [match.start() for match in re.finditer(f"{keyword}=", text)]
+        for node in _nodes_around(module.node, text, places) if module else ():
             if isinstance(node, ast.Call) and any(each.arg == keyword for each in node.keywords):
                 index, name = context.facts.index(context.host.package), last_name(node)
                 if not (index.defines(name) or name in ("dict", "partial", "replace", "update")):
