@@ -11,5 +11,6 @@ def test_layers_named_attn_attn_give_transformers_tokens():
         prompts = [llm.get_tokenizer().encode(text) for text in texts]
         expected = models.Reference(models.published(models.DISTILGPT2)).greedy(prompts, 20)
         assert engines.greedy(llm, prompts, 20) == expected
+        assert llm.collective_rpc("probe_graphs") == [1]
         (layers,) = llm.collective_rpc("probe_attention")
         assert sorted(layers) == [f"transformer.h.{n}.attn.attn" for n in range(6)]

@@ -39,18 +39,31 @@ def build(kind: int, scaling: int) -> Kernels:
     """
     most = TOKENS
 
-    def multiply(arguments: Any) -> None:
+    def multiply(
+        codes: int,
+        scales: int,
+        offsets: int,
+        rows: int,
+        columns: int,
+        groups: int,
+        y: int,
+        x: int,
+        tokens: int,
+    ) -> None:
         """The GEMM. As in ``gemv``, each thread takes a part of each quarter of the weight."""
-        tokens = arguments[8]
-        for row in openmp.share(-(-arguments[3] // _ROWS)):
+        weight = codes, scales, offsets, rows, columns, groups
+        for row in openmp.share(-(-rows // _ROWS)):
             for token in range(0, tokens - most + 1, most):
-                _tile(arguments, row, token, kind, scaling, most)
+                _tile(weight, y, x, row, token, kind, scaling, most)
             for token in range(tokens - tokens % most, tokens):
-                _tile(arguments, row, token, kind, scaling, 1)
+                _tile(weight, y, x, row, token, kind, scaling, 1)
 
-    def expand(arguments: Any) -> None:
-        for row in openmp.share(arguments[3]):
-            _expand_row(arguments, row, kind, scaling)
+    def expand(
+        codes: int, scales: int, offsets: int, rows: int, columns: int, groups: int, y: int
+    ) -> None:
+        weight = codes, scales, offsets, rows, columns, groups
+        for row in openmp.share(rows):
+            _expand_row(weight, y, row, kind, scaling)
 
     constants = kind, scaling, most
     return Kernels(openmp.Compiled(multiply, *constants), openmp.Compiled(expand, *constants))
@@ -59,19 +72,11 @@ def build(kind: int, scaling: int) -> Kernels:
 class _Weight:
     """Emits the LLVM code that reads and dequantizes a weight."""
 
-    def __init__(self, builder: Any, arguments: Any, kind: Any, scaling: Any) -> None:
-        self._builder, self._kind, self._scaling = (
-            builder,
-            kind.literal_value,
-            scaling.literal_value,
-        )
-        self._arguments = arguments
-        self._codes, self._scales, self._offsets, self.rows, self.columns, self._groups = map(
-            self.argument, range(6)
-        )
-
-    def argument(self, index: int) -> Any:
-        return self._builder.load(self._builder.gep(self._arguments, [LONG(index)]))
+    def __init__(self, builder: Any, weight: Any, kind: Any, scaling: Any) -> None:
+        self._builder = builder
+        self._kind, self._scaling = kind.literal_value, scaling.literal_value
+        fields = cgutils.unpack_tuple(builder, weight)
+        self._codes, self._scales, self._offsets, self.rows, self.columns, self._groups = fields
 
     def place(self, address: Any, row: Any, width: Any, column: Any, kind: Any, bits: int) -> Any:
         b = self._builder
@@ -137,17 +142,19 @@ def _sum(builder: Any, vector: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _tile(_: Any, arguments: Any, row: Any, token: Any, kind: Any, scaling: Any, count: Any) -> Any:
+def _tile(
+    _: Any, fields: Any, y: Any, x: Any, row: Any, token: Any, kind: Any, scaling: Any, count: Any
+) -> Any:
     """Multiply one row of each quarter of the weight by ``count`` tokens."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         weight = _Weight(b, args[0], kind, scaling)
-        y, x = weight.argument(6), weight.argument(7)
+        y, x, first_row, first_token = args[1:5]
         quarter = b.udiv(b.add(weight.rows, LONG(_ROWS - 1)), LONG(_ROWS))
-        rows = [b.add(args[1], b.mul(quarter, LONG(part))) for part in range(_ROWS)]
+        rows = [b.add(first_row, b.mul(quarter, LONG(part))) for part in range(_ROWS)]
         # Past the end, this tile's first row is repeated.
-        rows = [b.select(b.icmp_signed("<", each, weight.rows), each, args[1]) for each in rows]
-        tokens = [b.add(args[2], LONG(later)) for later in range(count.literal_value)]
+        rows = [b.select(b.icmp_signed("<", each, weight.rows), each, first_row) for each in rows]
+        tokens = [b.add(first_token, LONG(later)) for later in range(count.literal_value)]
         sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in rows] for _ in tokens]
 
         def add(column: Any, values: list[Any]) -> None:
@@ -165,14 +172,13 @@ def _tile(_: Any, arguments: Any, row: Any, token: Any, kind: Any, scaling: Any,
                 found = found if scaled else b.fmul(found, weight.factor(row, LONG(0)))
                 b.store(found, weight.place(y, token, weight.rows, row, FLOAT, 32))
 
-    return numba.void(arguments, numba.int64, numba.int64, kind, scaling, count), emit
+    return numba.void(fields, y, x, numba.int64, numba.int64, kind, scaling, count), emit
 
 
 @intrinsic(prefer_literal=True)
-def _expand_row(_: Any, arguments: Any, row: Any, kind: Any, scaling: Any) -> Any:
+def _expand_row(_: Any, fields: Any, y: Any, row: Any, kind: Any, scaling: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        weight, row = _Weight(b, args[0], kind, scaling), args[1]
-        output = weight.argument(6)
+        weight, output, row = _Weight(b, args[0], kind, scaling), args[1], args[2]
 
         def store(column: Any, values: list[Any]) -> None:
             place = weight.place(output, row, weight.columns, column, FLOATS, 32)
@@ -180,4 +186,4 @@ def _expand_row(_: Any, arguments: Any, row: Any, kind: Any, scaling: Any) -> An
 
         weight.walk([row], True, store)
 
-    return numba.void(arguments, numba.int64, kind, scaling), emit
+    return numba.void(fields, y, numba.int64, kind, scaling), emit

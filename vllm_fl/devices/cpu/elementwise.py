@@ -94,13 +94,21 @@ def _fits(x: Tensor, rows: Tensor) -> bool:
 
 
 @openmp.Compiled
-def _norm(arguments: Any) -> None:
-    residual, weight, size = arguments[1], floats(arguments[4], 0), arguments[6]
-    eps = np.float32(arguments[7] * _EPS_UNIT)
-    for row in openmp.share(arguments[5] // size):
-        x, y = floats(arguments[0], row * size), floats(arguments[3], row * size)
+def _norm(
+    inputs: int,
+    residual: int,
+    totals: int,
+    outputs: int,
+    weights: int,
+    count: int,
+    size: int,
+    eps_units: int,
+) -> None:
+    weight, eps = floats(weights, 0), np.float32(eps_units * _EPS_UNIT)
+    for row in openmp.share(count // size):
+        x, y = floats(inputs, row * size), floats(outputs, row * size)
         if residual:
-            other, total = floats(residual, row * size), floats(arguments[2], row * size)
+            other, total = floats(residual, row * size), floats(totals, row * size)
             for i in range(size):
                 total[i] = x[i] + other[i]
             x = total
@@ -113,26 +121,36 @@ def _norm(arguments: Any) -> None:
 
 
 @openmp.Compiled
-def _gate(arguments: Any) -> None:
-    size, one = arguments[3], np.float32(1)
-    for row in openmp.share(arguments[2]):
-        gate, up = floats(arguments[0], 2 * row * size), floats(arguments[0], (2 * row + 1) * size)
-        y = floats(arguments[1], row * size)
+def _gate(inputs: int, outputs: int, rows: int, size: int) -> None:
+    one = np.float32(1)
+    for row in openmp.share(rows):
+        gate, up = floats(inputs, 2 * row * size), floats(inputs, (2 * row + 1) * size)
+        y = floats(outputs, row * size)
         for i in range(size):
             small = openmp.exp(-abs(gate[i]))
             y[i] = gate[i] * (small if gate[i] < 0 else one) / (one + small) * up[i]
 
 
 @openmp.Compiled
-def _rotate(arguments: Any) -> None:
-    heads, size, half = arguments[4], arguments[5], arguments[9]
-    by_token, by_head, by_feature = arguments[6], arguments[7], arguments[8]
-    step, partner = (1, half) if arguments[10] else (2, 1)
-    for token in openmp.share(arguments[3]):
-        angles = floats(arguments[1], 2 * token * half)
+def _rotate(
+    inputs: int,
+    cos_sin: int,
+    outputs: int,
+    tokens: int,
+    heads: int,
+    size: int,
+    by_token: int,
+    by_head: int,
+    by_feature: int,
+    half: int,
+    neox: int,
+) -> None:
+    step, partner = (1, half) if neox else (2, 1)
+    for token in openmp.share(tokens):
+        angles = floats(cos_sin, 2 * token * half)
         for head in range(heads):
-            x = floats(arguments[0], token * by_token + head * by_head)
-            y = floats(arguments[2], (token * heads + head) * size)
+            x = floats(inputs, token * by_token + head * by_head)
+            y = floats(outputs, (token * heads + head) * size)
             for i in range(half):
                 a, b = x[i * step * by_feature], x[(i * step + partner) * by_feature]
                 y[i * step] = a * angles[i] - b * angles[half + i]

@@ -71,15 +71,14 @@ def _totals(b: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
-def _kernel(arguments: Any) -> None:
-    tokens, height, size = arguments[3], arguments[4], arguments[5]
+def _kernel(inputs: int, weight: int, outputs: int, tokens: int, height: int, size: int) -> None:
     turns = -(-tokens // TOKENS)
     for row in openmp.share(height // _ROWS):
         for turn in range(turns):
             token = min(turn * TOKENS, tokens - TOKENS)  # the last tile may repeat some
-            x, y = floats(arguments[0], token * size), floats(arguments[2], token * height + row)
+            x, y = floats(inputs, token * size), floats(outputs, token * height + row)
             ahead, pace = _AHEAD * size + turn * size // turns, -(-LANES // turns)
-            _tile(floats(arguments[1], row * size), x, y, height, size, ahead, pace)
+            _tile(floats(weight, row * size), x, y, height, size, ahead, pace)
 
 
 _multiply = openmp.Compiled(_kernel, LANES)

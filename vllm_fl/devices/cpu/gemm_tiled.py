@@ -99,8 +99,7 @@ _tall_tile = _tile(_TALL, _PANEL)
 
 
 @openmp.Compiled
-def _pack(arguments: Any) -> None:
-    x, panels, tokens, size = arguments[0], arguments[1], arguments[2], arguments[3]
+def _pack(x: int, panels: int, tokens: int, size: int) -> None:
     for panel in openmp.share(-(-tokens // _PANEL)):
         packed = floats(panels, panel * _PANEL * size)
         for feature in range(size):
@@ -111,9 +110,7 @@ def _pack(arguments: Any) -> None:
 
 @cache
 def _multiplier(step: int) -> Callable[..., None]:
-    def multiply(arguments: Any) -> None:
-        panels, weight, y = arguments[0], arguments[1], arguments[2]
-        tokens, height, size = arguments[3], arguments[4], arguments[5]
+    def multiply(panels: int, weight: int, y: int, tokens: int, height: int, size: int) -> None:
         block = max(_BLOCK_VALUES // (size * _PANEL), 4) * _PANEL
         for first in range(0, tokens, block):
             count = -(-min(block, tokens - first) // _PANEL)

@@ -66,10 +66,8 @@ def _store(y: Any, step: int, sums: Any) -> None:
 
 
 @openmp.Compiled
-def multiply(arguments: Any) -> None:
+def multiply(x: int, weight: int, y: int, tokens: int, height: int, size: int) -> None:
     """The compiled GEMV. Each thread takes a part of each quarter of the weight."""
-    x, weight, y = arguments[0], arguments[1], arguments[2]
-    tokens, height, size = arguments[3], arguments[4], arguments[5]
     quarter = height // _ROWS
     for row in openmp.share(quarter):
         rows = _distant(weight, row * size, quarter * size)
@@ -84,18 +82,17 @@ def multiply(arguments: Any) -> None:
 
 
 @openmp.Compiled
-def _multiply_singly(arguments: Any) -> None:
-    tokens, height, size = arguments[3], arguments[4], arguments[5]
+def _multiply_singly(inputs: int, weight: int, y: int, tokens: int, height: int, size: int) -> None:
     eighth = height // (2 * _ROWS)
     for row in openmp.share(eighth):
-        p, q, r, s = _distant(arguments[1], row * size, eighth * size)
-        t, u, v, w = _distant(arguments[1], (row + _ROWS * eighth) * size, eighth * size)
+        p, q, r, s = _distant(weight, row * size, eighth * size)
+        t, u, v, w = _distant(weight, (row + _ROWS * eighth) * size, eighth * size)
         for token in range(tokens):
-            x = floats(arguments[0], token * size)
+            x = floats(inputs, token * size)
             a = b = c = d = e = f = g = h = numba.float32(0)
             for i in range(size):
                 a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
                 e, f, g, h = e + t[i] * x[i], f + u[i] * x[i], g + v[i] * x[i], h + w[i] * x[i]
             first = token * height + row
-            _store(floats(arguments[2], first), eighth, (a, b, c, d))
-            _store(floats(arguments[2], first + _ROWS * eighth), eighth, (e, f, g, h))
+            _store(floats(y, first), eighth, (a, b, c, d))
+            _store(floats(y, first + _ROWS * eighth), eighth, (e, f, g, h))

@@ -156,7 +156,8 @@ class _Recorder(TorchDispatchMode):
         finally:
             recorder.reset(token)
         sources, results = _tensors(named), _tensors(result)
-        if len(results) < sum(leaf is not None for leaf in tree_leaves(result)):
+        # Without a tensor among its arguments, as for `promote_types`, the result is a constant.
+        if sources and len(results) < sum(leaf is not None for leaf in tree_leaves(result)):
             self.refuse(f"it reads a value, by {name}")
         old = set(map(storage_id, sources))
         fresh = {index: x for index, x in enumerate(results) if storage_id(x) not in old}

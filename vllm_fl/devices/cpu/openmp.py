@@ -26,11 +26,14 @@ from vllm_fl.devices.cpu import graphs
 
 # Sums may be reordered, and so vectorized.
 _OPTIONS = dict(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
-_SIGNATURE = "void(CPointer(int64))"
+_MOST_ARGUMENTS = 16
+_ARGUMENTS = struct.Struct(f"{1 + _MOST_ARGUMENTS}q")
 _WORTH_THREADS = 2**15
 # The series of 2 ** x, highest power first. It is exact in float32 from -0.5 to 0.5.
 _SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(7, -1, -1))
 _LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
+
+FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -40,24 +43,49 @@ _parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_
 _parallel.restype = None
 
 
+def _compile(function: Callable[..., None], types: list[Any], variant: object, exact: bool) -> Any:
+    # numba names its files after the function, and processes that build variants of one at the
+    # same time could swap them. Nor does it notice a change to the helpers here.
+    variant = f"{variant} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
+    function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
+    options = _OPTIONS | dict(fastmath=False) if exact else _OPTIONS
+    try:
+        return numba.cfunc(numba.void(*types), cache=True, **options)(function)
+    except Exception:  # no folder to keep it in, or a damaged file there
+        return numba.cfunc(numba.void(*types), **options)(function)
+
+
+@intrinsic
+def _call_first(_: Any, words: Any) -> Any:
+    """Call the address in the first word with the others. A C function ignores surplus ones."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        address, *rest = (b.load(b.gep(args[0], [LONG(n)])) for n in range(1 + _MOST_ARGUMENTS))
+        kind = ir.FunctionType(ir.VoidType(), [LONG] * _MOST_ARGUMENTS)
+        b.call(b.inttoptr(address, kind.as_pointer()), rest)
+
+    return numba.void(words), emit
+
+
+def _enter(words: Any) -> None:
+    """The function in which each thread starts. OpenMP passes it only one pointer."""
+    _call_first(words)
+
+
+_entry = _compile(_enter, [numba.types.CPointer(numba.int64)], (), exact=False)
+_run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_entry.address)
+
+
 class Compiled:
-    """A numba kernel. Its function gets the caller's integers and tensor addresses as one array.
+    """A numba kernel. Its function takes integers, and gets a tensor as its address.
 
     ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
 
-    def __init__(self, function: Callable[[Any], None], *constants: int, exact: bool = False):
-        # numba names its files after the function, and processes that build variants of one at the
-        # same time could swap them. Nor does it notice a change to the helpers here.
-        variant = f"{constants} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
-        function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
-        options = _OPTIONS | dict(fastmath=False) if exact else _OPTIONS
-        try:
-            self._code = numba.cfunc(_SIGNATURE, cache=True, **options)(function)
-        except Exception:  # no folder to keep it in, or a damaged file there
-            self._code = numba.cfunc(_SIGNATURE, **options)(function)
-        self._address = self._code.address
-        self._function = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._address)
+    def __init__(self, function: Callable[..., None], *constants: int, exact: bool = False):
+        count = function.__code__.co_argcount
+        self._code = _compile(function, [numba.int64] * count, constants, exact)
+        self._address, self._padding = self._code.address, [0] * (_MOST_ARGUMENTS - count)
 
     def __call__(self, *arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
         """Run the kernel. Given ``work``, the number of values, a small call runs on one thread."""
@@ -68,15 +96,15 @@ class Compiled:
 
     def alone(self, *arguments: Tensor | int) -> graphs.Call:
         """Return a call of the kernel on this thread only."""
-        return partial(self._function, _pack(arguments))
+        return partial(_run_here, self._pack(arguments))
 
     def _together(self, *arguments: Tensor | int) -> graphs.Call:
-        return partial(_parallel, self._address, _pack(arguments), torch.get_num_threads(), 0)
+        return partial(_parallel, _entry.address, self._pack(arguments), torch.get_num_threads(), 0)
 
-
-def _pack(arguments: tuple[Any, ...]) -> bytes:
-    integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
-    return struct.pack("q" * len(integers), *integers)
+    def _pack(self, arguments: tuple[Any, ...]) -> bytes:
+        """Raises unless there is one argument for each of the function's parameters."""
+        integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+        return _ARGUMENTS.pack(self._address, *integers, *self._padding)
 
 
 def _linked(name: str) -> Any:
@@ -154,6 +182,5 @@ def exp(x: Any) -> Any:
 # The vector width, and the tokens in a tile. The sums of four rows by TOKENS tokens fill half of
 # the vector registers, and their totals fill one.
 LANES, TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
-FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
 FUSED = ["contract"]

@@ -24,15 +24,31 @@ def build(size: int) -> tuple[Callable[..., Any], Callable[..., None]]:
 
 
 @openmp.Compiled
-def _write(arguments: Any) -> None:
-    slots, size, block_size = integers(arguments[2], 0), arguments[6], arguments[11]
-    for token in openmp.share(arguments[4]):
+def _write(
+    keys: int,
+    values: int,
+    slot_mapping: int,
+    pages: int,
+    tokens: int,
+    heads: int,
+    size: int,
+    key_token: int,
+    key_head: int,
+    value_token: int,
+    value_head: int,
+    block_size: int,
+    pages_block: int,
+    pages_head: int,
+    pages_slot: int,
+) -> None:
+    slots = integers(slot_mapping, 0)
+    for token in openmp.share(tokens):
         block, offset = divmod(slots[token], block_size)
-        for head in range(arguments[5]):
-            key = floats(arguments[0], token * arguments[7] + head * arguments[8])
-            value = floats(arguments[1], token * arguments[9] + head * arguments[10])
-            place = block * arguments[12] + head * arguments[13] + offset * arguments[14]
-            row = floats(arguments[3], place)
+        for head in range(heads):
+            key = floats(keys, token * key_token + head * key_head)
+            value = floats(values, token * value_token + head * value_head)
+            place = block * pages_block + head * pages_head + offset * pages_slot
+            row = floats(pages, place)
             for i in range(size):
                 row[i], row[size + i] = key[i], value[i]
 
@@ -126,12 +142,24 @@ def _add_chunk(
 
 
 def _kernel(size: int) -> Callable[..., None]:
-    def attend(arguments: Any) -> None:
-        query, query_token, query_head = arguments[0], arguments[1], arguments[2]
-        output, output_token, output_head = arguments[3], arguments[4], arguments[5]
-        pages, pages_head, group = arguments[6], arguments[7], arguments[8]
-        scoring, heads = floats(arguments[9], 0), arguments[10]
-        requests, count, places, every = arguments[11], arguments[12], arguments[13], arguments[14]
+    def attend(
+        query: int,
+        query_token: int,
+        query_head: int,
+        output: int,
+        output_token: int,
+        output_head: int,
+        pages: int,
+        pages_head: int,
+        group: int,
+        scales: int,
+        heads: int,
+        requests: int,
+        count: int,
+        places: int,
+        every: int,
+    ) -> None:
+        scoring = floats(scales, 0)
         weights, states = np.zeros(_CHUNK, np.float32), np.empty((heads, size + 8), np.float32)
         ours = openmp.share(every * heads)  # split the work by keys, not by requests
         start = 0

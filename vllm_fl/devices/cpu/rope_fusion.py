@@ -65,14 +65,27 @@ def _match(nodes: list[Node], uses: Counter[int]) -> Node | None:
     return None
 
 
-def _kernel(arguments: Any) -> None:
-    half = arguments[6]
-    for token in range(arguments[5]):
-        cos = floats(arguments[1], token * arguments[11])
-        sin = floats(arguments[2], token * arguments[12])
-        for head in range(arguments[4]):
-            x = floats(arguments[0], head * arguments[7] + token * arguments[8])
-            y = floats(arguments[3], head * arguments[9] + token * arguments[10])
+def _kernel(
+    inputs: int,
+    cosines: int,
+    sines: int,
+    outputs: int,
+    heads: int,
+    tokens: int,
+    half: int,
+    x_head: int,
+    x_token: int,
+    y_head: int,
+    y_token: int,
+    cos_token: int,
+    sin_token: int,
+) -> None:
+    for token in range(tokens):
+        cos = floats(cosines, token * cos_token)
+        sin = floats(sines, token * sin_token)
+        for head in range(heads):
+            x = floats(inputs, head * x_head + token * x_token)
+            y = floats(outputs, head * y_head + token * y_token)
             for i in range(half):
                 y[i] = x[i] * cos[i] - x[half + i] * sin[i]
                 y[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i]
