@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
 from vllm_fl import _patching, _selection
-from vllm_fl._log import info_once
+from vllm_fl._log import announced_if_slow, info_once
 from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
 from vllm_fl.distributed import placement
@@ -93,12 +93,14 @@ class FLWorker(WeightTransferMixin, Worker):
 
     @_startup_step
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
+        with announced_if_slow("loading the model and testing its kernels, whose results are kept"):
+            super().load_model(*args, **kwargs)
         model = self.model_runner.get_model()
         loading.check_all_used(model, self.model_config)
         for each in (model, *compat.draft_models(self.model_runner)):
             required_patches.require_for_layers(each, self.model_config)
-            self.fl_operators.choose_gemm_kernels(each)
+            with announced_if_slow("timing the GEMM kernels, which only the first start does"):
+                self.fl_operators.choose_gemm_kernels(each)
         if not _selection.current().cuda_compatible:
             startup_checks.check_backends(self.vllm_config)
         self.fl_device.after_loading(model, self.vllm_config)
@@ -144,8 +146,10 @@ class FLWorker(WeightTransferMixin, Worker):
         if not self.fl_device.memory_is_profiled:
             warmup.run(self.model_runner)
         if not _selection.current().cuda_compatible:
-            warmup.serve_requests(self)
-        timings = super().compile_or_warm_up_model()
+            with announced_if_slow("serving two warm-up requests"):
+                warmup.serve_requests(self)
+        with announced_if_slow("warming the model up, and compiling it if that is on"):
+            timings = super().compile_or_warm_up_model()
         # Only now has the model run, so that every lazy patch and operator has had its turn.
         self.fl_operators.report()
         if self.rank == 0:

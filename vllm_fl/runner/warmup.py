@@ -11,6 +11,7 @@ from vllm.config.multimodal import ImageDummyOptions, VideoDummyOptions
 from vllm.distributed import get_pp_group
 from vllm.sampling_params import SamplingParams
 
+from vllm_fl._log import announced_if_slow
 from vllm_fl.support import releases
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ _options: ContextVar[dict[str, Any] | None] = ContextVar("options")
 def run(runner: Any) -> None:
     """Run the model and its encoders once, for a device on which vLLM makes no profiling run."""
     if hasattr(runner, "model_state"):  # V2 only: V1's warm-up has a dummy run of its own
-        runner._dummy_run(min(2, runner.max_num_tokens))
+        with announced_if_slow("running the model once, to find any kernel that it lacks"):
+            runner._dummy_run(min(2, runner.max_num_tokens))
     config = runner.model_config.multimodal_config
     if not runner.supports_mm_inputs or config is None or config.skip_mm_profiling:
         return
@@ -40,7 +42,8 @@ def run(runner: Any) -> None:
         name: options for name, options in small.items() if config.get_limit_per_prompt(name)
     }
     try:
-        _encode(runner)
+        with announced_if_slow("running the image encoder once; --skip-mm-profiling skips that"):
+            _encode(runner)
     finally:
         config.limit_per_prompt = limits
 
