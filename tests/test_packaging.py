@@ -67,7 +67,7 @@ class Environment:
         assert self.files() == shipped(*FOLDERS)
         listed = json.loads(self.run("python", "-m", "patchkit", "list", "--json"))
         assert {patch["id"] for patch in listed["patches"]} >= {patch.id for patch in PATCHES}
-        assert "envs.use-v1" in self.run("patchkit", "list", "--set", "fl")
+        assert "envs.use-v1" in self.run("patchkit", "list", "--set", "fl", "envs.*")
         assert "selftest" in self.run("vllm-fl", "--help")
 
 
@@ -97,7 +97,7 @@ def requirements(source):
     }
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.nightly)])
 def test_the_plugin_installs_alone_and_runs_beside_a_patches_py(tmp_path, requirements, origin):
     (tmp_path / "patches.py").write_text("raise SystemExit('the wrong patches were imported')")
     environment = Environment(tmp_path)
@@ -107,7 +107,7 @@ def test_the_plugin_installs_alone_and_runs_beside_a_patches_py(tmp_path, requir
     assert not {"vllm", "torch", "patches"} & {path.name for path in environment.site.iterdir()}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.nightly), "git"])
 def test_patchkit_installs_alone_and_adds_nothing_to_vllm(tmp_path, requirements, origin):
     (tmp_path / "own.py").write_text(OWN_SET)
     environment = Environment(tmp_path)
@@ -170,7 +170,7 @@ def older_wheel(folder):
     return wheel
 
 
-@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("installer", ["pip", pytest.param("uv", marks=pytest.mark.nightly)])
 def test_an_upgrade_in_place_leaves_nothing_stale(tmp_path, requirements, installer):
     environment = Environment(tmp_path, "--seed")
     install = getattr(environment, installer)

@@ -168,6 +168,7 @@ def test_a_new_kernel_is_interpreted_also_where_vllm_has_the_real_triton(tmp_pat
     assert_follows(served, favoured(models.Reference(model).logits([3, 4, 5])[-1]))
 
 
+@pytest.mark.nightly
 def test_what_cannot_follow_is_refused_at_the_start(tmp_path):
     greedy = "self.sampling_states.any_greedy(idx_mapping_np)"
     assembly = 'tl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], tl.float32, True, 1)'

@@ -37,8 +37,12 @@ def test_a_misspelt_field_is_found_in_every_file(tmp_path):
         "-m", "patchkit", "audit", copy, "--host", "vllm", "--json", "--against", against
     )
     rows = json.loads(audit.stdout)["sites"]
-    found = {(Path(row["file"]).name, row["line"]) for row in rows if row["verdict"] == "broken"}
-    assert len(planted) >= 18 and found >= planted
+    found = {(Path(row["file"]).name, row["line"], row["verdict"]) for row in rows}
+    # The only caller of that function catches every error, and goes on.
+    expected = {
+        (f, line, "unknown" if f == "weight_transfer.py" else "broken") for f, line in planted
+    }
+    assert len(planted) >= 18 and found >= expected
 
 
 START = """

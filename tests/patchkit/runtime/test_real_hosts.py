@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.nightly(also_in_ci=["0.20.2"])]
 
 
 @pytest.fixture(scope="module")

@@ -350,6 +350,6 @@ def test_the_none_that_a_failed_import_leaves(audit, use, status):
     assert run.status == status
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="this Python reads it")
 def test_newer_syntax_names_the_python_to_use(audit):
-    assert "Python 3.12 may read it" in audit("def f[T](x: T): ...").err
+    is_named = "Python 3.12 may read it" in audit("def f[T](x: T): ...").err
+    assert is_named == (sys.version_info < (3, 12))

@@ -124,6 +124,7 @@ def test_vllms_compiled_mode_gives_the_same_tokens(tmp_path, monkeypatch):
 
 
 @pytest.mark.releases(">=0.35")
+@pytest.mark.nightly
 def test_an_unknown_release_runs_or_names_the_range(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("VLLM_VERSION", "0.99.0")
     model = models.tiny("llama", tmp_path)

@@ -24,7 +24,7 @@ def routers(llm):
 @pytest.mark.parametrize(
     ("shape", "ranks"),
     [
-        pytest.param("moonlight", 1, marks=pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])),
+        pytest.param("moonlight", 1, marks=pytest.mark.nightly(also_in_ci=["0.13.0"])),
         pytest.param("deepseek", 1, marks=pytest.mark.nightly(also_in_ci=["0.13.0", "0.20.2"])),
         pytest.param("qwen3-moe", 1, marks=pytest.mark.nightly(also_in_ci=["0.20.2", NEWEST])),
         pytest.param("moonlight", 2, marks=pytest.mark.nightly(also_in_ci=["0.20.2"])),

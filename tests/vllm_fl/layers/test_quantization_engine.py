@@ -91,7 +91,7 @@ def layer_bytes(model):
         case("w8a16-and-w4a16", "llama"),
         case("fp8-channels", "qwen2"),
         case("awq", "qwen3-moe", **TP),
-        case("gptq", "qwen2", NEWEST),
+        case("gptq", "qwen2", "0.13.0"),
         case("gptq-zeros", "qwen3-moe"),
         case("gptq-8-v2", "llama"),
         case("fp8", "qwen3-moe"),

@@ -35,8 +35,8 @@ def case(shape, ranks, *in_ci, releases=">=0.13"):
 @pytest.fixture(
     scope="module",
     params=[
-        case("qwen3-next", 1, OLDEST, MIDDLE),
-        case("qwen3-next", 2, NEWEST),
+        case("qwen3-next", 1, OLDEST, NEWEST),
+        case("qwen3-next", 2, MIDDLE),
         case("qwen3.5", 1, releases=">=0.35"),
         case("qwen3.5", 2, releases=">=0.35"),
         case("mamba2", 1, MIDDLE),

@@ -38,7 +38,7 @@ ON_20, ON_NEWEST = (
 # Qwen2 has biases, and a loader that passes over unknown names. Gemma ties its embeddings.
 ENGINES = {
     ("llm", "nccl", 2, "qwen2"): [],
-    ("llm", "ipc", 1, "gemma3"): [],
+    ("llm", "ipc", 1, "gemma3"): [ON_20],
     ("spawned", "nccl", 1, "llama"): [ON_20],
     ("http", "ipc", 2, "llama"): [pytest.mark.nightly],
     ("llm", "gloo", 1, "llama"): [ON_NEWEST, pytest.mark.releases(">=0.22")],

@@ -84,6 +84,7 @@ def test_every_field_of_vllms_engines_is_taken(module, theirs, ours):
     assert names(getattr(transfer(module), theirs)) <= names(ours)
 
 
+@pytest.mark.nightly(also_in_ci=["0.20.2"])
 def test_start_up_loads_no_engine():
     script = (
         "import sys, json, vllm_fl.weight_transfer.registry;"

@@ -63,7 +63,7 @@ def _text(facts: Facts, findings: list[Finding]) -> str:
     rows = {
         "versions": _pairs({name: found for name, found in facts.versions.items() if found}, " "),
         "device": ", ".join(filter(None, [facts.device or "unknown", _pairs(hardware, " ")])),
-        "dtype": ", or else ".join(facts.dtypes),
+        "dtype": " or ".join(facts.dtypes),
         "platform": f"{facts.platform or 'unknown'}: {facts.reason}",
         "other plugins": ", ".join(facts.other_platform_plugins),
         "failure": facts.stage and f"could not {facts.stage}: {facts.error}",

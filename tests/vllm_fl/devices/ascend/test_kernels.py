@@ -134,7 +134,7 @@ def refusal(spec):
     return backends.kernels(VENDOR)[spec.op].refusal(spec)
 
 
-@pytest.mark.nightly(also_in_ci=["0.13.0", "0.20.2"])
+@pytest.mark.nightly(also_in_ci=["0.13.0"])
 @pytest.mark.parametrize("chip", npu.SOCS)
 def test_every_kernel_agrees_with_the_reference(chip):
     specs = [

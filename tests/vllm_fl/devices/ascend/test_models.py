@@ -130,7 +130,7 @@ CASES = [
     case("A2", text, "lfm2", "float16", ATTENTION),
     case("A2", text, "deepseek", "float16", {*LATENT, DENSE, EXPERTS}, 12, in_ci=True),
     case("A2", text, "deepseek", "float32", {EXPERTS}, 12),
-    case("A2", text, "gpt-oss", "bfloat16", {WRITE, FUSED, EXPERTS}, in_ci=True),
+    case("A2", text, "gpt-oss", "bfloat16", {WRITE, FUSED, EXPERTS}),
     case("A2", text, "gpt-oss", "float32", {EXPERTS}),
     case("A2", text, "llama4", "float16", {*ATTENTION, EXPERTS}),
     case("A2", text, "llama4", "float32", {EXPERTS}),

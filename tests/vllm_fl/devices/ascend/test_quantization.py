@@ -82,7 +82,7 @@ EP = dict(tensor_parallel_size=2, enable_expert_parallel=True)
     [
         case("A2", "w8a8", "qwen3-moe", "bfloat16", {ROUND, INTEGERS, GROUPED}, True, "layers"),
         case("A2", "w8a8", "qwen3-moe", "float16", {INTEGERS, GROUPED}, False, "layers", **EP),
-        case("A2", "awq", "qwen3-moe", "float16", {WEIGHTS, GROUPED}, True),
+        case("A2", "awq", "qwen3-moe", "float16", {WEIGHTS, GROUPED}),
         case("A2", "w4a16", "deepseek", "bfloat16", {WEIGHTS, GROUPED}),
         case("A2", "gptq-8", "qwen2", "bfloat16", {WEIGHTS}),
         case("A2", "fp8", "deepseek", "bfloat16", set()),

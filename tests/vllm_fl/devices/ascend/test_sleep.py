@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from support import engines, logprob_checks, npu, npu_models, sleep_helpers
-from support.releases import NEWEST
 from support.sleep_helpers import answers, held, refusal
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.35")]
@@ -63,7 +62,7 @@ def case(chip, shape, *in_ci, **options):
 @pytest.mark.parametrize(
     ("chip", "shape", "options"),
     [
-        case("310P", "llama", NEWEST),
+        case("310P", "llama"),
         case("310P", "deepseek"),
         case("A2", "llama", tensor_parallel_size=2),
         case("A2", "qwen3.5"),
