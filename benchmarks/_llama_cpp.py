@@ -57,7 +57,7 @@ class Model:
         self.batch = llama_cpp.llama_batch_init(MOST_TOKENS, 0, 1)
 
     def context(self, sequences):
-        """Each batch size has a context with just that many sequences, as its server would."""
+        """The llama.cpp context for this batch size, which is made on first use."""
         if sequences not in self.contexts:
             options = llama_cpp.llama_context_default_params()
             options.n_ctx = options.n_batch = max(2048, 128 * sequences)
