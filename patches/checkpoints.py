@@ -1,6 +1,6 @@
 """Checkpoints: quantized ones, and those that vLLM would silently load or run wrongly."""
 
-from patchkit import Edit, Patch, Ref, Wrap
+from patchkit import Edit, Patch, Ref, Replace, Wrap
 from vllm_fl.guards import active, on_ascend, on_cpu, without_vllm_kernels
 
 _CONFIG = "vllm.config.model"
@@ -43,11 +43,11 @@ PATCHES = [
     Patch(
         id="checkpoints.cpu-dtype",
         target=f"{_CONFIG}:_resolve_auto_dtype",
-        change=Wrap(Ref("vllm_fl.devices.cpu.device:resolve_auto_dtype")),
+        change=Replace(Ref("vllm_fl.devices.cpu.device:resolve_auto_dtype")),
         versions=">=0.13",
         guard=on_cpu,
-        needed_for="a wider checkpoint in bfloat16",
-        why="`--dtype auto` would round a float32 or float16 checkpoint to bfloat16.",
+        why="`--dtype auto` would compute a bfloat16 checkpoint in bfloat16, which is slower here, "
+        "and less exact.",
         remove_when="vLLM asks the platform for a checkpoint's dtype.",
     ),
     Patch(

@@ -1,6 +1,6 @@
-"""The CPU: its own matmul kernels, and the replay of small steps."""
+"""The CPU: its own matmul kernels, weights in half precision, and the replay of small steps."""
 
-from patchkit import Patch, Ref, WrapCall
+from patchkit import Patch, Ref, Wrap, WrapCall
 from vllm_fl.guards import on_cpu
 
 from .devices import matmul
@@ -21,6 +21,17 @@ def _replay(name: str, target: str, versions: str) -> Patch:
 
 PATCHES = [
     matmul("cpu", on_cpu),
+    Patch(
+        id="cpu.half-weights",
+        target="vllm.model_executor.model_loader.base_loader:initialize_model",
+        change=Wrap(Ref("vllm_fl.devices.cpu.half_weights:initialize_model")),
+        versions=">=0.13",
+        phase="worker",
+        guard=on_cpu,
+        aliases=False,  # this module's own name is the one that the loaders call
+        why="Keeps a float32 model's large weights in the checkpoint's bfloat16 or float16.",
+        remove_when="vLLM lets a weight's dtype differ from the model's.",
+    ),
     _replay("replay", "gpu.model_runner:GPUModelRunner.execute_model", ">=0.34"),
     _replay("replay-v1", "gpu_model_runner:GPUModelRunner._model_forward", ">=0.13,<0.34"),
 ]

@@ -48,6 +48,17 @@ def _startup_step(method: Callable[..., _Result]) -> Callable[..., _Result]:
     return run
 
 
+def _runs_model(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Decorate a method that loads or runs the model, to enter ``Device.running_model``."""
+
+    @wraps(method)
+    def run(self: FLWorker, /, *args: Any, **kwargs: Any) -> _Result:
+        with self.fl_device.running_model():
+            return method(self, *args, **kwargs)
+
+    return run
+
+
 class FLWorker(WeightTransferMixin, Worker):
     """vLLM's GPU worker, with our patches, kernels, sleep mode and weight transfer."""
 
@@ -92,6 +103,7 @@ class FLWorker(WeightTransferMixin, Worker):
         compat.build_model_runner(self)
 
     @_startup_step
+    @_runs_model
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with announced_if_slow("loading the model and testing its kernels, whose results are kept"):
             super().load_model(*args, **kwargs)
@@ -99,7 +111,7 @@ class FLWorker(WeightTransferMixin, Worker):
         loading.check_all_used(model, self.model_config)
         for each in (model, *compat.draft_models(self.model_runner)):
             required_patches.require_for_layers(each, self.model_config)
-            with announced_if_slow("timing the GEMM kernels, which only the first start does"):
+            with announced_if_slow("testing the matmul kernels, which only the first start does"):
                 self.fl_operators.choose_gemm_kernels(each)
         if not _selection.current().cuda_compatible:
             startup_checks.check_backends(self.vllm_config)
@@ -136,12 +148,19 @@ class FLWorker(WeightTransferMixin, Worker):
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if scheduler_output.total_num_scheduled_tokens:  # for a caller that bypasses the core
             self.fl_sleeper.require_ready()
-        return super().execute_model(scheduler_output)
+        with self.fl_device.running_model():
+            return super().execute_model(scheduler_output)
 
+    @_runs_model
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return super().sample_tokens(grammar_output)
+
+    @_runs_model
     def execute_dummy_batch(self) -> Any:
         return None if self.fl_sleeper.state.sleeps else super().execute_dummy_batch()
 
     @_startup_step
+    @_runs_model
     def compile_or_warm_up_model(self) -> Any:
         if not self.fl_device.memory_is_profiled:
             warmup.run(self.model_runner)
@@ -157,6 +176,7 @@ class FLWorker(WeightTransferMixin, Worker):
         return timings
 
     @_startup_step
+    @_runs_model
     def determine_available_memory(self) -> int:
         if self.fl_device.memory_is_profiled:
             share = 1 if self.cache_config.kv_cache_memory_bytes else self.fl_device.cache_share()

@@ -111,6 +111,10 @@ class Device(ABC):
     def after_loading(self, model: torch.nn.Module, vllm_config: VllmConfig) -> None:  # noqa: B027
         """Called once the weights are loaded and the kernels are chosen."""
 
+    def running_model(self) -> AbstractContextManager[None]:
+        """A context manager that is entered while the worker loads the model, or runs it."""
+        return nullcontext()
+
     def writing_weights(self, model: torch.nn.Module) -> AbstractContextManager[None]:
         """A context manager that is entered around each later change to the weights."""
         return nullcontext()

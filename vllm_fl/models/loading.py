@@ -7,10 +7,11 @@ not know. So we note what the model's ``load_weights`` really reads and writes.
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -165,8 +166,12 @@ class _Recorder(TorchDispatchMode):
         self.names: list[str] = []
         self.with_values: list[str] = []
         self.used: set[str] = set()
-        self._written: Counter[StorageWeakRef] = Counter()
-        self._parameters = {_storage(x): name for name, x in model.named_parameters()}
+        self._written: defaultdict[StorageWeakRef, Fraction] = defaultdict(Fraction)
+        """The share that has been written of each parameter's storage, by its first storage."""
+        self._first = {_storage(x): _storage(x) for x in model.parameters()}
+        self._by_size: defaultdict[int, list[tuple[Tensor, StorageWeakRef]]] = defaultdict(list)
+        for parameter in model.parameters():
+            self._by_size[parameter.numel()].append((parameter, _storage(parameter)))
         # Several tensors of one file may share a storage.
         self._sources: defaultdict[StorageWeakRef, dict[str, int]] = defaultdict(dict)
 
@@ -194,10 +199,19 @@ class _Recorder(TorchDispatchMode):
         read = [name for x in tree_leaves((args, kwargs)) for name in self._read(x)]
         self.used.update(read)
         if func._schema.is_mutable and isinstance(target := args[0], Tensor):
-            self._written[_storage(target)] += target.nbytes
-            if func is torch.ops.aten.copy_.default and _storage(target) in self._parameters:
+            self._note_write(target)
+            if func is torch.ops.aten.copy_.default and _storage(target) in self._first:
                 self._check_copy(target, args[1], read)
         return func(*args, **(kwargs or {}))
+
+    def _note_write(self, target: Tensor) -> None:
+        """Count a write to a parameter, even if its dtype, and so its storage, has changed."""
+        storage, size = _storage(target), target.untyped_storage().nbytes()
+        if storage not in self._first:
+            alike = self._by_size[size // target.itemsize]
+            self._first.update((storage, first) for x, first in alike if _storage(x) == storage)
+        if storage in self._first:
+            self._written[self._first[storage]] += _share(target)
 
     def _read(self, value: object) -> list[str]:
         """Return the checkpoint tensors whose last element this view reaches.
@@ -225,19 +239,25 @@ class _Recorder(TorchDispatchMode):
         """
         claimed, short = set(loaded), []
         for name, parameter in model.named_parameters():
+            firsts = (first for x, first in self._by_size[parameter.numel()] if x is parameter)
             storage = _storage(parameter)
-            if storage not in self._parameters:  # the loader has put another tensor in its place
+            written = self._written[next(firsts, storage)]
+            if storage not in self._first and not written:  # the loader has replaced the tensor
                 self.used.update(self._read(parameter))
                 continue
-            written = self._written[storage]
             is_optional = any(fnmatchcase(name, glob) for glob in _HARMLESS)
-            if written < parameter.nbytes and not is_optional and (written or name not in claimed):
+            if written < _share(parameter) and not is_optional and (written or name not in claimed):
                 short.append(name)
         return short
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _share(tensor: Tensor) -> Fraction:
+    """The part of its storage that a tensor covers."""
+    return Fraction(tensor.nbytes, tensor.untyped_storage().nbytes() or 1)
 
 
 def _end(tensor: Tensor) -> int:

@@ -50,23 +50,6 @@ class Mode:
         return "+".join(name for name in ("compiled", "graphs") if getattr(self, name)) or "eager"
 
 
-GemmKernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class GemmKernels:
-    """The alternative GEMM kernels behind one ``linear`` kernel.
-
-    Its trial measures which is fastest.
-    """
-
-    offer: Callable[[Spec], dict[str, GemmKernel]]
-    """Returns the kernels by name, from the one for the fewest tokens to the one for the most."""
-
-    follow: Callable[[Spec, tuple[str, ...]], None]
-    """Receives the name of the fastest kernel for each count in ``tuning.TOKENS``."""
-
-
 @dataclass(frozen=True)
 class Kernel:
     """One back end's implementation of an operator, with the reference's signature."""
@@ -94,8 +77,6 @@ class Kernel:
 
     eager_only: bool = False
     """Whether it only saves call overhead, so that torch.compile does better without it."""
-
-    gemm_kernels: GemmKernels | None = None
 
     def refusal(self, spec: Spec) -> str | None:
         """Return why the kernel does not take a ``Spec``, or ``None``."""

@@ -11,7 +11,7 @@ import torch
 
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once, warning_once
-from vllm_fl.ops import aten_trial, backends, tuning
+from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
 from vllm_fl.ops.operators import OPERATORS, Operation
 from vllm_fl.ops.policy import Policy
@@ -167,9 +167,6 @@ class OpManager:
             elif untimed and not pinned and backend != "reference":
                 reason = "the first that passes its trial"
         module = backends.module_of(backend, self._device)
-        gemm_kernels = backends.kernels(module)[spec.op].gemm_kernels
-        if gemm_kernels and (plan := passed[backend].plan):
-            gemm_kernels.follow(spec, plan)
         return Choice(spec, backend, reason, notes, Operation(spec.op, module), passed)
 
     def _vendor_is_untimed(self, spec: Spec) -> bool:
@@ -241,8 +238,6 @@ def _cost(result: TrialResult) -> tuple[bool, float]:
 
 
 def _describe(result: TrialResult) -> str:
-    if result.plan:
-        return f"as measured, {tuning.describe(result.plan)}"
     if result.microseconds is None:
         return "usable"
     stall = (

@@ -88,10 +88,8 @@ class TrialCache:
                 "stall": float() | None as stall,
                 "strikes": int(strikes),
                 "time": float(written),
-                "plan": list(plan),
             } if 0 <= strikes < len(_RETRY_AFTER):
-                result = TrialResult(problem, microseconds, strikes=strikes, stall=stall)
-                return replace(result, plan=tuple(plan)), written
+                return TrialResult(problem, microseconds, strikes=strikes, stall=stall), written
         return None, 0.0
 
     def _name(self, trial: Trial) -> str:

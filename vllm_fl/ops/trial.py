@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from vllm_fl.ops import aten_trial, backends, tuning
+from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.attention import trial as attention_trial
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
@@ -68,9 +68,6 @@ class TrialResult:
     stall: float | None = None
     """Microseconds lost at each new token count, by a kernel that compiles for each."""
 
-    plan: tuple[str, ...] = ()
-    """For a kernel with several GEMM kernels: the fastest for each count in ``tuning.TOKENS``."""
-
 
 def run(trial: Trial) -> TrialResult:
     """Run a trial. An exception becomes the result's ``problem``."""
@@ -83,8 +80,6 @@ def run(trial: Trial) -> TrialResult:
                 return TrialResult(check(trial.spec, torch.device(trial.device)))
             if trial.module != _REFERENCE and (problem := _disagreement(trial)):
                 return TrialResult(problem)
-            if gemm_kernels := backends.kernels(trial.module)[trial.spec.op].gemm_kernels:
-                return TrialResult(plan=tuning.plan(gemm_kernels.offer(trial.spec), trial.spec))
             if trial.mode is None:
                 return TrialResult()
             microseconds = statistics.geometric_mean(timings(trial))

@@ -19,6 +19,8 @@ from vllm_fl.ops.tensors import storage_id
 # The marker that fills a discarded weight on waking. Updates come by too many routes to track, so
 # we look for what is left of the marker. It is not NaN, which integers and some chips lack.
 _BLANK = 0x5A5A5A5A
+# The same in float32, where an update has widened a bfloat16 or float16 weight.
+_WIDENED = [_BLANK, 0x5A5A0000, 0x434B4000]
 _RUN = 4  # no real weight has this many marker words in a row
 _WORDS_AT_ONCE = 2**24
 
@@ -134,7 +136,8 @@ def _is_blank(weight: Tensor) -> bool:
     words = _flat(weight, torch.int32)
     runs = words[: len(words) // _RUN * _RUN].view(-1, _RUN)
     parts = runs.split(_WORDS_AT_ONCE // _RUN)
-    return any((part == _BLANK).all(dim=1).any() for part in parts)
+    markers = _WIDENED if weight.dtype is torch.float32 else [_BLANK]
+    return any((part == marker).all(dim=1).any() for part in parts for marker in markers)
 
 
 def _owners(tensors: Iterable[Tensor], place: torch.device) -> dict[int, Tensor]:

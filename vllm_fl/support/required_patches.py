@@ -70,8 +70,6 @@ def _of_engine(vllm_config: VllmConfig) -> dict[str, object]:
         "sparse attention": model.use_mla and hasattr(text, "index_topk"),
         "a quantized checkpoint": model.quantization,
         "dynamic RoPE": any(dynamic_scalings(text)),
-        "a wider checkpoint in bfloat16": str(model.dtype) == "torch.bfloat16"
-        and "bfloat16" not in str(getattr(text, "dtype", None)),
         "exact GELU": model.is_multimodal_model or "gelu" in activations,
         "llama_4_scaling_beta": "llama_4_scaling_beta"
         in (getattr(text, "rope_parameters", None) or ()),

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from vllm_fl.device import Device
-from vllm_fl.devices.cpu import host, torch_module
+from vllm_fl.devices.cpu import half_weights, host, torch_module
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, VllmConfig
@@ -38,8 +39,7 @@ class CPU(Device):
         return torch_module
 
     def dtypes(self) -> list[torch.dtype]:
-        # Without native instructions, half precision multiplies 5 to 9 times slower.
-        return [torch.bfloat16, torch.float32] if host.has_fast_bfloat16() else [torch.float32]
+        return [torch.float32, torch.bfloat16]
 
     def name(self, index: int = 0) -> str:
         return host.processor()
@@ -61,6 +61,9 @@ class CPU(Device):
         from vllm_fl.devices.cpu import replay  # which imports vLLM
 
         replay.prepare(model, vllm_config)
+
+    def running_model(self) -> AbstractContextManager[None]:
+        return half_weights.running_model()
 
     def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
         """Drop the tensors' pages.
@@ -135,10 +138,6 @@ def _local_workers(vllm_config: VllmConfig) -> int:
     return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))
 
 
-def resolve_auto_dtype(
-    original: Callable[..., torch.dtype], model_type: str, config_dtype: torch.dtype, **more: Any
-) -> torch.dtype:
-    """Hook for ``_resolve_auto_dtype``: picks a dtype that does not round the weights."""
-    if config_dtype is torch.bfloat16 and host.has_fast_bfloat16():
-        return original(model_type, config_dtype, **more)
+def resolve_auto_dtype(*args: Any, **kwargs: Any) -> torch.dtype:
+    """Replaces ``_resolve_auto_dtype``: float32, so that every processor gives the same answers."""
     return torch.float32

@@ -1,98 +1,119 @@
-"""The matmul kernel for a few tokens (GEMV).
+"""The matmul kernel for a few tokens (GEMV). It widens the weight in registers.
 
-It is bound by memory. Reading four distant rows of the weight at once keeps more loads in flight
-than BLAS or oneDNN do, even on weights that were packed for them.
+It is bound by memory. So it reads four distant rows at once, and prefetches what follows each,
+which keeps more loads in flight than BLAS or oneDNN do.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import os
 from typing import Any
 
 import numba
-from torch import Tensor
+import torch
+
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import openmp
-from vllm_fl.devices.cpu.openmp import floats
+from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, FUSED, HAS_AVX512, INT, INTS, LANES, LONG
+from vllm_fl.devices.cpu.weight_reader import Format, WeightReader
 
-_ROWS = 4
-
-
-def build(rows: int, streams: int = _ROWS) -> Callable[..., Tensor] | None:
-    """Return the kernel that reads ``streams`` (4 or 8) rows at once.
-
-    Returns ``None`` if that number does not divide ``rows``.
-    """
-    kernel = multiply if streams == _ROWS else _multiply_singly
-    return partial(matmul, kernel) if rows % streams == 0 else None
+_ROWS = int(os.environ.get("R", 4))
+_TOKENS = 4 if HAS_AVX512 else 2  # their sums fill half of the vector registers
+_PREFETCH_BYTES = int(os.environ.get("PF", 2048))
 
 
-def matmul(kernel: Callable[..., None], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Return ``x @ weight.T + bias`` by a compiled kernel.
+def build(stored: torch.dtype, scaling: str) -> openmp.Compiled:
+    """Compile the kernel for a weight's ``Format``."""
+    dtype = Format.of(stored, scaling).dtype
 
-    ``x`` and ``weight`` must be contiguous.
-    """
-    rows, size = weight.shape
-    y = x.new_empty(*x.shape[:-1], rows)
-    kernel(x, weight, y, x.numel() // size, rows, size)
-    return y if bias is None else y.add_(bias)
+    def multiply(
+        values: int,
+        scales: int,
+        offsets: int,
+        rows: int,
+        columns: int,
+        groups: int,
+        bias: int,
+        x: int,
+        y: int,
+        tokens: int,
+    ) -> None:
+        weight = values, scales, offsets, rows, columns, groups
+        for row in openmp.share(-(-rows // _ROWS)):
+            if tokens == 1:
+                _tile(weight, x, y, row, 0, tokens, dtype, scaling, 1)
+            else:
+                for token in range(0, tokens, _TOKENS):
+                    _tile(weight, x, y, row, token, tokens, dtype, scaling, _TOKENS)
+            if bias:
+                for each in range(row, rows, -(-rows // _ROWS)):
+                    for token in range(tokens):
+                        openmp.floats(y, token * rows)[each] += openmp.floats(bias, each)[0]
 
-
-@openmp.inlined
-def _two_tokens(rows: Any, x: Any, z: Any, size: int) -> Any:
-    """Dot four rows with two tokens. The sums for three tokens would not fit AVX2's registers."""
-    p, q, r, s = rows
-    a = b = c = d = e = f = g = h = numba.float32(0)
-    for i in range(size):
-        a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
-        e, f, g, h = e + p[i] * z[i], f + q[i] * z[i], g + r[i] * z[i], h + s[i] * z[i]
-    return (a, b, c, d), (e, f, g, h)
-
-
-@openmp.inlined
-def _distant(weight: int, first: int, gap: int) -> Any:
-    return (
-        floats(weight, first),
-        floats(weight, first + gap),
-        floats(weight, first + 2 * gap),
-        floats(weight, first + 3 * gap),
-    )
-
-
-@openmp.inlined
-def _store(y: Any, step: int, sums: Any) -> None:
-    y[0], y[step], y[2 * step], y[3 * step] = sums
+    return openmp.Compiled(multiply, dtype, scaling, _ROWS, _PREFETCH_BYTES)
 
 
-@openmp.Compiled
-def multiply(x: int, weight: int, y: int, tokens: int, height: int, size: int) -> None:
-    """The compiled GEMV. Each thread takes a part of each quarter of the weight."""
-    quarter = height // _ROWS
-    for row in openmp.share(quarter):
-        rows = _distant(weight, row * size, quarter * size)
-        for token in range(0, tokens - 1, 2):
-            pair = floats(x, token * size), floats(x, (token + 1) * size)
-            first, second = _two_tokens(rows, pair[0], pair[1], size)
-            _store(floats(y, token * height + row), quarter, first)
-            _store(floats(y, (token + 1) * height + row), quarter, second)
-        if tokens % 2:
-            last = openmp.four_dots(rows, floats(x, (tokens - 1) * size), size)
-            _store(floats(y, (tokens - 1) * height + row), quarter, last)
+@intrinsic(prefer_literal=True)
+def _tile(
+    _: Any,
+    weight: Any,
+    x: Any,
+    y: Any,
+    row: Any,
+    token: Any,
+    tokens: Any,
+    dtype: Any,
+    scaling: Any,
+    count: Any,
+) -> Any:
+    """Multiply one row of each quarter of the weight by ``count`` tokens."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        reader = WeightReader(b, args[0], Format(dtype.literal_value, scaling.literal_value))
+        x, y, row, token, tokens = args[1:6]
+
+        def spaced(first: Any, gap: Any, count: int, end: Any) -> list[Any]:
+            """Return ``count`` indices. Those past the end repeat the first."""
+            indices = (b.add(first, b.mul(gap, LONG(n))) for n in range(count))
+            return [b.select(b.icmp_signed("<", each, end), each, first) for each in indices]
+
+        def place(address: Any, token: Any, width: Any, column: Any) -> Any:
+            start = b.inttoptr(address, FLOAT.as_pointer())
+            return b.gep(start, [b.add(b.mul(token, width), column)])
+
+        quarter = b.udiv(b.add(reader.rows, LONG(_ROWS - 1)), LONG(_ROWS))
+        rows = spaced(row, quarter, _ROWS, reader.rows)
+        some = spaced(token, LONG(1), count.literal_value, tokens)
+        sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in rows] for _ in some]
+
+        def add(column: Any, values: list[Any]) -> None:
+            for row in rows if _PREFETCH_BYTES else ():
+                openmp.emit_prefetch(b, b.add(reader.address(row, column), LONG(_PREFETCH_BYTES)))
+            for token, totals in zip(some, sums, strict=True):
+                start = b.bitcast(place(x, token, reader.columns, column), FLOATS.as_pointer())
+                inputs = b.load(start, align=4)
+                for value, total in zip(values, totals, strict=True):
+                    term = b.fmul(value, inputs, flags=FUSED)
+                    b.store(b.fadd(b.load(total), term, flags=FUSED), total)
+
+        reader.walk(rows, LONG(0), reader.columns, add)
+        found = _sum_each(b, [b.load(total) for totals in sums for total in totals])
+        for (token, row), total in zip(((t, r) for t in some for r in rows), found, strict=True):
+            b.store(reader.row_scaled(row, total), place(y, token, reader.rows, row))
+
+    long = numba.int64
+    return numba.void(weight, x, y, long, long, long, dtype, scaling, count), emit
 
 
-@openmp.Compiled
-def _multiply_singly(inputs: int, weight: int, y: int, tokens: int, height: int, size: int) -> None:
-    eighth = height // (2 * _ROWS)
-    for row in openmp.share(eighth):
-        p, q, r, s = _distant(weight, row * size, eighth * size)
-        t, u, v, w = _distant(weight, (row + _ROWS * eighth) * size, eighth * size)
-        for token in range(tokens):
-            x = floats(inputs, token * size)
-            a = b = c = d = e = f = g = h = numba.float32(0)
-            for i in range(size):
-                a, b, c, d = a + p[i] * x[i], b + q[i] * x[i], c + r[i] * x[i], d + s[i] * x[i]
-                e, f, g, h = e + t[i] * x[i], f + u[i] * x[i], g + v[i] * x[i], h + w[i] * x[i]
-            first = token * height + row
-            _store(floats(y, first), eighth, (a, b, c, d))
-            _store(floats(y, first + _ROWS * eighth), eighth, (e, f, g, h))
+def _sum_each(b: Any, vectors: list[Any]) -> list[Any]:
+    """Return each vector's sum. Every round halves the terms, and folds two vectors into one."""
+    count, width = len(vectors), LANES
+    while width > 1:
+        low = [lane for lane in range(2 * LANES) if lane % width < width // 2]
+        halves = INTS(low), INTS([lane + width // 2 for lane in low])
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [b.fadd(*(b.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
+        width //= 2
+    return [b.extract_element(vectors[n // LANES], INT(n % LANES)) for n in range(count)]

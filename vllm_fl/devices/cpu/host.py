@@ -55,11 +55,6 @@ def cores(cgroup: Path = _CGROUP) -> int:
     return count
 
 
-def has_fast_bfloat16() -> bool:
-    """Whether the processor has bfloat16 instructions."""
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_words(Path("/proc/cpuinfo")))
-
-
 def processor() -> str:
     """Return the processor's model name and vector instruction set."""
     named = re.search(r"model name : (.+?) stepping", " ".join(_words(Path("/proc/cpuinfo"))))
@@ -99,14 +94,24 @@ def keep_freed_memory() -> None:
         mallopt(_TRIM_THRESHOLD, 512 * _MIB)
 
 
+def _advise(address: int, size: int, advice: int) -> bool:
+    """Call ``madvise`` on the whole pages of an address range. Returns whether that worked."""
+    start, stop = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
+    place, length = start * mmap.PAGESIZE, max(stop - start, 0) * mmap.PAGESIZE
+    libc = ctypes.CDLL(None, use_errno=True)
+    return not libc.madvise(ctypes.c_void_p(place), ctypes.c_size_t(length), advice)
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Ask Linux for transparent huge pages, which fault in and stream faster."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(address, size, mmap.MADV_HUGEPAGE)
+
+
 def drop_pages(address: int, size: int) -> None:
     """Give the whole pages of an address range back to the OS, whichever allocator owns them."""
-    start, stop = -(-address // mmap.PAGESIZE), (address + size) // mmap.PAGESIZE
-    if start < stop:
-        place, length = start * mmap.PAGESIZE, (stop - start) * mmap.PAGESIZE
-        libc = ctypes.CDLL(None, use_errno=True)
-        if libc.madvise(ctypes.c_void_p(place), ctypes.c_size_t(length), mmap.MADV_DONTNEED):
-            warning_once(f"sleep mode cannot release memory: {os.strerror(ctypes.get_errno())}")
+    if not _advise(address, size, mmap.MADV_DONTNEED):
+        warning_once(f"sleep mode cannot release memory: {os.strerror(ctypes.get_errno())}")
 
 
 def trim() -> None:

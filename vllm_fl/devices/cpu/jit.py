@@ -21,6 +21,6 @@ def lack() -> str | None:
 
 
 @cache
-def load(module: str, *shape: int) -> Any:
-    """Return a module's ``build(*shape)``, or ``None`` without numba or for an unfit shape."""
-    return None if lack() else importlib.import_module(f"{__package__}.{module}").build(*shape)
+def load(module: str, *variant: object) -> Any:
+    """Return a module's ``build(*variant)``, or ``None`` without numba."""
+    return None if lack() else importlib.import_module(f"{__package__}.{module}").build(*variant)

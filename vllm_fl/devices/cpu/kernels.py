@@ -14,7 +14,7 @@ def load() -> list[Kernel]:
     small = jit.load("elementwise") or {}
     return [
         *(Kernel(op, function, single, eager_only=True) for op, function in small.items()),
-        Kernel("linear", linear.linear, single, linear.limits, gemm_kernels=linear.GEMM_KERNELS),
+        Kernel("linear", linear.linear, single, linear.limits, disagreement=linear.disagreement),
         Kernel("fused_experts", linear.fused_experts, single, linear.expert_limits, untimed=True),
         Kernel("grouped_linear", linear.grouped_linear, single, linear.limits, untimed=True),
         Kernel("quantized_linear", quantization.quantized_linear, limits=quantization.limits),

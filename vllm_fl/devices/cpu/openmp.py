@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import struct
 import zlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -34,9 +34,17 @@ _SERIES = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in range(
 _LOG2_E, _LEAST_POWER = np.float32(math.log2(math.e)), np.float32(-100)
 
 FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+LANES = 16 if HAS_AVX512 else 8
+FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+FUSED = ["contract"]
 
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 
+_HELPERS = [
+    Path(__file__).with_name(f"{name}.py").stat().st_mtime_ns
+    for name in ("openmp", "weight_reader")
+]
 _OPENMP = ctypes.CDLL(torch._C.__file__)
 _parallel = _OPENMP.GOMP_parallel
 _parallel.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
@@ -46,7 +54,7 @@ _parallel.restype = None
 def _compile(function: Callable[..., None], types: list[Any], variant: object, exact: bool) -> Any:
     # numba names its files after the function, and processes that build variants of one at the
     # same time could swap them. Nor does it notice a change to the helpers here.
-    variant = f"{variant} {numba.__version__} {os.stat(__file__).st_mtime_ns}"
+    variant = f"{variant} {LANES} {numba.__version__} {_HELPERS}"
     function.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode()):08x}"
     options = _OPTIONS | dict(fastmath=False) if exact else _OPTIONS
     try:
@@ -55,14 +63,28 @@ def _compile(function: Callable[..., None], types: list[Any], variant: object, e
         return numba.cfunc(numba.void(*types), **options)(function)
 
 
+def _emit_call(builder: Any, address: Any, arguments: list[Any]) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [LONG] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)
+
+
+@intrinsic
+def call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call another kernel, by its ``address`` and with a tuple of integers."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
+        _emit_call(b, args[0], cgutils.unpack_tuple(b, args[1]))
+
+    return numba.void(address, arguments), emit
+
+
 @intrinsic
 def _call_first(_: Any, words: Any) -> Any:
     """Call the address in the first word with the others. A C function ignores surplus ones."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         address, *rest = (b.load(b.gep(args[0], [LONG(n)])) for n in range(1 + _MOST_ARGUMENTS))
-        kind = ir.FunctionType(ir.VoidType(), [LONG] * _MOST_ARGUMENTS)
-        b.call(b.inttoptr(address, kind.as_pointer()), rest)
+        _emit_call(b, address, rest)
 
     return numba.void(words), emit
 
@@ -82,10 +104,10 @@ class Compiled:
     ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
 
-    def __init__(self, function: Callable[..., None], *constants: int, exact: bool = False):
+    def __init__(self, function: Callable[..., None], *constants: int | str, exact: bool = False):
         count = function.__code__.co_argcount
         self._code = _compile(function, [numba.int64] * count, constants, exact)
-        self._address, self._padding = self._code.address, [0] * (_MOST_ARGUMENTS - count)
+        self.address, self._padding = self._code.address, [0] * (_MOST_ARGUMENTS - count)
 
     def __call__(self, *arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
         """Run the kernel. Given ``work``, the number of values, a small call runs on one thread."""
@@ -104,7 +126,7 @@ class Compiled:
     def _pack(self, arguments: tuple[Any, ...]) -> bytes:
         """Raises unless there is one argument for each of the function's parameters."""
         integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
-        return _ARGUMENTS.pack(self._address, *integers, *self._padding)
+        return _ARGUMENTS.pack(self.address, *integers, *self._padding)
 
 
 def _linked(name: str) -> Any:
@@ -144,7 +166,13 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     word, place = ir.IntType(32), ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [place, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(address, place), word(0), word(2), word(1)])
+    builder.call(function, [builder.inttoptr(address, place), word(0), word(2), word(1)])
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    """Emit a vector that holds a number in each lane."""
+    first = builder.insert_element(FLOATS(None), value, INT(0))
+    return builder.shuffle_vector(first, first, INTS(None))
 
 
 @intrinsic
@@ -152,7 +180,7 @@ def prefetch(_: Any, values: Any) -> Any:
     """Prefetch an address from inside a kernel."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emit_prefetch(builder, args[0])
+        emit_prefetch(builder, builder.ptrtoint(args[0], LONG))
 
     return numba.void(values), emit
 
@@ -177,10 +205,3 @@ def exp(x: Any) -> Any:
     for factor in _SERIES:
         result = result * (power - whole) + factor
     return result * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
-
-
-# The vector width, and the tokens in a tile. The sums of four rows by TOKENS tokens fill half of
-# the vector registers, and their totals fill one.
-LANES, TOKENS = (16, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (8, 2)
-FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-FUSED = ["contract"]
