@@ -6,7 +6,6 @@ which keeps more loads in flight than BLAS or oneDNN do.
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numba
@@ -16,17 +15,27 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import openmp
-from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, FUSED, HAS_AVX512, INT, INTS, LANES, LONG
-from vllm_fl.devices.cpu.weight_reader import Format, WeightReader
+from vllm_fl.devices.cpu.openmp import (
+    FLOAT,
+    FLOATS,
+    FUSED,
+    HAS_AVX512,
+    INT,
+    INTS,
+    LANES,
+    LONG,
+    floats,
+)
+from vllm_fl.devices.cpu.weight_reader import WeightReader, name_of
 
-_ROWS = int(os.environ.get("R", 4))
+_ROWS = 4
 _TOKENS = 4 if HAS_AVX512 else 2  # their sums fill half of the vector registers
-_PREFETCH_BYTES = int(os.environ.get("PF", 2048))
+_PREFETCH_BYTES = 2048
 
 
-def build(stored: torch.dtype, scaling: str) -> openmp.Compiled:
-    """Compile the kernel for a weight's ``Format``."""
-    dtype = Format.of(stored, scaling).dtype
+def build(dtype: torch.dtype, group_size: int, has_offsets: bool) -> openmp.Compiled:
+    """Compile the kernel for a weight's format."""
+    name = name_of(dtype)
 
     def multiply(
         values: int,
@@ -34,52 +43,40 @@ def build(stored: torch.dtype, scaling: str) -> openmp.Compiled:
         offsets: int,
         rows: int,
         columns: int,
-        groups: int,
         bias: int,
         x: int,
         y: int,
         tokens: int,
     ) -> None:
-        weight = values, scales, offsets, rows, columns, groups
-        for row in openmp.share(-(-rows // _ROWS)):
-            if tokens == 1:
-                _tile(weight, x, y, row, 0, tokens, dtype, scaling, 1)
-            else:
-                for token in range(0, tokens, _TOKENS):
-                    _tile(weight, x, y, row, token, tokens, dtype, scaling, _TOKENS)
-            if bias:
-                for each in range(row, rows, -(-rows // _ROWS)):
-                    for token in range(tokens):
-                        openmp.floats(y, token * rows)[each] += openmp.floats(bias, each)[0]
+        weight, quarter = (values, scales, offsets, rows, columns), -(-rows // _ROWS)
+        for row in openmp.share(quarter):
+            for token in range(0, tokens, _TOKENS):
+                place = x, y, row, token, tokens
+                if token == tokens - 1:
+                    _tile(weight, place, 1, name, group_size, has_offsets)
+                else:
+                    _tile(weight, place, _TOKENS, name, group_size, has_offsets)
+            for token in range(tokens if bias else 0):
+                for each in range(row, rows, quarter):
+                    floats(y, token * rows)[each] += floats(bias, 0)[each]
 
-    return openmp.Compiled(multiply, dtype, scaling, _ROWS, _PREFETCH_BYTES)
+    return openmp.Compiled(multiply, name, group_size, has_offsets)
 
 
 @intrinsic(prefer_literal=True)
-def _tile(
-    _: Any,
-    weight: Any,
-    x: Any,
-    y: Any,
-    row: Any,
-    token: Any,
-    tokens: Any,
-    dtype: Any,
-    scaling: Any,
-    count: Any,
-) -> Any:
+def _tile(_: Any, weight: Any, place: Any, count: Any, dtype: Any, group: Any, offsets: Any) -> Any:
     """Multiply one row of each quarter of the weight by ``count`` tokens."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        reader = WeightReader(b, args[0], Format(dtype.literal_value, scaling.literal_value))
-        x, y, row, token, tokens = args[1:6]
+        reader = WeightReader(b, args[0], dtype, group, offsets)
+        x, y, row, token, tokens = cgutils.unpack_tuple(b, args[1])
 
         def spaced(first: Any, gap: Any, count: int, end: Any) -> list[Any]:
             """Return ``count`` indices. Those past the end repeat the first."""
             indices = (b.add(first, b.mul(gap, LONG(n))) for n in range(count))
             return [b.select(b.icmp_signed("<", each, end), each, first) for each in indices]
 
-        def place(address: Any, token: Any, width: Any, column: Any) -> Any:
+        def at(address: Any, token: Any, width: Any, column: Any) -> Any:
             start = b.inttoptr(address, FLOAT.as_pointer())
             return b.gep(start, [b.add(b.mul(token, width), column)])
 
@@ -87,24 +84,21 @@ def _tile(
         rows = spaced(row, quarter, _ROWS, reader.rows)
         some = spaced(token, LONG(1), count.literal_value, tokens)
         sums = [[cgutils.alloca_once_value(b, FLOATS(None)) for _ in rows] for _ in some]
-
-        def add(column: Any, values: list[Any]) -> None:
-            for row in rows if _PREFETCH_BYTES else ():
+        with cgutils.for_range_slice(b, LONG(0), reader.columns, LONG(LANES)) as (column, _):
+            values = [reader.load(row, column) for row in rows]
+            for row in rows:
                 openmp.emit_prefetch(b, b.add(reader.address(row, column), LONG(_PREFETCH_BYTES)))
             for token, totals in zip(some, sums, strict=True):
-                start = b.bitcast(place(x, token, reader.columns, column), FLOATS.as_pointer())
+                start = b.bitcast(at(x, token, reader.columns, column), FLOATS.as_pointer())
                 inputs = b.load(start, align=4)
                 for value, total in zip(values, totals, strict=True):
                     term = b.fmul(value, inputs, flags=FUSED)
                     b.store(b.fadd(b.load(total), term, flags=FUSED), total)
-
-        reader.walk(rows, LONG(0), reader.columns, add)
         found = _sum_each(b, [b.load(total) for totals in sums for total in totals])
         for (token, row), total in zip(((t, r) for t in some for r in rows), found, strict=True):
-            b.store(reader.row_scaled(row, total), place(y, token, reader.rows, row))
+            b.store(b.fmul(total, reader.row_scale(row)), at(y, token, reader.rows, row))
 
-    long = numba.int64
-    return numba.void(weight, x, y, long, long, long, dtype, scaling, count), emit
+    return numba.void(weight, place, count, dtype, group, offsets), emit
 
 
 def _sum_each(b: Any, vectors: list[Any]) -> list[Any]:

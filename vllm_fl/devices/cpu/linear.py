@@ -55,21 +55,22 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             and shape.numel()
             and weight.is_contiguous()
         ):
-            return matmul(x, (weight, 0, 0, *shape, 1), "none", bias)
+            return matmul(x, (weight, None, None, *shape), 0, bias)
     return F.linear(x, weight, bias)
 
 
-def matmul(x: Tensor, weight: tuple[Any, ...], scaling: str, bias: Tensor | None) -> Tensor:
+def matmul(x: Tensor, weight: tuple[Any, ...], group_size: int, bias: Tensor | None) -> Tensor:
     """Multiply float32 tokens by a weight that is given as ``weight_reader`` describes."""
-    values, _, _, rows, columns, _ = weight
+    values, _, offsets, rows, columns = weight
     tokens, y = x.numel() // columns, x.new_empty(*x.shape[:-1], rows)
     is_fused = bias is not None and (bias.dtype, bias.shape, bias.stride()) == (
         y.dtype,
         (rows,),
         (1,),
     )
-    kernel = jit.load("gemv" if tokens <= _GEMV_TOKENS else "gemm", values.dtype, scaling)
-    kernel(*weight, bias if is_fused else 0, x.contiguous(), y, tokens)
+    name = "gemv" if tokens <= _GEMV_TOKENS else "gemm"
+    kernel = jit.load(name, values.dtype, group_size, offsets is not None)
+    kernel(*weight, bias if is_fused else None, x.contiguous(), y, tokens)
     return y if bias is None or is_fused else y.add_(bias)
 
 

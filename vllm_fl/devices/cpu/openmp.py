@@ -99,7 +99,7 @@ _run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_entry.address)
 
 
 class Compiled:
-    """A numba kernel. Its function takes integers, and gets a tensor as its address.
+    """A numba kernel. Its function takes integers, and gets a tensor as its address, or 0.
 
     ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
@@ -109,23 +109,25 @@ class Compiled:
         self._code = _compile(function, [numba.int64] * count, constants, exact)
         self.address, self._padding = self._code.address, [0] * (_MOST_ARGUMENTS - count)
 
-    def __call__(self, *arguments: Tensor | int, work: int = _WORTH_THREADS) -> None:
+    def __call__(self, *arguments: Tensor | int | None, work: int = _WORTH_THREADS) -> None:
         """Run the kernel. Given ``work``, the number of values, a small call runs on one thread."""
         prepare = self.alone if work < _WORTH_THREADS else self._together
         prepare(*arguments)()
         if recorder := graphs.recorder.get():
             recorder.note("kernel", prepare, *arguments)
 
-    def alone(self, *arguments: Tensor | int) -> graphs.Call:
+    def alone(self, *arguments: Tensor | int | None) -> graphs.Call:
         """Return a call of the kernel on this thread only."""
         return partial(_run_here, self._pack(arguments))
 
-    def _together(self, *arguments: Tensor | int) -> graphs.Call:
+    def _together(self, *arguments: Tensor | int | None) -> graphs.Call:
         return partial(_parallel, _entry.address, self._pack(arguments), torch.get_num_threads(), 0)
 
     def _pack(self, arguments: tuple[Any, ...]) -> bytes:
         """Raises unless there is one argument for each of the function's parameters."""
-        integers = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+        integers = [
+            each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments
+        ]
         return _ARGUMENTS.pack(self.address, *integers, *self._padding)
 
 
@@ -169,10 +171,10 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [builder.inttoptr(address, place), word(0), word(2), word(1)])
 
 
-def emit_splat(builder: Any, value: Any) -> Any:
+def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     """Emit a vector that holds a number in each lane."""
-    first = builder.insert_element(FLOATS(None), value, INT(0))
-    return builder.shuffle_vector(first, first, INTS(None))
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
 
 
 @intrinsic

@@ -67,9 +67,8 @@ def dequantize(
     """Return the plain weight."""
     from vllm_fl.devices.cpu import gemm  # which needs numba
 
-    fields, scaling = _for_kernels(weight, scales, offsets)
     plain = weight.new_empty(len(weight), _columns(weight), dtype=torch.float32)
-    gemm.widen_all(fields, scaling, plain)
+    gemm.widen_all(*_for_kernels(weight, scales, offsets), plain)
     return plain.to(dtype)
 
 
@@ -79,9 +78,9 @@ def _columns(weight: Tensor) -> int:
 
 def _for_kernels(
     weight: Tensor, scales: Tensor, offsets: Tensor | None
-) -> tuple[tuple[Any, ...], str]:
-    """Return a weight and its scaling, as ``weight_reader`` describes them."""
-    rows, groups = scales.shape
-    scaling = "offset" if offsets is not None else "group" if groups > 1 else "row"
-    shifts = 0 if offsets is None else offsets.float()
-    return (weight, scales.float(), shifts, rows, _columns(weight), groups), scaling
+) -> tuple[tuple[Any, ...], int]:
+    """Return a weight and its group size, as ``weight_reader`` describes them."""
+    (rows, groups), columns = scales.shape, _columns(weight)
+    group_size = columns // groups if groups > 1 or offsets is not None else 0
+    shifts = None if offsets is None else offsets.float()
+    return (weight, scales.float(), shifts, rows, columns), group_size

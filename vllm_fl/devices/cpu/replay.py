@@ -25,7 +25,7 @@ from vllm_fl.models.change_detection import hooks, structure
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-_MOST_TOKENS = 32
+_MOST_TOKENS = 64
 _CAPTURE_AFTER = 16  # a capture costs as much as this many replays save
 _TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = (module._global_forward_hooks, module._global_forward_pre_hooks)

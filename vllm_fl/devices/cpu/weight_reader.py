@@ -1,46 +1,39 @@
 """The LLVM code with which the matmul kernels read a weight as float32, whatever its dtype.
 
-A kernel gets a weight as six integers: the addresses of its values, scales and offsets, and its
-numbers of rows, columns and groups. ``vllm_fl.ops.quantization`` describes the quantized forms.
+A kernel gets a weight as five integers: the addresses of its values, scales and offsets, and its
+numbers of rows and columns. It is compiled for the weight's format: the dtype, the columns in a
+group (0 for no scales, or one for each row), and whether there are offsets.
+``vllm_fl.ops.quantization`` describes the quantized forms.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, FUSED, INT, INTS, LANES, LONG, emit_splat
+from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, INT, INTS, LANES, LONG, emit_splat
 
-_BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4)
+BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4)
+"""The bits of one value, by the name of the weight's dtype."""
 
 
-class Format(NamedTuple):
-    """How a weight is stored. The kernels are compiled for each."""
-
-    dtype: str
-    scaling: str
-    """``none``, ``row``, ``group``, or ``offset`` for groups with offsets."""
-
-    @classmethod
-    def of(cls, dtype: torch.dtype, scaling: str) -> Format:
-        return cls(str(dtype).removeprefix("torch."), scaling)
-
-    @property
-    def bits(self) -> int:
-        return _BITS[self.dtype]
+def name_of(dtype: torch.dtype) -> str:
+    """Return a dtype's name, which numba can take as a constant."""
+    return str(dtype).removeprefix("torch.")
 
 
 class WeightReader:
     """Emits the code that loads vectors of a weight, and widens or dequantizes them."""
 
-    def __init__(self, builder: Any, weight: Any, format: Format) -> None:
-        self._builder, self._format = builder, format
+    def __init__(self, builder: Any, weight: Any, *format: Any) -> None:
+        """``format`` is given as numba's literal types."""
+        self._builder = builder
+        self._dtype, self._group_size, self._has_offsets = (each.literal_value for each in format)
         fields = cgutils.unpack_tuple(builder, weight)
-        self._values, self._scales, self._offsets, self.rows, self.columns, self._groups = fields
+        self._values, self._scales, self._offsets, self.rows, self.columns = fields
 
     def address(self, row: Any, column: Any) -> Any:
         """The address of a value, as an integer."""
@@ -48,54 +41,29 @@ class WeightReader:
         start = b.add(self._values, b.mul(row, self._bytes(self.columns)))
         return b.add(start, self._bytes(column))
 
-    def walk(
-        self, rows: list[Any], start: Any, stop: Any, visit: Callable[[Any, list[Any]], None]
-    ) -> None:
-        """Call ``visit`` with each vector's first column, and with its values in each row.
+    def load(self, row: Any, column: Any) -> Any:
+        """A vector of the weight's values, which still lack their ``row_scale``."""
+        b, values = self._builder, self._load(row, column)
+        if not self._group_size:
+            return values
+        size = LONG(self._group_size)
+        group = b.add(b.mul(row, b.udiv(self.columns, size)), b.udiv(column, size))
+        if self._has_offsets:
+            values = b.fadd(values, emit_splat(b, self._number(self._offsets, group)))
+        return b.fmul(values, emit_splat(b, self._number(self._scales, group)))
 
-        A scale for the whole row is left to ``row_scaled``.
-        """
-        b, scaling = self._builder, self._format.scaling
-        if scaling in ("none", "row"):
-            with cgutils.for_range_slice(b, start, stop, LONG(LANES)) as (column, _):
-                visit(column, [self._load(row, column) for row in rows])
-            return
-        size = b.udiv(self.columns, self._groups)
-        last = b.udiv(b.sub(stop, LONG(1)), size)
-        with cgutils.for_range(b, b.add(last, LONG(1)), b.udiv(start, size)) as group:
-            scales = [emit_splat(b, self._factor(self._scales, row, group.index)) for row in rows]
-            shifts: list[Any] = [None] * len(rows)
-            if scaling == "offset":
-                offsets = (self._factor(self._offsets, row, group.index) for row in rows)
-                shifts = [b.fmul(emit_splat(b, o), s) for o, s in zip(offsets, scales, strict=True)]
-            first = b.mul(group.index, size)
-            end = b.add(first, size)
-            first = b.select(b.icmp_unsigned("<", first, start), start, first)
-            end = b.select(b.icmp_unsigned("<", end, stop), end, stop)
-            with cgutils.for_range_slice(b, first, end, LONG(LANES)) as (column, _):
-                factors = zip(rows, scales, shifts, strict=True)
-                visit(column, [self._dequantize(column, *each) for each in factors])
-
-    def row_scaled(self, row: Any, value: Any) -> Any:
-        """Multiply a number or a vector by the scale of a whole row, if the weight has those."""
-        if self._format.scaling != "row":
-            return value
-        b, scale = self._builder, self._factor(self._scales, row, LONG(0))
-        return b.fmul(value, scale if value.type == FLOAT else emit_splat(b, scale))
+    def row_scale(self, row: Any) -> Any:
+        """The scale of a whole row, which is 1 for most formats."""
+        has_none = self._group_size or "float" in self._dtype
+        return FLOAT(1) if has_none else self._number(self._scales, row)
 
     def _bytes(self, count: Any) -> Any:
-        b, bits = self._builder, self._format.bits
+        b, bits = self._builder, BITS[self._dtype]
         return b.mul(count, LONG(bits // 8)) if bits >= 8 else b.lshr(count, LONG(1))
 
-    def _factor(self, address: Any, row: Any, group: Any) -> Any:
+    def _number(self, address: Any, index: Any) -> Any:
         b = self._builder
-        index = b.add(b.mul(row, self._groups), group)
         return b.load(b.gep(b.inttoptr(address, FLOAT.as_pointer()), [index]))
-
-    def _dequantize(self, column: Any, row: Any, scale: Any, shift: Any) -> Any:
-        b = self._builder
-        values = b.fmul(self._load(row, column), scale, flags=FUSED)
-        return values if shift is None else b.fadd(values, shift, flags=FUSED)
 
     def _load(self, row: Any, column: Any) -> Any:
         b = self._builder
@@ -104,7 +72,7 @@ class WeightReader:
             pointer = ir.VectorType(kind, count).as_pointer()
             return b.load(b.inttoptr(self.address(row, column), pointer), align=1)
 
-        match self._format.dtype:
+        match self._dtype:
             case "float32":
                 return load(FLOAT)
             case "float16":
