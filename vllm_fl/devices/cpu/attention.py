@@ -1,4 +1,4 @@
-"""The CPU's ``attention`` kernel. In float32, decodes read the paged KV cache in place."""
+"""The CPU's ``attention`` kernel. In float32, it reads the paged KV cache in place."""
 
 from __future__ import annotations
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from vllm_fl.devices.cpu import jit
-from vllm_fl.ops.attention.metadata import AttentionMetadata
+from vllm_fl.ops.attention.metadata import AttentionMetadata, Call, Decodes
 from vllm_fl.ops.attention.pages import Heads, LayoutError, TorchPages
 
+_ALL = 2**30
 _FEW = 8
 """A request with at most this many queries, as in speculative decoding, uses the decode kernel."""
 
 
 class InPlacePages(TorchPages):
-    """A float32 KV cache with numba kernels for writes and decodes. Prefills use the reference."""
+    """A float32 KV cache with numba kernels. Prefills with adjusted scores use the reference."""
 
     def __init__(self, cache: Tensor, device: torch.device) -> None:
         if cache.stride(3) != 1 or cache.dtype is not torch.float32:
@@ -44,7 +45,25 @@ class InPlacePages(TorchPages):
             attend = self._attender(query, self.cache.tensor, output, heads.scoring)
             attend(decodes.requests, self.cache.places(decodes))
         for call in step.prefills(heads.window, few):
-            output[call.tokens] = self._attend(query[call.tokens], heads, call)
+            if step.mm_prefix_range or heads.adjusted or self.head_size % 8:
+                output[call.tokens] = self._attend(query[call.tokens], heads, call)
+            else:
+                self._prefill(step, call, query[call.tokens], heads, output[call.tokens])
+
+    def _prefill(
+        self, step: AttentionMetadata, call: Call, query: Tensor, heads: Heads, output: Tensor
+    ) -> None:
+        if (key := (__name__, id(call))) not in step.prepared:
+            step.prepared[key] = Decodes(
+                call.slots, *divmod(call.slots[0].numpy(), self.block_size)
+            )
+        places, cache = self.cache.places(step.prepared[key]), self.cache.tensor
+        jit.load("flash_attention")(
+            *(query, *query.stride()[:2]),
+            *(output, *output.stride()[:2], *query.shape),
+            *(cache, cache.stride(1), heads.number // self.kv_heads),
+            *(places, len(places), heads.scoring, min(heads.window or _ALL, _ALL)),
+        )
 
     def _kernel_takes(self, query: Tensor, heads: Heads, output: Tensor) -> bool:
         return (

@@ -22,14 +22,25 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import openmp
-from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, FUSED, HAS_AVX512, INTS, LANES, LONG, floats
+from vllm_fl.devices.cpu.openmp import (
+    FLOAT,
+    FLOATS,
+    FUSED,
+    HAS_AVX512,
+    INTS,
+    LANES,
+    LONG,
+    floats,
+    on_stack,
+    vector_at,
+)
 from vllm_fl.devices.cpu.weight_reader import BITS, WeightReader, name_of
 
+_CHUNKS = 8  # for each thread
 _ROWS = 12 if HAS_AVX512 else 6  # their sums fill three quarters of the vector registers
 _COLUMNS = 1024
 _STRIDE = _COLUMNS + 16  # rows that lie a power of two apart would evict each other
 _BLOCK_TOKENS = 128  # a block of panels fills half of a 1 MiB L2 cache
-_LINE = 64
 
 
 def build(dtype: torch.dtype, group_size: int, has_offsets: bool) -> Callable[..., None]:
@@ -96,26 +107,9 @@ def _widen_row(
         scale = reader.row_scale(row)
         with cgutils.for_range_slice(b, start, stop, LONG(LANES)) as (column, _):
             values = b.fmul(reader.load(row, column), openmp.emit_splat(b, scale))
-            b.store(values, _vector_at(b, b.gep(output, [column]), 0), align=4)
+            b.store(values, vector_at(b, b.gep(output, [column]), 0), align=4)
 
     return numba.void(weight, row, span, output, dtype, group, offsets), emit
-
-
-@intrinsic(prefer_literal=True)
-def _on_stack(_: Any, count: Any) -> Any:
-    """Return the address of room for ``count`` values on this thread's stack."""
-
-    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        with b.goto_entry_block():
-            room = b.alloca(ir.ArrayType(FLOAT, count.literal_value))
-        room.align = _LINE
-        return b.ptrtoint(room, LONG)
-
-    return numba.int64(count), emit
-
-
-def _vector_at(b: Any, start: Any, index: int, kind: Any = FLOATS) -> Any:
-    return b.bitcast(b.gep(start, [LONG(index)]), kind.as_pointer())
 
 
 def _interleaved(b: Any, pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
@@ -140,11 +134,11 @@ def _pack_square(_: Any, x: Any, columns: Any, last: Any, panel: Any) -> Any:
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
         x, columns, last, panel = args
         tokens = (b.select(b.icmp_signed("<", LONG(n), last), LONG(n), last) for n in range(LANES))
-        rows = [b.load(_vector_at(b, b.gep(x, [b.mul(n, columns)]), 0), align=4) for n in tokens]
+        rows = [b.load(vector_at(b, b.gep(x, [b.mul(n, columns)]), 0), align=4) for n in tokens]
         square = _transposed(b, rows)
         pairs = zip(square[::2], square[1::2], strict=True)
         for index, vector in enumerate(_interleaved(b, pairs)):
-            b.store(vector, _vector_at(b, panel, index * LANES), align=4)
+            b.store(vector, vector_at(b, panel, index * LANES), align=4)
 
     return numba.void(x, columns, last, panel), emit
 
@@ -172,9 +166,9 @@ def _tile(_: Any, tile: Any, panel: Any, width: Any, sums: Any, ahead: Any) -> A
         with cgutils.for_range(b, b.udiv(width, LONG(2))) as loop:
             column = b.mul(loop.index, LONG(2))
             start, values = b.gep(panel, [b.mul(column, LONG(LANES))]), b.gep(tile, [column])
-            inputs = [b.load(_vector_at(b, start, first), align=4) for first in (0, LANES)]
+            inputs = [b.load(vector_at(b, start, first), align=4) for first in (0, LANES)]
             for row, halves in enumerate(totals):
-                pair = b.load(_vector_at(b, values, row * _STRIDE, ir.DoubleType()), align=4)
+                pair = b.load(vector_at(b, values, row * _STRIDE, ir.DoubleType()), align=4)
                 pairs = b.bitcast(openmp.emit_splat(b, pair, LANES // 2), FLOATS)
                 for some, total in zip(inputs, halves, strict=True):
                     term = b.fmul(pairs, some, flags=FUSED)
@@ -188,7 +182,7 @@ def _tile(_: Any, tile: Any, panel: Any, width: Any, sums: Any, ahead: Any) -> A
         for row, halves in enumerate(totals):
             square[row] = b.fadd(*(b.shuffle_vector(*map(b.load, halves), pick) for pick in picks))
         for token, vector in enumerate(_transposed(b, square)):
-            b.store(vector, _vector_at(b, sums, token * LANES), align=4)
+            b.store(vector, vector_at(b, sums, token * LANES), align=4)
 
     return numba.void(tile, panel, width, sums, ahead), emit
 
@@ -198,7 +192,7 @@ def _add(_: Any, output: Any, one: Any, other: Any) -> Any:
     """Add two runs of ``_ROWS`` values."""
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> None:
-        output, *terms = (_vector_at(b, each, 0, ir.VectorType(FLOAT, _ROWS)) for each in args)
+        output, *terms = (vector_at(b, each, 0, ir.VectorType(FLOAT, _ROWS)) for each in args)
         b.store(b.fadd(*(b.load(term, align=4) for term in terms)), output, align=4)
 
     return numba.void(output, one, other), emit
@@ -231,7 +225,7 @@ def _multiply(
     y: int,
     tokens: int,
 ) -> None:
-    tile, sums, zeros = _on_stack(_TILE_VALUES), _on_stack(_SUMS), floats(_on_stack(_ROWS), 0)
+    tile, sums, zeros = on_stack(_TILE_VALUES), on_stack(_SUMS), floats(on_stack(_ROWS), 0)
     for each in range(_ROWS):
         zeros[each] = 0
     weight, row_bytes = (values, scales, offsets, rows, columns), columns * bits // 8
@@ -241,16 +235,19 @@ def _multiply(
         pace = -(-2 * LANES * bits // (8 * count))  # each panel prefetches its share of a tile
         for start in range(0, columns, width):
             size = min(width, columns - start)
-            for index in openmp.share(-(-rows // _ROWS)):
-                row = index * _ROWS
-                openmp.call(widen, (*weight, row, _ROWS, start, start + size, tile))
-                next_tile = values + (row + _ROWS) * row_bytes + start * bits // 8
-                for panel in range(count):
-                    first = block + panel * LANES
-                    x = floats(panels, first * columns + start * LANES)
-                    ahead = next_tile + panel * size * bits // (8 * count), row_bytes, pace
-                    _tile(floats(tile, 0), x, size, floats(sums, 0), ahead)
-                    for token in range(min(LANES, tokens - first)):
-                        output = floats(y, (first + token) * rows + row)
-                        old = output if start else floats(bias, row) if bias else zeros
-                        _store(output, old, floats(sums, token * LANES), rows - row)
+            chunk = openmp.first_chunk(-(-rows // _ROWS), _CHUNKS)
+            while len(chunk):
+                for index in chunk:
+                    row = index * _ROWS
+                    openmp.call(widen, (*weight, row, _ROWS, start, start + size, tile))
+                    next_tile = values + (row + _ROWS) * row_bytes + start * bits // 8
+                    for panel in range(count):
+                        first = block + panel * LANES
+                        x = floats(panels, first * columns + start * LANES)
+                        ahead = next_tile + panel * size * bits // (8 * count), row_bytes, pace
+                        _tile(floats(tile, 0), x, size, floats(sums, 0), ahead)
+                        for token in range(min(LANES, tokens - first)):
+                            output = floats(y, (first + token) * rows + row)
+                            old = output if start else floats(bias, row) if bias else zeros
+                            _store(output, old, floats(sums, token * LANES), rows - row)
+                chunk = openmp.next_chunk()

@@ -28,6 +28,7 @@ from vllm_fl.devices.cpu.openmp import (
 )
 from vllm_fl.devices.cpu.weight_reader import WeightReader, name_of
 
+_CHUNKS = 4  # for each thread; more would cut the streams too short
 _ROWS = 4
 _TOKENS = 4 if HAS_AVX512 else 2  # their sums fill half of the vector registers
 _PREFETCH_BYTES = 2048
@@ -49,16 +50,19 @@ def build(dtype: torch.dtype, group_size: int, has_offsets: bool) -> openmp.Comp
         tokens: int,
     ) -> None:
         weight, quarter = (values, scales, offsets, rows, columns), -(-rows // _ROWS)
-        for row in openmp.share(quarter):
-            for token in range(0, tokens, _TOKENS):
-                place = x, y, row, token, tokens
-                if token == tokens - 1:
-                    _tile(weight, place, 1, name, group_size, has_offsets)
-                else:
-                    _tile(weight, place, _TOKENS, name, group_size, has_offsets)
-            for token in range(tokens if bias else 0):
-                for each in range(row, rows, quarter):
-                    floats(y, token * rows)[each] += floats(bias, 0)[each]
+        chunk = openmp.first_chunk(quarter, _CHUNKS)
+        while len(chunk):
+            for row in chunk:
+                for token in range(0, tokens, _TOKENS):
+                    place = x, y, row, token, tokens
+                    if token == tokens - 1:
+                        _tile(weight, place, 1, name, group_size, has_offsets)
+                    else:
+                        _tile(weight, place, _TOKENS, name, group_size, has_offsets)
+                for token in range(tokens if bias else 0):
+                    for each in range(row, rows, quarter):
+                        floats(y, token * rows)[each] += floats(bias, 0)[each]
+            chunk = openmp.next_chunk()
 
     return openmp.Compiled(multiply, name, group_size, has_offsets)
 

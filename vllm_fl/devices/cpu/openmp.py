@@ -131,19 +131,62 @@ class Compiled:
         return _ARGUMENTS.pack(self.address, *integers, *self._padding)
 
 
-def _linked(name: str) -> Any:
+def _linked(name: str, signature: Any) -> Any:
     """Declare an OpenMP function by name. numba cannot cache code that holds an address."""
     binding.add_symbol(f"fl_{name}", ctypes.cast(_OPENMP[name], ctypes.c_void_p).value)
-    return numba.types.ExternalFunction(f"fl_{name}", numba.int32())
+    return numba.types.ExternalFunction(f"fl_{name}", signature)
 
 
-_thread, _threads = _linked("omp_get_thread_num"), _linked("omp_get_num_threads")
+_thread = _linked("omp_get_thread_num", numba.int32())
+_threads = _linked("omp_get_num_threads", numba.int32())
+_loop_start = _linked("GOMP_loop_dynamic_start", numba.uint8(*[numba.int64] * 6))
+_loop_next = _linked("GOMP_loop_dynamic_next", numba.uint8(*[numba.int64] * 2))
+_loop_end = _linked("GOMP_loop_end", numba.void())
 
 
 @inlined
 def share(count: int) -> Any:
     """Return the calling thread's part of ``range(count)``."""
     return range(count * _thread() // _threads(), count * (_thread() + 1) // _threads())
+
+
+@inlined
+def first_chunk(count: int, chunks: int) -> Any:
+    """Begin a loop over ``range(count)`` with OpenMP's dynamic schedule, and return a first part.
+
+    Each thread gets about ``chunks`` parts, and more if the others' cores are busy or slower.
+    Every thread must call ``next_chunk`` until it gets an empty range. That one waits for them all.
+    """
+    bounds, size = on_stack(4), -(-count // (_threads() * chunks))
+    return _chunk(_loop_start(0, count, 1, size, bounds, bounds + 8), bounds)
+
+
+@inlined
+def next_chunk() -> Any:
+    """Return the calling thread's next part of the loop that ``first_chunk`` began."""
+    bounds = on_stack(4)
+    return _chunk(_loop_next(bounds, bounds + 8), bounds)
+
+
+@inlined
+def _chunk(has_more: int, bounds: int) -> Any:
+    if has_more:
+        return range(integers(bounds, 0)[0], integers(bounds, 0)[1])
+    _loop_end()
+    return range(0, 0)
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any) -> Any:
+    """Return the address of room for ``count`` float32 values on this thread's stack."""
+
+    def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        with b.goto_entry_block():
+            room = b.alloca(ir.ArrayType(FLOAT, count.literal_value))
+        room.align = 64  # a cache line
+        return b.ptrtoint(room, LONG)
+
+    return numba.int64(count), emit
 
 
 def _values_of(kind: Any) -> Any:
@@ -169,6 +212,11 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [place, word, word, word])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, place), word(0), word(2), word(1)])
+
+
+def vector_at(builder: Any, start: Any, index: int, kind: Any = FLOATS) -> Any:
+    """Emit a pointer to the vector that begins ``index`` values after ``start``."""
+    return builder.bitcast(builder.gep(start, [LONG(index)]), kind.as_pointer())
 
 
 def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
