@@ -31,14 +31,21 @@ class Probe:
         }
 
     def probe_cpu_kernels(self):
-        """Whether every layer has decoded with our kernel, and whether both products build."""
+        """Whether every layer has decoded with our kernel, and whether both matmuls build."""
         from vllm_fl.devices.cpu import jit as cpu
 
         layers = self.vllm_config.compilation_config.static_forward_context.values()
         decoded = {
             "scoring" in vars(layer.impl._heads) for layer in layers if hasattr(layer, "impl")
         }
-        return [decoded == {True}, bool(cpu.load("gemv", 8)), bool(cpu.load("gemm_tiled", 8, 6))]
+        built = (bool(cpu.load(name, torch.float32, 0, False)) for name in ("gemv", "gemm"))
+        return [decoded == {True}, *built]
+
+    def probe_dtypes(self):
+        """The dtypes of the model's matrices."""
+        return sorted(
+            {str(p.dtype) for p in self.model_runner.get_model().parameters() if p.ndim > 1}
+        )
 
     def probe_graphs(self):
         return len(getattr(vars(self.model_runner.get_model()).get("fl_replayer"), "graphs", ()))

@@ -192,7 +192,13 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def tiny(shape: str, folder: str | Path, seed: int = 0, **overrides: Any) -> str:
+def tiny(
+    shape: str,
+    folder: str | Path,
+    seed: int = 0,
+    stored: torch.dtype = torch.float32,
+    **overrides: Any,
+) -> str:
     """Save a random checkpoint of one of ``SHAPES``, and return its folder."""
     model_type, settings = SHAPES[shape]
     config = own_class(CONFIG_MAPPING_NAMES, model_type)(**(settings | overrides))
@@ -212,7 +218,7 @@ def tiny(shape: str, folder: str | Path, seed: int = 0, **overrides: Any) -> str
             biases[-1] = -1
     if shape == "longcat" and "num_hidden_layers" in vars(model.config):
         model.config.num_hidden_layers = model.config.num_layers  # transformers counts half layers
-    model.save_pretrained(folder)
+    model.to(stored).save_pretrained(folder)
     return str(folder)
 
 

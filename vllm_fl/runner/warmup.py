@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -57,17 +58,26 @@ def serve_requests(worker: Worker) -> None:
         return
     from vllm.v1.worker.gpu.warmup import warmup_kernels  # patchkit: ignore[import]
 
-    scheduler = worker.scheduler_config
-    most, scheduler.max_num_seqs = scheduler.max_num_seqs, min(scheduler.max_num_seqs, 2)
     try:
         for options in (_RARER_OPTIONS, None):
             _options.set(options)
-            warmup_kernels(  # patchkit: ignore[call] 0.17 differs, and has Model Runner V1.
-                worker.model_runner, worker.execute_model, worker.sample_tokens
-            )
+            with two_requests(worker):
+                warmup_kernels(  # patchkit: ignore[call] 0.17 differs, and has Model Runner V1.
+                    worker.model_runner, worker.execute_model, worker.sample_tokens
+                )
+    finally:
+        _options.set({})
+
+
+@contextmanager
+def two_requests(worker: Worker) -> Iterator[None]:
+    """Limit vLLM's warm-up batches to two requests, for the length of a block."""
+    scheduler = worker.scheduler_config
+    most, scheduler.max_num_seqs = scheduler.max_num_seqs, min(scheduler.max_num_seqs, 2)
+    try:
+        yield
     finally:
         scheduler.max_num_seqs = most
-        _options.set({})
 
 
 def warm_up_params(original: Callable[[], SamplingParams]) -> SamplingParams:

@@ -11,7 +11,6 @@ from vllm import EngineArgs
 from support import engines, logprob_checks, models
 from support.releases import NEWEST
 from vllm_fl._errors import UnsupportedFeatureError
-from vllm_fl.devices.cpu import host
 
 pytestmark = pytest.mark.engine
 
@@ -84,14 +83,11 @@ def test_a_format_that_quantization_config_does_not_name(tmp_path, file, setting
         configure(model, **options)
 
 
-@pytest.mark.parametrize("is_fast", [True, False])
 @pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16"])
-def test_the_default_dtype_rounds_no_weight(tmp_path, monkeypatch, stored, is_fast):
-    monkeypatch.setattr(host, "has_fast_bfloat16", lambda: is_fast)
+def test_the_default_dtype_is_float32(tmp_path, stored):
     model = models.tiny("qwen2", tmp_path)
     models.edit_config(tmp_path, dtype=stored)
-    expected = torch.bfloat16 if is_fast and stored == "bfloat16" else torch.float32
-    assert configure(model).model_config.dtype is expected
+    assert configure(model).model_config.dtype is torch.float32
 
 
 def test_dynamic_rope_is_refused_past_the_trained_length(tmp_path):

@@ -110,7 +110,7 @@ def test_the_plan_is_part_of_the_compile_cache_key(monkeypatch):
 @pytest.mark.parametrize(
     ("context", "requests", "free", "tokens"),
     [
-        (1000, 256, 10**9, 32_768),  # comfortable
+        (1000, 256, 10**9, 16_384),  # comfortable
         (1000, 3, 10**9, 4000),  # no more than the requests can fill
         (100_000, 256, 10**9, 200_000),  # two long contexts
         (1000, 256, 20_000, 10_000),  # half of what is free
@@ -126,7 +126,7 @@ def test_recurrent_states_count_in_the_cache_size():
     def size(requests, free):
         return cpu.default_kv_cache_bytes(1, 1000, requests, free, 0.9, state_bytes=10**6)
 
-    assert (size(3, 10**9), size(256, 10**9)) == (4000 + 4 * 10**6, 32_768 + 33 * 10**6)
+    assert (size(3, 10**9), size(256, 10**9)) == (4000 + 4 * 10**6, 16_384 + 33 * 10**6)
     assert size(256, 3 * 10**6) == 1000 + 2 * 10**6  # more than half, as one request needs that
 
 

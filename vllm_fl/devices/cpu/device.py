@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vllm_fl.device import Device
-from vllm_fl.devices.cpu import half_weights, host, torch_module
+from vllm_fl.devices.cpu import host, torch_module
 
 if TYPE_CHECKING:
     from vllm.config import CacheConfig, VllmConfig
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 THREADS_KEY = "fl_cpu_threads"
 """The key in ``additional_config`` for the number of threads per worker."""
 
-_COMFORTABLE_TOKENS = 32_768
+_COMFORTABLE_TOKENS = 16_384
 _COMFORTABLE_STATES = 32
 
 
@@ -63,6 +63,8 @@ class CPU(Device):
         replay.prepare(model, vllm_config)
 
     def running_model(self) -> AbstractContextManager[None]:
+        from vllm_fl.devices.cpu import half_weights  # which only a worker needs
+
         return half_weights.running_model()
 
     def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
@@ -104,7 +106,7 @@ def default_kv_cache_bytes(
     utilization: float,
     state_bytes: int = 0,
 ) -> int:
-    """Return the KV cache size: the larger of two full contexts and 32,768 tokens, plus 32 states.
+    """Return the KV cache size: the larger of two full contexts and 16,384 tokens, plus 32 states.
 
     The cache uses at most half of the free memory, unless one full context needs more.
     """

@@ -16,7 +16,6 @@ from typing import Any
 
 import numba
 import torch
-
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic

@@ -10,7 +10,6 @@ from typing import Any
 
 import numba
 import torch
-
 from numba.core import cgutils
 from numba.extending import intrinsic
 

@@ -24,15 +24,46 @@ from vllm_fl.devices.cpu import host, linear
 
 _WEIGHTS = ("weight", "w13_weight", "w2_weight")
 _METADATA = frozenset(
-    "__get__ __set__ __hash__ __len__ dim element_size get_device is_contiguous is_floating_point "
-    "ndimension nelement numel requires_grad_ size storage_offset stride untyped_storage".split()
+    [
+        "__get__",
+        "__set__",
+        "__hash__",
+        "__len__",
+        "dim",
+        "element_size",
+        "get_device",
+        "is_contiguous",
+        "is_floating_point",
+        "ndimension",
+        "nelement",
+        "numel",
+        "requires_grad_",
+        "size",
+        "storage_offset",
+        "stride",
+        "untyped_storage",
+    ]
 )
 _MOVES = frozenset(
-    "__getitem__ chunk detach embedding narrow select split t transpose unsqueeze view".split()
+    [
+        "__getitem__",
+        "chunk",
+        "detach",
+        "embedding",
+        "narrow",
+        "select",
+        "split",
+        "t",
+        "transpose",
+        "unsqueeze",
+        "view",
+    ]
 )
 """Functions that give a view of a tensor or some of its values, and compute nothing."""
 
-_IN_PLACE = frozenset(f"__i{name}__" for name in "add sub mul div truediv floordiv mod pow".split())
+_IN_PLACE = frozenset(
+    f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"]
+)
 
 _is_running: ContextVar[bool] = ContextVar("is_running", default=False)
 _aliases = WeakIdKeyDictionary()

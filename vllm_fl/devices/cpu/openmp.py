@@ -173,7 +173,7 @@ def _chunk(has_more: int, bounds: int) -> Any:
     if has_more:
         return range(integers(bounds, 0)[0], integers(bounds, 0)[1])
     _loop_end()
-    return range(0, 0)
+    return range(0)
 
 
 @intrinsic(prefer_literal=True)

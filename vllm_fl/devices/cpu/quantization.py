@@ -11,7 +11,6 @@ from torch import Tensor
 from vllm_fl.devices.cpu import jit, linear
 from vllm_fl.ops import Spec, quantization
 
-
 # From this many half-precision tokens, torch's matmul on dequantized pieces is faster.
 _MANY_TOKENS = 33
 _PIECE_VALUES = 2**22

@@ -36,7 +36,7 @@ def test_the_operator_cache_does_not_outlive_numba():
         python("-c", f"import sys; {first}; {ops}") for first in (0, "sys.modules['numba']=None")
     ]
     assert [run.returncode for run in runs] == [0, 0], runs[1].stderr
-    assert "gemv" not in runs[1].stdout
+    assert ["needs numba" in run.stdout for run in runs] == [False, True]
 
 
 @pytest.mark.nightly(also_in_ci=["0.13.0"])

@@ -4,6 +4,7 @@ The prompts repeat, so a prefix cache that outlived the change would show too.
 """
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from support import engines, logprob_checks, models
@@ -24,12 +25,15 @@ def answers(llm, seed):
     "shape", ["llama", *(pytest.param(s, marks=pytest.mark.nightly) for s in ("qwen2", "gemma3"))]
 )
 def test_it_follows_transformers(tmp_path, shape):
-    old, new = (models.tiny(shape, tmp_path / str(n), n, hidden_size=256) for n in (0, 1))
+    # The new weights would not fit the old ones' dtype.
+    old = models.tiny(shape, tmp_path / "old", 0, torch.bfloat16, hidden_size=256)
+    new = models.tiny(shape, tmp_path / "new", 1, hidden_size=256)
     with engines.running_tiny(old, **logprob_checks.OPTIONS) as llm:
         logprob_checks.assert_follows(
             answers(llm, 0) + answers(llm, 1), models.Reference(old).logits
         )
         assert llm.collective_rpc("probe_graphs") == [2]
+        assert llm.collective_rpc("probe_dtypes") == [["torch.bfloat16"]]
         for model, moved in [(new, False), (old, True)]:
             llm.collective_rpc("probe_load", args=(model, moved))
             logprob_checks.assert_follows(answers(llm, 0), models.Reference(model).logits)
