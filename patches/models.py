@@ -39,10 +39,27 @@ def _mimo(name: str, module: str, **fields: object) -> Patch:
         "widen_window",
         call="Attention",
         needed_for="layer:MiMoV2Attention",
-        why="In SGLang, which Xiaomi recommends, the window counts the tokens before the query. "
-        "vLLM counts the query too.",
-        upstream=f"{_GITHUB}/sgl-project/sglang/blob/main/python/sglang/srt/models/mimo_v2.py",
+        why="In SGLang, which Xiaomi recommends and ran its reinforcement learning on, the window "
+        "counts the tokens before the query. vLLM counts the query too, as does the "
+        "checkpoint's remote code.",
+        upstream=f"{_GITHUB}/sgl-project/sglang/blob/036179f9e2a5b95c1ffd0f231a1db3878acdf337"
+        "/python/sglang/srt/models/mimo_v2.py",
         **fields,
+    )
+
+
+def _cohere(name: str, module: str, layer: str, versions: str) -> Patch:
+    return _correction(
+        name,
+        f"{_MODELS}.{module}:{layer}.__init__",
+        "widen_window",
+        call="Attention",
+        versions=versions,
+        needed_for=f"layer:{layer}",
+        why="Cohere trains with a window that counts the tokens before the query. Up to 0.28, "
+        "vLLM counts the query too.",
+        upstream=f"{_GITHUB}/vllm-project/vllm/blob/42bfd6068bc6ce7efb6d6276361f9adf51a54169"
+        "/tests/cohere/cpu/test_cohere_swa_window.py",
     )
 
 
@@ -97,6 +114,8 @@ PATCHES = [
         why="The activation's parameters would be bfloat16 in a model of any dtype.",
         upstream=f"{_TRANSFORMERS}/apertus/modeling_apertus.py",
     ),
+    _cohere("cohere-window", "commandr", "CohereAttention", ">=0.13,<0.29"),
+    _cohere("cohere-moe-window", "cohere2_moe", "Cohere2MoeAttention", ">=0.21,<0.29"),
     _correction(
         "gemma3n-embeddings",
         f"{_MODELS}.gemma3n:Gemma3nForCausalLM.forward",

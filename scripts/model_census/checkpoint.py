@@ -29,7 +29,10 @@ def build(architecture: str, folder: Path) -> None:
     torch.manual_seed(0)
     model = model_class(tiny_config(model_class.config_class)).float()
     _randomise(model, family)
+    for matrix in (each for each in model.parameters() if each.dim() > 1):
+        matrix.data = matrix.data.bfloat16()  # as checkpoints are published
     model.save_pretrained(folder)
+    model.float()
     _edit_config(folder, architectures=[architecture], **family.published)
     weights = folder / "model.safetensors"
     save_file(family.layout(load_file(weights)), weights, {"format": "pt"})

@@ -67,7 +67,7 @@ def spare_router(original: Callable[..., Any], linear: Any, *args: Any, **kwargs
 def widen_window(
     original: Callable[..., Any], *args: Any, per_layer_sliding_window: int | None, **kwargs: Any
 ) -> Any:
-    """MiMo: widens the sliding window by the query's own token."""
+    """MiMo and Cohere 2: widens the sliding window by the query's own token."""
     window = per_layer_sliding_window and per_layer_sliding_window + 1
     return original(*args, per_layer_sliding_window=window, **kwargs)
 

@@ -69,6 +69,9 @@ LINEAR = dict(
 MAMBA = dict(mamba_n_heads=8, mamba_d_head=16, mamba_n_groups=2, mamba_d_state=16)
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NO_SCALING = dict(rope_type="default", rope_theta=1e4)
+COHERE = dict(
+    sliding_window=16, layer_types=["sliding_attention", "full_attention"], logit_scale=1.0
+)
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-next": (
         "qwen3_next",
@@ -110,6 +113,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         "gemma2",
         BASE | GEMMA | dict(attn_logit_softcapping=2.0, hidden_act="gelu_pytorch_tanh"),
     ),
+    "cohere2": ("cohere2", BASE | COHERE),
+    "cohere2-moe": ("cohere2_moe", BASE | COHERE | dict(head_dim=16, num_experts=4)),
     "gemma3": ("gemma3_text", BASE | GEMMA),
     "bloom": ("bloom", dict(vocab_size=VOCAB, hidden_size=64, n_head=4, initializer_range=0.5)),
     "moonlight": ("deepseek_v3", BASE | DEEPSEEK | dict(n_group=1, topk_group=1, q_lora_rank=None)),

@@ -51,6 +51,18 @@ phimoe_bias = partial(_follows, "phimoe", architecture="PhiMoEForCausalLM")
 phimoe_router = partial(_follows, "phimoe")
 
 
+def _cohere_window(shape: str) -> None:
+    """Cohere 2 must follow transformers with a window that is one token wider."""
+    with engines.scratch() as folder:
+        reference = checkpoints.Reference(model := checkpoints.tiny(shape, folder))
+        reference.model.config.sliding_window += 1
+        engines.assert_follows(engines.run(engines.start(model)), reference.logits)
+
+
+cohere_window = partial(_cohere_window, "cohere2")
+cohere_moe_window = partial(_cohere_window, "cohere2-moe")
+
+
 def apertus_activation() -> None:
     """Probe: Apertus follows transformers in float32."""
     with engines.scratch() as folder:

@@ -29,7 +29,7 @@ def build() -> openmp.Compiled:
 
 @intrinsic
 def _tile(_: Any, cache: Any, rows: Any, columns: Any, count: Any, x: Any, y: Any) -> Any:
-    """For ``_ROWS`` rows: ``y[r] += sum(cache[rows[r] + columns[c]] * x[c] for c in range(count))``.
+    """For each row: ``y[r] += sum(cache[rows[r] + columns[c]] * x[c] for c in range(count))``.
 
     ``x[c]`` and ``y[r]`` hold a value for each query.
     """
@@ -134,7 +134,7 @@ def _attend(
     scoring: int,
     window: int,
 ) -> None:
-    """The queries are those of the last ``tokens`` keys. ``places`` is as in ``paged_attention``."""
+    """The queries belong to the last ``tokens`` keys. ``places`` is as in ``paged_attention``."""
     queries, sums = np.empty((size, _QUERIES), np.float32), np.empty((size, _QUERIES), np.float32)
     state, scale = floats(openmp.on_stack(_STATE), 0), floats(scoring, 0)[0]
     features, blocks = np.arange(2 * size), -(-tokens // _QUERIES)

@@ -23,47 +23,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm_fl.devices.cpu import host, linear
 
 _WEIGHTS = ("weight", "w13_weight", "w2_weight")
-_METADATA = frozenset(
-    [
-        "__get__",
-        "__set__",
-        "__hash__",
-        "__len__",
-        "dim",
-        "element_size",
-        "get_device",
-        "is_contiguous",
-        "is_floating_point",
-        "ndimension",
-        "nelement",
-        "numel",
-        "requires_grad_",
-        "size",
-        "storage_offset",
-        "stride",
-        "untyped_storage",
-    ]
-)
-_MOVES = frozenset(
-    [
-        "__getitem__",
-        "chunk",
-        "detach",
-        "embedding",
-        "narrow",
-        "select",
-        "split",
-        "t",
-        "transpose",
-        "unsqueeze",
-        "view",
-    ]
-)
+_METADATA = {
+    *("__get__", "__set__", "__hash__", "__len__", "dim", "element_size", "get_device", "numel"),
+    *("is_contiguous", "is_floating_point", "ndimension", "nelement", "requires_grad_", "size"),
+    *("storage_offset", "stride", "untyped_storage"),
+}
+_MOVES = {
+    *("__getitem__", "chunk", "detach", "embedding", "narrow", "select", "split", "t"),
+    *("transpose", "unsqueeze", "view"),
+}
 """Functions that give a view of a tensor or some of its values, and compute nothing."""
 
-_IN_PLACE = frozenset(
-    f"__i{name}__" for name in ["add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow"]
-)
+_IN_PLACE = {
+    f"__i{op}__" for op in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+}
 
 _is_running: ContextVar[bool] = ContextVar("is_running", default=False)
 _aliases = WeakIdKeyDictionary()
@@ -150,16 +123,16 @@ def _written(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _is_store(name: str, args: Any) -> bool:
     """Whether the call puts given values into a ``HalfWeight``."""
-    return name in ("copy_", "__setitem__", "fill_", "zero_") and isinstance(args[0], HalfWeight)
+    has_values = name == "zero_" or (name in ("copy_", "__setitem__", "fill_") and len(args) > 1)
+    return has_values and isinstance(args[0], HalfWeight)
 
 
 def _make_room(target: Tensor, name: str, args: Any) -> None:
     """Give a weight a dtype that holds the result of this write exactly."""
     is_first = _unwritten.pop(target.untyped_storage(), False)
-    given = 0 if name == "zero_" else args[{"__setitem__": 2}.get(name, 1) :][:1]
-    if not _is_store(name, args) or given == ():
+    if not _is_store(name, args):
         return _convert(target, torch.float32)
-    source = torch.as_tensor(given and given[0])
+    source = torch.as_tensor(0 if name == "zero_" else args[-1 if name == "__setitem__" else 1])
     if is_first:
         dtype = source.dtype if source.dtype in linear.weight_dtypes() else torch.float32
         _convert(target, dtype, keep_values=False)
