@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -204,6 +205,16 @@ class TorchAttention(compat.AttentionImpl):
             **{name: True for name, used in extras.items() if used},
         )
         self._cache = BoundCache(spec)
+
+    def bind(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor
+    ) -> Callable[[AttentionMetadata], bool] | None:
+        """Return a quicker ``forward`` on a graph's buffers, if the kernel offers one.
+
+        That call returns whether it has taken the step.
+        """
+        bind = getattr(self._cache and self._cache.bound, "bind", None)
+        return bind(query, key, value, self._heads, output) if bind and self.owns_cache else None
 
     @compat.with_vllm_defaults
     def forward(  # patchkit: ignore[override] With accept_output_buffer, output is always given.

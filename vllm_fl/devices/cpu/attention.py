@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -21,29 +24,22 @@ class InPlacePages(TorchPages):
         if cache.stride(3) != 1 or cache.dtype is not torch.float32:
             raise LayoutError("the KV cache does not keep a head's float32 values side by side")
         super().__init__(cache)
-        self._attender, self._write = jit.load("paged_attention", self.head_size)
+        self._decode, self._write = jit.load("paged_attention", self.head_size)
         self._slots = len(cache) * self.block_size
         self._layout = (self.block_size, *cache.stride()[:3])
 
     def write(self, step: AttentionMetadata, key: Tensor, value: Tensor) -> None:
-        shape = (len(step.slots), self.kv_heads, self.head_size)
-        if not (
-            key.shape == value.shape == shape
-            and key.dtype is value.dtype is torch.float32
-            and key.stride(2) == value.stride(2) == 1
-            and step.fits(self._slots)
-        ):
-            return super().write(step, key, value)
-        sizes = (*shape, *key.stride()[:2], *value.stride()[:2], *self._layout)
-        self._write(key, value, step.slots, self.cache.tensor, *sizes, work=key.numel())
+        if self._takes_keys(key, value) and len(key) == len(step.slots) and step.fits(self._slots):
+            self._write(*self._write_arguments(key, value), step.slots, work=key.numel())
+        else:
+            super().write(step, key, value)
 
     def attend(self, step: AttentionMetadata, query: Tensor, heads: Heads, output: Tensor) -> None:
-        if not self._kernel_takes(query, heads, output):
+        if not self._takes_queries(query, heads, output):
             return super().attend(step, query, heads, output)
         few = 1 if step.mm_prefix_range else _FEW
         if decodes := step.decodes(heads.window, few):
-            attend = self._attender(query, self.cache.tensor, output, heads.scoring)
-            attend(decodes.requests, self.cache.places(decodes))
+            self._decode(*self._arguments(query, heads, output), *self._keys_of(decodes))
         for call in step.prefills(heads.window, few):
             if step.mm_prefix_range or heads.adjusted or self.head_size % 8:
                 output[call.tokens] = self._attend(query[call.tokens], heads, call)
@@ -57,15 +53,68 @@ class InPlacePages(TorchPages):
             step.prepared[key] = Decodes(
                 call.slots, *divmod(call.slots[0].numpy(), self.block_size)
             )
-        places, cache = self.cache.places(step.prepared[key]), self.cache.tensor
+        places = self.cache.places(step.prepared[key])
         jit.load("flash_attention")(
-            *(query, *query.stride()[:2]),
-            *(output, *output.stride()[:2], *query.shape),
-            *(cache, cache.stride(1), heads.number // self.kv_heads),
-            *(places, len(places), heads.scoring, min(heads.window or _ALL, _ALL)),
+            *self._arguments(query, heads, output),
+            *(len(query), self.head_size, places, len(places), min(heads.window or _ALL, _ALL)),
         )
 
-    def _kernel_takes(self, query: Tensor, heads: Heads, output: Tensor) -> bool:
+    def bind(
+        self, query: Tensor, key: Tensor, value: Tensor, heads: Heads, output: Tensor
+    ) -> Callable[[AttentionMetadata], bool] | None:
+        """Return ``write`` and ``attend`` on a CPU graph's buffers, with the checks done once.
+
+        The call takes only a step of nothing but decodes, and returns whether it did.
+        """
+        from vllm_fl.devices.cpu.openmp import pack  # which needs numba
+
+        if not (self._takes_keys(key, value) and self._takes_queries(query, heads, output)):
+            return None
+        write = self._write.bind(*self._write_arguments(key, value), work=key.numel())
+        decode = self._decode.bind(*self._arguments(query, heads, output))
+        tokens, alike = len(query), f"{heads.window} {self._slots} {self._layout} {len(query)}"
+
+        def prepare(step: AttentionMetadata) -> tuple[bytes, bytes] | None:
+            is_whole = len(step.slots) == tokens and step.fits(self._slots)
+            if not is_whole or step.mm_prefix_range or step.prefills(heads.window, _FEW):
+                return None
+            decodes = step.decodes(heads.window, _FEW)
+            return (pack(step.slots), pack(*self._keys_of(decodes))) if decodes else None
+
+        def run(step: AttentionMetadata) -> bool:
+            if alike not in step.prepared:
+                step.prepared[alike] = prepare(step)
+            if packed := step.prepared[alike]:
+                write(packed[0])
+                decode(packed[1])
+            return bool(packed)
+
+        return run
+
+    def _write_arguments(self, key: Tensor, value: Tensor) -> tuple[Any, ...]:
+        strides = (*key.stride()[:2], *value.stride()[:2])
+        return key, value, self.cache.tensor, *key.shape, *strides, *self._layout
+
+    def _arguments(self, query: Tensor, heads: Heads, output: Tensor) -> tuple[Any, ...]:
+        return (
+            *(query, *query.stride()[:2]),
+            *(output, *output.stride()[:2]),
+            *(self.cache.tensor, self._layout[2], heads.number // self.kv_heads),
+            *(heads.scoring, heads.number),
+        )
+
+    def _keys_of(self, decodes: Decodes) -> tuple[Any, ...]:
+        places = self.cache.places(decodes)
+        return decodes.requests, decodes.requests.shape[0], places, places.shape[0]
+
+    def _takes_keys(self, key: Tensor, value: Tensor) -> bool:
+        return (
+            key.shape == value.shape == (key.shape[0], self.kv_heads, self.head_size)
+            and key.dtype is value.dtype is torch.float32
+            and key.stride(2) == value.stride(2) == 1
+        )
+
+    def _takes_queries(self, query: Tensor, heads: Heads, output: Tensor) -> bool:
         return (
             query.shape[1:] == output.shape[1:] == (heads.number, self.head_size)
             and query.dtype is output.dtype is torch.float32

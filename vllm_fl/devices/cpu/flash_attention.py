@@ -123,18 +123,18 @@ def _attend(
     output: int,
     output_token: int,
     output_head: int,
-    tokens: int,
-    heads: int,
-    size: int,
     pages: int,
     pages_head: int,
     group: int,
+    scoring: int,
+    heads: int,
+    tokens: int,
+    size: int,
     places: int,
     keys: int,
-    scoring: int,
     window: int,
 ) -> None:
-    """The queries belong to the last ``tokens`` keys. ``places`` is as in ``paged_attention``."""
+    """The queries belong to the last ``tokens`` keys. The rest is as in ``paged_attention``."""
     queries, sums = np.empty((size, _QUERIES), np.float32), np.empty((size, _QUERIES), np.float32)
     state, scale = floats(openmp.on_stack(_STATE), 0), floats(scoring, 0)[0]
     features, blocks = np.arange(2 * size), -(-tokens // _QUERIES)

@@ -136,9 +136,7 @@ def _make_room(target: Tensor, name: str, args: Any) -> None:
     if is_first:
         dtype = source.dtype if source.dtype in linear.weight_dtypes() else torch.float32
         _convert(target, dtype, keep_values=False)
-    elif source.dtype != target.dtype and not torch.equal(
-        source.to(target.dtype).float(), source.float()
-    ):
+    elif source.dtype != target.dtype and (source.to(target.dtype).float() != source).any():
         _convert(target, torch.float32)
 
 

@@ -98,6 +98,12 @@ _entry = _compile(_enter, [numba.types.CPointer(numba.int64)], (), exact=False)
 _run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_entry.address)
 
 
+def pack(*arguments: Tensor | int) -> bytes:
+    """Pack the last arguments of a call that ``Compiled.bind`` has prepared."""
+    integers = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    return _ARGUMENTS.pack(*integers, *[0] * (1 + _MOST_ARGUMENTS - len(integers)))
+
+
 class Compiled:
     """A numba kernel. Its function takes integers, and gets a tensor as its address, or 0.
 
@@ -119,6 +125,14 @@ class Compiled:
     def alone(self, *arguments: Tensor | int | None) -> graphs.Call:
         """Return a call of the kernel on this thread only."""
         return partial(_run_here, self._pack(arguments))
+
+    def bind(self, *first: Tensor | int, work: int = _WORTH_THREADS) -> Callable[[bytes], None]:
+        """Return a call with these first arguments. It takes the others as ``pack`` gives them."""
+        start = pack(self.address, *first)[: 8 * (1 + len(first))]
+        if work < _WORTH_THREADS:
+            return lambda rest: _run_here(start + rest)
+        entry, threads = _entry.address, torch.get_num_threads()
+        return lambda rest: _parallel(entry, start + rest, threads, 0)
 
     def _together(self, *arguments: Tensor | int | None) -> graphs.Call:
         return partial(_parallel, _entry.address, self._pack(arguments), torch.get_num_threads(), 0)

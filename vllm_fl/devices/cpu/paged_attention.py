@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from vllm_fl.devices.cpu import openmp
 from vllm_fl.devices.cpu.openmp import floats, integers
@@ -18,16 +15,15 @@ _CHUNK = 32
 _LINE = 16  # values in a line of the processor's cache
 
 
-def build(size: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+def build(size: int) -> tuple[openmp.Compiled, openmp.Compiled]:
     """Return the attention kernel and the cache writer. A fixed head size lets loops unroll."""
-    return partial(_attender, _kernel(size)), _write
+    return _kernel(size), _write
 
 
 @openmp.Compiled
 def _write(
     keys: int,
     values: int,
-    slot_mapping: int,
     pages: int,
     tokens: int,
     heads: int,
@@ -40,6 +36,7 @@ def _write(
     pages_block: int,
     pages_head: int,
     pages_slot: int,
+    slot_mapping: int,
 ) -> None:
     slots = integers(slot_mapping, 0)
     for token in openmp.share(tokens):
@@ -51,28 +48,6 @@ def _write(
             row = floats(pages, place)
             for i in range(size):
                 row[i], row[size + i] = key[i], value[i]
-
-
-def _attender(
-    kernel: Callable[..., None], query: Tensor, pages: Tensor, output: Tensor, scoring: Tensor
-) -> Callable[[Tensor, Tensor], None]:
-    """Return ``attend(requests, places)``, which fills rows of ``output`` and checks no index.
-
-    ``query``, ``output``: ``[tokens, heads, size]``, dense within a head.
-    ``pages``: ``[blocks, kv_heads, block_size, 2 * size]``, likewise.
-    ``scoring``: the scale, the soft cap or 0, and then each head's ALiBi slope.
-    ``requests``: ``[count, 2]``, each one's token and its number of keys.
-    ``places``: for each of those keys in turn, how far into the cache it lies.
-    """
-    heads = query.shape[1]
-    bound = partial(
-        kernel,
-        *(query, *query.stride()[:2]),
-        *(output, *output.stride()[:2]),
-        *(pages, pages.stride(1), heads // pages.shape[1]),
-        *(scoring, heads),
-    )
-    return lambda requests, places: bound(requests, requests.shape[0], places, places.shape[0])
 
 
 @openmp.inlined
@@ -141,7 +116,16 @@ def _add_chunk(
             state[i] += a * p[i] + b * q[i] + c * r[i] + d * s[i]
 
 
-def _kernel(size: int) -> Callable[..., None]:
+def _kernel(size: int) -> openmp.Compiled:
+    """Compile the kernel, which fills rows of ``output`` and checks no index.
+
+    ``query``, ``output``: ``[tokens, heads, size]``, dense within a head.
+    ``pages``: ``[blocks, kv_heads, block_size, 2 * size]``, likewise.
+    ``scales``: the scale, the soft cap or 0, and then each head's ALiBi slope.
+    ``requests``: ``[count, 2]``, each one's token and its number of keys.
+    ``places``: for each of those keys in turn, how far into the cache it lies.
+    """
+
     def attend(
         query: int,
         query_token: int,

@@ -6,6 +6,8 @@ In such a step, Python's overhead costs as much as the GEMMs.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -29,6 +31,7 @@ _MOST_TOKENS = 64
 _CAPTURE_AFTER = 16  # a capture costs as much as this many replays save
 _TABLES = ("_modules", "_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = (module._global_forward_hooks, module._global_forward_pre_hooks)
+_FORWARD = TorchAttention.forward
 _ATTENTION = ("vllm::unified_attention_with_output", "vllm::unified_kv_cache_update")
 
 
@@ -51,7 +54,9 @@ def prepare(model: Module, vllm_config: VllmConfig) -> None:
         and not (vllm_config.lora_config or vllm_config.compilation_config.mode)
         and vllm_config.parallel_config.world_size == 1
     ):
-        vars(model)["fl_replayer"] = Replayer(model)
+        # A KV connector works inside vLLM's attention operator, so that must run.
+        direct = {} if vllm_config.kv_transfer_config else layers
+        vars(model)["fl_replayer"] = Replayer(model, direct)
 
 
 class Replayer:
@@ -60,8 +65,10 @@ class Replayer:
     A graph runs no Python, so none is used while the model has a hook or a replaced layer.
     """
 
-    def __init__(self, model: Module) -> None:
+    def __init__(self, model: Module, attention_layers: Mapping[str, Any] | None = None) -> None:
+        """``attention_layers`` are those whose kernels a graph may call without vLLM's operator."""
         self._forward = model
+        self._attention_layers = attention_layers or {}
         self._as_loaded = structure(model)
         self._has_given_up = False
         self._reset()
@@ -70,9 +77,10 @@ class Replayer:
         modules = list(self._forward.modules())
         self._is_as_loaded = structure(self._forward) == self._as_loaded
         self._is_as_loaded &= not any((*map(hooks, modules), *_GLOBAL_HOOKS))
-        self._classes = [*{type(each) for each in modules}]
+        impls = [layer.impl for layer in self._attention_layers.values()]
+        self._classes = [*{type(each) for each in (*modules, *impls)}]
         self._tables = [t for each in modules for t in (each._parameters, each._buffers) if t]
-        self._watched: list[dict[Any, Any]] = [*_GLOBAL_HOOKS, *map(vars, modules)]
+        self._watched: list[dict[Any, Any]] = [*_GLOBAL_HOOKS, *map(vars, (*modules, *impls))]
         self._watched += [vars(each)[name] for each in modules for name in _TABLES]
         self._state = self._snapshot()
         self._seen: Counter[Any] = Counter()
@@ -117,14 +125,28 @@ class Replayer:
         """Capture a graph and check it. Only attention sees the forward context meanwhile."""
         opaque = dict.fromkeys(_ATTENTION, partial(override_forward_context, get_forward_context()))
         with override_forward_context(None):
-            fuse = jit.load("rope_fusion")
-            recorded = graphs.capture(self._forward, inputs, self._weights(), opaque, fuse)
+            recorded = graphs.capture(self._forward, inputs, self._weights(), opaque, self._fuse)
         for ours, theirs in zip(
             *map(tree_leaves, (recorded.replay(inputs), expected)), strict=True
         ):
             if not (ours is theirs or torch.equal(ours, theirs)):
                 raise graphs.CaptureError("its replay gave another result")
         return recorded
+
+    def _fuse(self, nodes: list[graphs.Node], uses: Counter[int]) -> Iterator[graphs.Node]:
+        fuse_rope = jit.load("rope_fusion")
+        for node in fuse_rope(nodes, uses) if fuse_rope else nodes:
+            is_attention = node.name == "unified_attention_with_output"
+            yield replace(node, prepare=partial(self._bind, node.prepare)) if is_attention else node
+
+    def _bind(self, prepare: Callable[..., graphs.Call], args: Any, *rest: Any) -> graphs.Call:
+        """Return a call of vLLM's attention operator that takes decodes straight to the kernels."""
+        operator, name = prepare(args, *rest), getattr(args[4], "value", args[4])
+        impl = getattr(self._attention_layers.get(name), "impl", None)
+        is_ours = getattr(impl and impl.forward, "__func__", None) is _FORWARD
+        if not (impl and is_ours and (direct := impl.bind(*args[:4]))):
+            return operator
+        return lambda: direct(get_forward_context().attn_metadata[name]) or operator()
 
     def _give_up(self, error: Exception) -> None:
         self._has_given_up, self.graphs = True, {}
@@ -138,7 +160,8 @@ def _kind(inputs: dict[str, Any]) -> Any:
         "positions" in given
         and all(isinstance(x, Tensor) for x in given.values())
         and given["positions"].shape[-1] <= _MOST_TOKENS
-        and get_forward_context().attn_metadata
+        and isinstance(steps := get_forward_context().attn_metadata, dict)
+        and steps
     ):
         return tuple((name, x.shape, x.dtype) for name, x in given.items())
     return None
