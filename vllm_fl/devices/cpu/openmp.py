@@ -233,6 +233,11 @@ def vector_at(builder: Any, start: Any, index: int, kind: Any = FLOATS) -> Any:
     return builder.bitcast(builder.gep(start, [LONG(index)]), kind.as_pointer())
 
 
+def emit_min(builder: Any, one: Any, other: Any) -> Any:
+    """Emit the smaller of two integers."""
+    return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+
 def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     """Emit a vector that holds a number in each lane."""
     first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, INT(0))

@@ -64,10 +64,9 @@ def dequantize(
     weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Return the plain weight."""
-    from vllm_fl.devices.cpu import gemm  # which needs numba
-
     plain = weight.new_empty(len(weight), _columns(weight), dtype=torch.float32)
-    gemm.widen_all(*_for_kernels(weight, scales, offsets), plain)
+    fields, group_size = _for_kernels(weight, scales, offsets)
+    jit.load("dequantize", weight.dtype, group_size, offsets is not None)(*fields, plain)
     return plain.to(dtype)
 
 

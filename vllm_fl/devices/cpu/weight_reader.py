@@ -52,6 +52,11 @@ class WeightReader:
             values = b.fadd(values, emit_splat(b, self._number(self._offsets, group)))
         return b.fmul(values, emit_splat(b, self._number(self._scales, group)))
 
+    def load_scaled(self, row: Any, column: Any) -> Any:
+        """A vector of the plain weight."""
+        b = self._builder
+        return b.fmul(self.load(row, column), emit_splat(b, self.row_scale(row)))
+
     def row_scale(self, row: Any) -> Any:
         """The scale of a whole row, which is 1 for most formats."""
         has_none = self._group_size or "float" in self._dtype
