@@ -1,6 +1,6 @@
 """Checkpoints: quantized ones, and those that vLLM would silently load or run wrongly."""
 
-from patchkit import Edit, Patch, Ref, Replace, Wrap
+from patchkit import Edit, Patch, Ref, Wrap
 from vllm_fl.guards import active, on_ascend, on_cpu, without_vllm_kernels
 
 _CONFIG = "vllm.config.model"
@@ -43,7 +43,7 @@ PATCHES = [
     Patch(
         id="checkpoints.cpu-dtype",
         target=f"{_CONFIG}:_resolve_auto_dtype",
-        change=Replace(Ref("vllm_fl.devices.cpu.device:resolve_auto_dtype")),
+        change=Wrap(Ref("vllm_fl.devices.cpu.device:resolve_auto_dtype")),
         versions=">=0.13",
         guard=on_cpu,
         why="`--dtype auto` would compute a bfloat16 checkpoint in bfloat16, which is slower here, "

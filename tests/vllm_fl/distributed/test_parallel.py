@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import httpx
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from support import logprob_checks, models, ranks, ray_head, trainers
@@ -134,7 +135,8 @@ def wait_for(condition):
 def served(request, tmp_path_factory):
     layout = request.param
     model = tmp_path_factory.mktemp(layout.shape)
-    trainers.add_tokenizer(models.tiny(layout.shape, model, **CHANGES.get(layout.shape, {})))
+    changes = CHANGES.get(layout.shape, {})  # the updates are in float32, and must not be rounded
+    trainers.add_tokenizer(models.tiny(layout.shape, model, stored=torch.bfloat16, **changes))
     flags = [
         f"--data-parallel-size={layout.data}",
         f"--pipeline-parallel-size={layout.stages}",

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import torch
 from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 
@@ -166,7 +167,8 @@ def case(shape, *in_ci, **options):
 )
 def test_kinds_of_model(tmp_path, shape, options):
     """Recurrent states and views of weights; MLA and experts; tied embeddings in a graph."""
-    old, new = (models.tiny(shape, tmp_path / str(seed), seed) for seed in (0, 1))
+    old = models.tiny(shape, tmp_path / "old", 0, torch.bfloat16)  # which the update outgrows
+    new = models.tiny(shape, tmp_path / "new", 1)
     with engines.running_tiny(
         old, **sleep_helpers.EXTENSION, **logprob_checks.OPTIONS, **options
     ) as llm:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from cann import ledger
@@ -16,7 +17,8 @@ pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.20")]
 
 def update(shape, folder, backend, workers, device="cpu", dtype="float32"):
     """Send one checkpoint to an engine that runs another, after an attempt that is refused."""
-    old, new = (models.tiny(shape, Path(folder, str(seed)), seed=seed) for seed in (0, 1))
+    old = models.tiny(shape, Path(folder, "old"), 0, torch.bfloat16)  # which the update outgrows
+    new = models.tiny(shape, Path(folder, "new"), 1)
     weights = load_file(Path(new, "model.safetensors"))
     options = dict(weight_transfer_config={"backend": backend}, tensor_parallel_size=workers)
     with engines.running_tiny(old, max_model_len=256, dtype=dtype, **options) as llm:

@@ -141,5 +141,5 @@ def _local_workers(vllm_config: VllmConfig) -> int:
 
 
 def resolve_auto_dtype(*args: Any, **kwargs: Any) -> torch.dtype:
-    """Replaces ``_resolve_auto_dtype``: float32, so that every processor gives the same answers."""
+    """Hook for ``_resolve_auto_dtype``: float32, so that every processor gives the same answers."""
     return torch.float32

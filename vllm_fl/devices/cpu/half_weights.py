@@ -48,7 +48,14 @@ _unwritten = WeakIdKeyDictionary()
 def initialize_model(original: Callable[..., Module], /, *args: Any, **kwargs: Any) -> Module:
     """Hook for ``initialize_model``: lets each large weight take the dtype of its first write."""
     model = original(*args, **kwargs)
-    if kwargs["vllm_config"].compilation_config.mode or not linear.weight_dtypes():
+    config = kwargs["vllm_config"]
+    # torch.compile cannot trace a weight that changes its dtype, and Ray's older executor calls the
+    # model runner outside `running_model`.
+    if (
+        config.compilation_config.mode
+        or config.parallel_config.use_ray
+        or not linear.weight_dtypes()
+    ):
         return model
     for layer in model.modules():
         for weight in map(layer._parameters.get, _WEIGHTS):

@@ -23,7 +23,9 @@ from vllm_fl.support import releases
 pytestmark = pytest.mark.vllm
 
 HALVES = [torch.bfloat16, torch.float16]
-CONFIG = SimpleNamespace(compilation_config=SimpleNamespace(mode=0))
+CONFIG = SimpleNamespace(
+    compilation_config=SimpleNamespace(mode=0), parallel_config=SimpleNamespace(use_ray=False)
+)
 FINE = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
 COARSE = (FINE * 8).round() / 8  # both half dtypes hold these exactly
 
