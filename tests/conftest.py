@@ -1,8 +1,8 @@
 """Keeps vLLM on loopback, and picks the tests that fit the release and the target."""
 
-import gc
 import os
 import re
+import runpy
 import tempfile
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -28,7 +28,7 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join([str(TESTS.parent), str(TESTS), *INHERITED_PATH]),
 )
 
-gc.set_threshold(50_000)  # as sitecustomize.py does for other processes
+runpy.run_path(str(TESTS / "sitecustomize.py"))
 
 NEEDS_VLLM = re.compile(r"^pytestmark = (\[\s*)?pytest\.mark\.(vllm|engine)\b", re.MULTILINE)
 NOT_QUICK = ("vllm", "engine", "slow")

@@ -10,6 +10,7 @@ from vllm import LLM, SamplingParams
 
 from support import slow_scheduler
 from vllm_fl.devices import cuda
+from vllm_fl.devices.cpu import jit
 from vllm_fl.probes.engines import generate, preload
 
 PROBE = "support.probe.Probe"
@@ -25,6 +26,7 @@ def forking():
 @contextmanager
 def running(model, **options):
     preload(model)
+    jit.lack()  # loads numba once, and not in each engine
     defaults = dict(dtype="float32", worker_extension_cls=PROBE, disable_log_stats=False)
     gc.freeze()  # vLLM collects a dozen times as it starts, for a second each
     with slow_scheduler.installed():  # to the end, for an engine core in this process
