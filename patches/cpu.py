@@ -19,6 +19,19 @@ def _replay(name: str, target: str, versions: str) -> Patch:
     )
 
 
+def _direct_reload(step: str) -> Patch:
+    return Patch(
+        id=f"cpu.half-weights-{step}-reload",
+        target=f"vllm.model_executor.model_loader.reload.direct:{step}_direct_reload",
+        change=Wrap(Ref("vllm_fl.devices.cpu.half_weights:as_float32")),
+        versions=">=0.35",
+        phase="worker",
+        guard=on_cpu,
+        why="A direct reload must see float32 weights, as the first load did.",
+        remove_when="`cpu.half-weights` is removed.",
+    )
+
+
 PATCHES = [
     matmul("cpu", on_cpu),
     Patch(
@@ -32,6 +45,8 @@ PATCHES = [
         why="Keeps a float32 model's large weights in the checkpoint's bfloat16 or float16.",
         remove_when="vLLM lets a weight's dtype differ from the model's.",
     ),
+    _direct_reload("begin"),
+    _direct_reload("finish"),
     _replay("replay", "gpu.model_runner:GPUModelRunner.execute_model", ">=0.34"),
     _replay("replay-v1", "gpu_model_runner:GPUModelRunner._model_forward", ">=0.13,<0.34"),
 ]

@@ -84,6 +84,12 @@ def running_model() -> Iterator[None]:
         _is_running.reset(token)
 
 
+def as_float32(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Hook for the steps of vLLM's direct reload: runs them inside ``running_model``."""
+    with running_model():
+        return original(*args, **kwargs)
+
+
 class HalfWeight(Tensor):
     """A float32 model's weight that is stored in half precision, or a view of one.
 

@@ -34,6 +34,10 @@ def test_it_follows_transformers(tmp_path, shape):
         )
         assert llm.collective_rpc("probe_graphs") == [2]
         assert llm.collective_rpc("probe_dtypes") == [["torch.bfloat16"]]
+        if releases.is_in(">=0.16"):
+            llm.collective_rpc("reload_weights")
+            logprob_checks.assert_follows(answers(llm, 0), models.Reference(old).logits)
+            assert llm.collective_rpc("probe_dtypes") == [["torch.bfloat16"]]
         for model, moved in [(new, False), (old, True)]:
             llm.collective_rpc("probe_load", args=(model, moved))
             logprob_checks.assert_follows(answers(llm, 0), models.Reference(model).logits)
