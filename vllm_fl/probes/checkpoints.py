@@ -70,7 +70,10 @@ MAMBA = dict(mamba_n_heads=8, mamba_d_head=16, mamba_n_groups=2, mamba_d_state=1
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NO_SCALING = dict(rope_type="default", rope_theta=1e4)
 COHERE = dict(
-    sliding_window=16, layer_types=["sliding_attention", "full_attention"], logit_scale=1.0
+    sliding_window=16,
+    layer_types=["sliding_attention", "full_attention"],
+    logit_scale=1.0,
+    tie_word_embeddings=True,
 )
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-next": (

@@ -71,7 +71,7 @@ def _qualifies(weight: Tensor) -> bool:
     storage = weight.untyped_storage()
     # A view that the model has already taken would be left behind on the old storage.
     is_alone = torch._C._storage_Use_Count(storage._cdata) == 2
-    return is_alone and weight.dim() > 1 and 0 < weight.nbytes == storage.nbytes()
+    return is_alone and weight.dim() > 1 and weight.itemsize < weight.nbytes == storage.nbytes()
 
 
 @contextmanager
@@ -142,6 +142,8 @@ def _is_store(name: str, args: Any) -> bool:
 
 def _make_room(target: Tensor, name: str, args: Any) -> None:
     """Give a weight a dtype that holds the result of this write exactly."""
+    if target.untyped_storage().nbytes() == target.itemsize:
+        return None  # sleep mode's placeholder, which refuses the write and then gives way again
     is_first = _unwritten.pop(target.untyped_storage(), False)
     if not _is_store(name, args):
         return _convert(target, torch.float32)

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import engines, logprob_checks, models
 from support.releases import NEWEST
 from vllm_fl.devices.cpu import half_weights, linear
+from vllm_fl.devices.cpu.device import CPU
 from vllm_fl.probes import lora
 from vllm_fl.sleep import memory
 from vllm_fl.support import releases
@@ -132,10 +133,11 @@ def test_a_float32_checkpoint_and_a_weight_with_an_earlier_view_stay_plain():
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_rows_that_sleep_discarded_are_missed_after_a_wider_update(dtype):
-    from vllm_fl.devices.cpu.device import CPU
-
     layer = loaded(dtype)
-    memory.SleepingWeights(CPU(), torch.device("cpu"), [layer], ["weight"]).wake()
+    asleep = memory.SleepingWeights(CPU(), torch.device("cpu"), [layer], ["weight"])
+    with pytest.raises(RuntimeError):
+        layer.weight.data.copy_(FINE)
+    asleep.wake()
     layer.weight[:7].copy_(FINE[:7])
     assert memory.still_blank(CPU(), layer, ["weight"]) == ["weight"]
     layer.weight[7:].copy_(FINE[7:])
