@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sys
 import tarfile
@@ -117,6 +118,7 @@ def test_everything_packed_is_pinned():
 def test_a_run_says_how_many_gpu_tests_it_left_out(tmp_path, options, count):
     hidden = "\ncuda.has_gpu = lambda: False\n"
     (tmp_path / "conftest.py").write_text((ROOT / "tests" / "conftest.py").read_text() + hidden)
+    shutil.copy(ROOT / "tests" / "sitecustomize.py", tmp_path)
     needs_gpu = "@getattr(pytest.mark, 'gpu')\n"
     tests = f"{needs_gpu}def test_a(): ...\n{needs_gpu}def test_b(): ...\ndef test_c(): ...\n"
     (tmp_path / "test_some.py").write_text(f"import pytest\n{tests}")
