@@ -40,8 +40,7 @@ def _mimo(name: str, module: str, **fields: object) -> Patch:
         call="Attention",
         needed_for="layer:MiMoV2Attention",
         why="In SGLang, which Xiaomi recommends and ran its reinforcement learning on, the window "
-        "counts the tokens before the query. vLLM counts the query too, as does the "
-        "checkpoint's remote code.",
+        "counts the tokens before the query. vLLM counts the query too.",
         upstream=f"{_GITHUB}/sgl-project/sglang/blob/036179f9e2a5b95c1ffd0f231a1db3878acdf337"
         "/python/sglang/srt/models/mimo_v2.py",
         **fields,

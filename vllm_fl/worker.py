@@ -167,7 +167,7 @@ class FLWorker(WeightTransferMixin, Worker):
         if not _selection.current().cuda_compatible:
             with announced_if_slow("serving two warm-up requests"):
                 warmup.serve_requests(self)
-        # The largest batch only reserves memory, which pays where vLLM has profiled that.
+        # vLLM warms up with its largest batch to reserve memory. Without profiling, two suffice.
         batch = nullcontext() if self.fl_device.memory_is_profiled else warmup.two_requests(self)
         with batch, announced_if_slow("warming the model up, and compiling it if that is on"):
             timings = super().compile_or_warm_up_model()

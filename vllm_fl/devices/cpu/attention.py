@@ -12,7 +12,7 @@ from vllm_fl.devices.cpu import jit
 from vllm_fl.ops.attention.metadata import AttentionMetadata, Call, Decodes
 from vllm_fl.ops.attention.pages import Heads, LayoutError, TorchPages
 
-_ALL = 2**30
+_NO_WINDOW = 2**30
 _FEW = 8
 """A request with at most this many queries, as in speculative decoding, uses the decode kernel."""
 
@@ -56,7 +56,13 @@ class InPlacePages(TorchPages):
         places = self.cache.places(step.prepared[key])
         jit.load("flash_attention")(
             *self._arguments(query, heads, output),
-            *(len(query), self.head_size, places, len(places), min(heads.window or _ALL, _ALL)),
+            *(
+                len(query),
+                self.head_size,
+                places,
+                len(places),
+                min(heads.window or _NO_WINDOW, _NO_WINDOW),
+            ),
         )
 
     def bind(
@@ -64,7 +70,7 @@ class InPlacePages(TorchPages):
     ) -> Callable[[AttentionMetadata], bool] | None:
         """Return ``write`` and ``attend`` on a CPU graph's buffers, with the checks done once.
 
-        The call takes only a step of nothing but decodes, and returns whether it did.
+        The call handles only a decode step, and returns whether this was one.
         """
         from vllm_fl.devices.cpu.openmp import pack  # which needs numba
 
@@ -72,7 +78,7 @@ class InPlacePages(TorchPages):
             return None
         write = self._write.bind(*self._write_arguments(key, value), work=key.numel())
         decode = self._decode.bind(*self._arguments(query, heads, output))
-        tokens, alike = len(query), f"{heads.window} {self._slots} {self._layout} {len(query)}"
+        tokens, cache_key = len(query), f"{heads.window} {self._slots} {self._layout} {len(query)}"
 
         def prepare(step: AttentionMetadata) -> tuple[bytes, bytes] | None:
             is_whole = len(step.slots) == tokens and step.fits(self._slots)
@@ -82,9 +88,9 @@ class InPlacePages(TorchPages):
             return (pack(step.slots), pack(*self._keys_of(decodes))) if decodes else None
 
         def run(step: AttentionMetadata) -> bool:
-            if alike not in step.prepared:
-                step.prepared[alike] = prepare(step)
-            if packed := step.prepared[alike]:
+            if cache_key not in step.prepared:
+                step.prepared[cache_key] = prepare(step)
+            if packed := step.prepared[cache_key]:
                 write(packed[0])
                 decode(packed[1])
             return bool(packed)

@@ -14,12 +14,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import openmp
-from vllm_fl.devices.cpu.openmp import FUSED, HAS_AVX512, LANES, LONG, floats, integers, vector_at
+from vllm_fl.devices.cpu.openmp import HAS_AVX512, LANES, LONG, floats, integers, vector_at
 
 _QUERIES = 2 * LANES
 _ROWS = 8 if HAS_AVX512 else 4  # it divides every head size that the kernel is given
 _KEYS = 64
-_HIDDEN = np.float32(-1e30)  # finite, so that the difference of two is no NaN
+_LOWEST_SCORE = np.float32(-1e30)  # finite, so that the difference of two is no NaN
 
 
 def build() -> openmp.Compiled:
@@ -44,9 +44,9 @@ def _tile(_: Any, cache: Any, rows: Any, columns: Any, count: Any, x: Any, y: An
             given = b.gep(x, [b.mul(loop.index, LONG(_QUERIES))])
             inputs = [b.load(vector_at(b, given, first), align=4) for first in (0, LANES)]
             factors = (openmp.emit_splat(b, b.load(b.gep(start, [column]))) for start in starts)
-            terms = (b.fmul(factor, some, flags=FUSED) for factor in factors for some in inputs)
-            for total, term in zip(totals, terms, strict=True):
-                b.store(b.fadd(b.load(total), term, flags=FUSED), total)
+            pairs = ((factor, some) for factor in factors for some in inputs)
+            for total, pair in zip(totals, pairs, strict=True):
+                openmp.emit_fma(b, total, *pair)
         for total, place in zip(totals, places, strict=True):
             b.store(b.load(total), place, align=4)
 
@@ -89,8 +89,8 @@ _SCORES, _STATE, _PLACES = _KEYS * _QUERIES, 3 * _QUERIES, 2 * _KEYS
 def _attend_block(cache: Any, places: Any, span: Any, window: int, head: Any, state: Any) -> None:
     """Attend with a block of one head's queries, whose first and last key ``span`` gives.
 
-    ``head`` is the queries and the weighted sums of values, both by feature, and the numbers up to
-    twice the head size.
+    ``head`` holds the queries and the weighted sums of values, each ``[size, queries]``, and the
+    offsets ``arange(2 * size)`` within a slot of the cache.
     """
     (position, last), (queries, sums, features) = span, head
     size = len(queries)
@@ -145,7 +145,7 @@ def _attend(
             count = min(_QUERIES, tokens - first)
             for lane in range(_QUERIES):
                 x = floats(query, (first + min(lane, count - 1)) * query_token + head * query_head)
-                state[lane], state[_QUERIES + lane] = _HIDDEN, 0
+                state[lane], state[_QUERIES + lane] = _LOWEST_SCORE, 0
                 for feature in range(size):
                     queries[feature, lane], sums[feature, lane] = x[feature] * scale, 0
             position = keys - tokens + first

@@ -20,7 +20,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_fl.devices.cpu import openmp
-from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, FUSED, INTS, LANES, LONG, floats, vector_at
+from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, INTS, LANES, LONG, floats, vector_at
 from vllm_fl.devices.cpu.weight_reader import WeightReader, name_of
 
 _ROWS = 12 if openmp.HAS_AVX512 else 6  # their sums fill three quarters of the vector registers
@@ -120,8 +120,7 @@ def _emit_tile(b: Any, buffers: Any, width: Any, before_step: Callable[[Any], No
                 pair = b.load(vector_at(b, values, row * _STRIDE, ir.DoubleType()), align=4)
                 pairs = b.bitcast(openmp.emit_splat(b, pair, LANES // 2), FLOATS)
                 for some, total in zip(inputs, halves, strict=True):
-                    term = b.fmul(pairs, some, flags=FUSED)
-                    b.store(b.fadd(b.load(total), term, flags=FUSED), total)
+                    openmp.emit_fma(b, total, pairs, some)
     picks = [INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1)]
     square = [FLOATS(None)] * LANES
     for row, halves in enumerate(totals):

@@ -17,7 +17,6 @@ from vllm_fl.devices.cpu import openmp
 from vllm_fl.devices.cpu.openmp import (
     FLOAT,
     FLOATS,
-    FUSED,
     HAS_AVX512,
     INT,
     INTS,
@@ -92,11 +91,10 @@ def _tile(_: Any, weight: Any, place: Any, count: Any, dtype: Any, group: Any, o
             for row in rows:
                 openmp.emit_prefetch(b, b.add(reader.address(row, column), LONG(_PREFETCH_BYTES)))
             for token, totals in zip(some, sums, strict=True):
-                start = b.bitcast(at(x, token, reader.columns, column), FLOATS.as_pointer())
+                start = openmp.vector_at(b, at(x, token, reader.columns, column), 0)
                 inputs = b.load(start, align=4)
                 for value, total in zip(values, totals, strict=True):
-                    term = b.fmul(value, inputs, flags=FUSED)
-                    b.store(b.fadd(b.load(total), term, flags=FUSED), total)
+                    openmp.emit_fma(b, total, value, inputs)
         found = _sum_each(b, [b.load(total) for totals in sums for total in totals])
         for (token, row), total in zip(((t, r) for t in some for r in rows), found, strict=True):
             b.store(b.fmul(total, reader.row_scale(row)), at(y, token, reader.rows, row))

@@ -1,8 +1,8 @@
 """Keeps a float32 model's large weights in the checkpoint's bfloat16 or float16.
 
-Both widen exactly, so our matmul kernels give float32's answers from half the memory. Nothing else
-may compute in that dtype or round to it, and a model may use its weights in any way. So they become
-``HalfWeight`` tensors, which turn into plain float32 ones as soon as either would happen.
+Both convert to float32 exactly, so our matmul kernels give float32's answers from half the memory.
+Any other code could round in that dtype. So these weights are ``HalfWeight`` tensors, which convert
+themselves to float32 before the model computes with them, and before a write would be rounded.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _METADATA = {
     *("is_contiguous", "is_floating_point", "ndimension", "nelement", "requires_grad_", "size"),
     *("storage_offset", "stride", "untyped_storage"),
 }
-_MOVES = {
+_VIEWS_AND_GATHERS = {
     *("__getitem__", "chunk", "detach", "embedding", "narrow", "select", "split", "t"),
     *("transpose", "unsqueeze", "view"),
 }
@@ -108,14 +108,16 @@ class HalfWeight(Tensor):
             operands = _half_weights((args, kwargs))
             if name not in _METADATA:
                 for target in _half_weights(_written(name, args, kwargs)):
-                    _make_room(target, name, args)
-            only_moves = name in _MOVES and torch.dtype not in map(type, (*args, *kwargs.values()))
-            if is_running and not (only_moves or name in _METADATA or _is_store(name, args)):
+                    _prepare_write(target, name, args)
+            is_read_only = name in _VIEWS_AND_GATHERS and torch.dtype not in map(
+                type, (*args, *kwargs.values())
+            )
+            if is_running and not (is_read_only or name in _METADATA or _is_store(name, args)):
                 for operand in operands:
                     _convert(operand, torch.float32)
             result = func(*args, **kwargs)
             is_view = _mark_views(result, operands)
-            is_copy = only_moves and not is_view and (is_running or name == "embedding")
+            is_copy = is_read_only and not is_view and (is_running or name == "embedding")
             return result.float() if is_copy else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -140,10 +142,10 @@ def _is_store(name: str, args: Any) -> bool:
     return has_values and isinstance(args[0], HalfWeight)
 
 
-def _make_room(target: Tensor, name: str, args: Any) -> None:
+def _prepare_write(target: Tensor, name: str, args: Any) -> None:
     """Give a weight a dtype that holds the result of this write exactly."""
     if target.untyped_storage().nbytes() == target.itemsize:
-        return None  # sleep mode's placeholder, which refuses the write and then gives way again
+        return None  # sleep mode's placeholder, on which the write raises
     is_first = _unwritten.pop(target.untyped_storage(), False)
     if not _is_store(name, args):
         return _convert(target, torch.float32)

@@ -103,7 +103,7 @@ def _advise(address: int, size: int, advice: int) -> bool:
 
 
 def use_huge_pages(address: int, size: int) -> None:
-    """Ask Linux for transparent huge pages, which fault in and stream faster."""
+    """Ask Linux for transparent huge pages in an address range."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         _advise(address, size, mmap.MADV_HUGEPAGE)
 

@@ -37,7 +37,6 @@ FLOAT, INT, LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 LANES = 16 if HAS_AVX512 else 8
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
-FUSED = ["contract"]
 
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -98,14 +97,17 @@ _entry = _compile(_enter, [numba.types.CPointer(numba.int64)], (), exact=False)
 _run_here = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_entry.address)
 
 
+def _integers(arguments: tuple[Tensor | int | None, ...]) -> list[int]:
+    return [each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments]
+
+
 def pack(*arguments: Tensor | int) -> bytes:
     """Pack the last arguments of a call that ``Compiled.bind`` has prepared."""
-    integers = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
-    return _ARGUMENTS.pack(*integers, *[0] * (1 + _MOST_ARGUMENTS - len(integers)))
+    return _ARGUMENTS.pack(*_integers(arguments), *[0] * (1 + _MOST_ARGUMENTS - len(arguments)))
 
 
 class Compiled:
-    """A numba kernel. Its function takes integers, and gets a tensor as its address, or 0.
+    """A numba kernel. Its function takes integers: a tensor's address, and 0 for ``None``.
 
     ``constants`` are the values that it closes over. With ``exact``, it rounds as torch would.
     """
@@ -139,10 +141,7 @@ class Compiled:
 
     def _pack(self, arguments: tuple[Any, ...]) -> bytes:
         """Raises unless there is one argument for each of the function's parameters."""
-        integers = [
-            each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments
-        ]
-        return _ARGUMENTS.pack(self.address, *integers, *self._padding)
+        return _ARGUMENTS.pack(self.address, *_integers(arguments), *self._padding)
 
 
 def _linked(name: str, signature: Any) -> Any:
@@ -231,6 +230,12 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 def vector_at(builder: Any, start: Any, index: int, kind: Any = FLOATS) -> Any:
     """Emit a pointer to the vector that begins ``index`` values after ``start``."""
     return builder.bitcast(builder.gep(start, [LONG(index)]), kind.as_pointer())
+
+
+def emit_fma(builder: Any, total: Any, one: Any, other: Any) -> None:
+    """Emit a fused multiply-add: ``total`` points to the vector that gains ``one * other``."""
+    term = builder.fmul(one, other, flags=["contract"])
+    builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
 
 
 def emit_min(builder: Any, one: Any, other: Any) -> Any:

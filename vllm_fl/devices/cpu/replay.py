@@ -65,10 +65,10 @@ class Replayer:
     A graph runs no Python, so none is used while the model has a hook or a replaced layer.
     """
 
-    def __init__(self, model: Module, attention_layers: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: Module, attention_layers: Mapping[str, Any]) -> None:
         """``attention_layers`` are those whose kernels a graph may call without vLLM's operator."""
         self._forward = model
-        self._attention_layers = attention_layers or {}
+        self._attention_layers = attention_layers
         self._as_loaded = structure(model)
         self._has_given_up = False
         self._reset()

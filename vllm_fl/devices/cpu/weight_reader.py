@@ -16,7 +16,7 @@ from numba.core import cgutils
 
 from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, INT, INTS, LANES, LONG, emit_splat
 
-BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4)
+_BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4)
 """The bits of one value, by the name of the weight's dtype."""
 
 
@@ -63,7 +63,7 @@ class WeightReader:
         return FLOAT(1) if has_none else self._number(self._scales, row)
 
     def _bytes(self, count: Any) -> Any:
-        b, bits = self._builder, BITS[self._dtype]
+        b, bits = self._builder, _BITS[self._dtype]
         return b.mul(count, LONG(bits // 8)) if bits >= 8 else b.lshr(count, LONG(1))
 
     def _number(self, address: Any, index: Any) -> Any:
