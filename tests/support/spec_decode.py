@@ -51,6 +51,33 @@ def deepseek_with_mtp(folder, **settings):
     return model, dict(method="mtp", num_speculative_tokens=DRAFTS)
 
 
+def hybrid(shape, folder):
+    """A model with recurrent layers that change little, so that a head without them is often right."""
+    model = models.tiny(shape, folder, vocab_size=len(PIECES))
+    if not shape.startswith("qwen"):
+        return model, NGRAM
+    weights = {name: x.clone() for name, x in load_file(Path(model, "model.safetensors")).items()}
+    table = next(x for name, x in weights.items() if "embed_tokens" in name).normal_(0, 8)
+    head = {
+        f"mtp.layers.0.{name.partition('layers.2.')[2]}": x
+        for name, x in weights.items()
+        if "layers.2." in name
+    }
+    head["mtp.fc.weight"] = 8 * torch.eye(table.shape[1], 2 * table.shape[1])
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"mtp.{norm}.weight"] = torch.zeros(table.shape[1])
+    head["mtp.norm.weight"] = next(
+        x for name, x in weights.items() if name.endswith("model.norm.weight")
+    )
+    save_file(
+        weights | {name: x.clone() for name, x in head.items()},
+        Path(model, "model.safetensors"),
+        {"format": "pt"},
+    )
+    models.edit_config(Path(model), mtp_num_hidden_layers=1, num_nextn_predict_layers=1)
+    return model, dict(method="mtp", num_speculative_tokens=DRAFTS)
+
+
 def prompts(*lengths, seed=0):
     return models.random_prompts(*lengths, seed=seed, vocab=len(PIECES))
 

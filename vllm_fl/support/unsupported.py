@@ -173,9 +173,9 @@ def check_speculative_config(vllm_config: VllmConfig, device: str) -> None:
         f"Leave {' and '.join(unusual)} out of --speculative-config",
     )
     model = vllm_config.model_config
+    is_recurrent = model.is_hybrid or model.is_attention_free
     beside = {
-        # A rejected draft would have to be taken out of the state again.
-        "a model with recurrent layers": model.is_hybrid or model.is_attention_free,
+        "recurrent layers on this vLLM": is_recurrent and releases.has_v1_runner(),
         "a pipeline on this vLLM": releases.is_v1_pipeline(vllm_config),  # it would hang
         "--enable-trace-replay": setting(model, "enable_trace_replay", ">=0.29"),
     }

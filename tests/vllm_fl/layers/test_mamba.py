@@ -96,3 +96,51 @@ def test_a_convolution_in_any_steps_equals_the_whole(steps, block, every_block):
     assert pages[:, :4].isnan().all() and pages[:, 22:].isnan().all()
     for end in range(block, lengths[0] + 1, block) if block and every_block else ():
         assert cache[table[0, end // block - 1]].equal(x[0, end - 3 : end].flatten())
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(
+    steps=st.lists(
+        st.tuples(st.sampled_from([1, 1, 1, 2, 7, 520]), st.integers(0, 3), st.integers(0, 3)),
+        max_size=12,
+    ),
+    block=st.sampled_from([None, 4, 8]),
+    every_block=st.booleans(),
+)
+def test_rejected_drafts_leave_no_trace_in_a_state(steps, block, every_block):
+    torch.manual_seed(0)
+    x, weight, drafts = torch.randn(6400, 6), torch.randn(6, 4), batching.DraftStates(3)
+    expected = F.conv1d(F.pad(x.T, (3, 0)), weight[:, None], groups=6).T
+    table, cache, done = torch.randperm(1700)[None].int(), torch.full((1700, 18), torch.nan), 0
+    for sure, kept, rejected in steps:
+        right, wrong = sure + kept, min(rejected, 3 - kept)
+        rows = torch.cat((x[done : done + right], torch.randn(wrong, 6)))
+        found = torch.full_like(rows, torch.nan)
+        step = batching.plan([0, len(rows)], [done + len(rows)], table, block, every_block, drafts)
+        step.on_use()
+        for batch in step.batches:
+            inputs = (batch.take(rows), weight, None, False)
+            found[batch.rows] = batch.advance(mamba.causal_conv1d, inputs, cache, (3, 6))[0]
+        torch.testing.assert_close(found[:right], expected[done : done + right])
+        # The prefix cache takes the state of a block that a decode has filled.
+        if (
+            block
+            and done % block
+            and (end := done - done % block + block) <= done + right <= done + 4
+        ):
+            assert len(rows) > 4 or cache[table[0, end // block - 1]].equal(
+                x[end - 3 : end].flatten()
+            )
+        done += right
+
+
+def test_a_copied_state_replaces_those_of_earlier_drafts():
+    drafts, table = batching.DraftStates(2), torch.tensor([[5, 6, 7]])
+
+    def source():
+        return batching.plan([0, 1], [10], table, None, False, drafts).batches[0].sources.item()
+
+    batching.plan([0, 3], [11], table, None, False, drafts).on_use()
+    assert source() == 6
+    batching.forget_drafts([5])
+    assert source() == 5

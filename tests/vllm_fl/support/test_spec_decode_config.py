@@ -22,7 +22,9 @@ def configure(shape, folder, **changes):
     ("shape", "changes", "message"),
     [
         ("llama", dict(num_speculative_tokens=33), "33 drafts a step. Set .* to 32 or less"),
-        pytest.param("qwen3-next", {}, "recurrent layers. Leave out --speculative", marks=NEWEST),
+        pytest.param(
+            "qwen3-next", {}, "recurrent layers on this vLLM", marks=pytest.mark.releases("<0.34")
+        ),
         pytest.param("llama", dict(method="suffix"), "by suffix. Take one of", marks=NEWEST),
         pytest.param(
             "llama",

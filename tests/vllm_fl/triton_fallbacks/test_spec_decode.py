@@ -153,3 +153,40 @@ def test_drafts_in_a_pipeline(tmp_path):
     options = dict(speculative_config=dict(spec_decode.NGRAM), pipeline_parallel_size=2)
     with engines.running_tiny(model, **options, **spec_decode.OPTIONS) as llm:
         assert_follows(llm, models.Reference(model))
+
+
+def hybrid_case(shape, *in_ci, **options):
+    name, marks = "-".join([shape, *options]), pytest.mark.nightly(also_in_ci=in_ci)
+    return pytest.param(shape, options, id=name, marks=marks)
+
+
+@pytest.mark.releases(">=0.35")
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        hybrid_case("qwen3.5", NEWEST),
+        hybrid_case("qwen3.5", enable_prefix_caching=False),
+        hybrid_case("qwen3-next", tensor_parallel_size=2),
+        hybrid_case("mamba2"),
+        hybrid_case("falcon-h1"),
+        hybrid_case("lfm2"),
+    ],
+)
+def test_rejected_drafts_leave_a_recurrent_state_right(tmp_path, shape, options):
+    model, config = spec_decode.hybrid(shape, tmp_path)
+    options = logprob_checks.OPTIONS | dict(enable_prefix_caching=True) | options
+    reference, params = models.Reference(model), logprob_checks.params(150)
+    with engines.running_tiny(model, speculative_config=dict(config), **options) as llm:
+        # The answers cross blocks, whose states the later prompts then find in the prefix cache.
+        found = logprob_checks.answers(
+            engines.generate(llm, spec_decode.prompts(1, 70, 250), params)
+        )
+        assert_some_are_kept(spec_decode.counted(llm))
+        longer = [answer.prompt + answer.tokens for answer in found]
+        later = logprob_checks.answers(engines.generate(llm, longer, logprob_checks.params(8)))
+        assert (later[-1].cached > 250) == options["enable_prefix_caching"]
+        prompts = [dict(prompt_token_ids=each) for each in spec_decode.prompts(9, 60, seed=3)]
+        found += logprob_checks.answers(
+            logprob_checks.with_preemption(llm, prompts, logprob_checks.params(12))
+        )
+    logprob_checks.assert_follows(found + later, reference.logits)

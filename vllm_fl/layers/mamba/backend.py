@@ -55,6 +55,8 @@ class MambaMetadataBuilder(compat.AttentionMetadataBuilder):
         cache = vllm_config.cache_config
         self._block_size = kv_cache_spec.block_size if cache.enable_prefix_caching else None
         self._every_block = compat.caches_every_block(cache)
+        drafts = vllm_config.speculative_config
+        self._drafts = drafts and batching.DraftStates(drafts.num_speculative_tokens)
 
     def build(
         self,
@@ -64,10 +66,11 @@ class MambaMetadataBuilder(compat.AttentionMetadataBuilder):
     ) -> batching.MambaMetadata:
         common = common_attn_metadata
         return batching.plan(
-            *compat.step_lengths(common),
+            *compat.step_lengths(common, self._drafts is not None),
             common.block_table_tensor,
             self._block_size,
             self._every_block,
+            self._drafts,
         )
 
 

@@ -2,14 +2,20 @@
 
 With prefix caching, a request's state moves on to a new block as its tokens do. vLLM would first
 copy it there. We read it from the old block and write it to the new one, so no copy is needed.
+
+With drafts, each token that may be rejected runs alone, and leaves its state in a block of its own.
+The next step goes on from the state of the last token that was kept.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise, product
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -83,6 +89,30 @@ class MambaMetadata:
 
     batches: list[StateBatch]
     tokens: int
+    on_use: Callable[[], None] | None = None
+    """To be called if the step runs. A drafter has metadata built that no layer uses."""
+
+
+class DraftStates:
+    """Where the states lie that a request may go on from, if some of its drafts are rejected.
+
+    They are in the ``count`` spare blocks that vLLM appends to its block table.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.blocks: dict[int, dict[int, int]] = {}
+        """By the block that vLLM expects a state in, and by length: the block that holds it."""
+        _draft_states.add(self)
+
+
+_draft_states: WeakSet[DraftStates] = WeakSet()
+
+
+def forget_drafts(blocks: Iterable[int]) -> None:
+    """Note that vLLM has copied another state into these blocks."""
+    for block, states in product(blocks, _draft_states):
+        states.blocks.pop(block, None)
 
 
 def plan(
@@ -91,6 +121,7 @@ def plan(
     block_table: Tensor,
     block_size: int | None,
     every_block: bool,
+    drafts: DraftStates | None = None,
 ) -> MambaMetadata:
     """Split a step into batches. Without a ``block_size``, each request keeps one block.
 
@@ -99,15 +130,24 @@ def plan(
     """
     decodes: list[_Run] = []
     batches = []
+    later: list[list[_Run]] = [[] for _ in range(drafts.count if drafts else 0)]
+    table, moved = block_table[: len(lengths)].tolist() if drafts else [], {}
     for request, length in enumerate(lengths):
         start, stop = query_starts[request : request + 2]
         stop = min(stop, start + length)  # a warm-up batch may claim more
-        for run in _runs(request, start, length - stop + start, length, block_size, every_block):
-            if stop - start == 1 and not run.is_first:
+        span = request, start, length - stop + start, length, block_size, every_block
+        runs = list(_runs(*span))
+        if drafts and runs:
+            runs, singles, places = _with_drafts(drafts, table[request], *span)
+            moved |= places
+            for batch, run in zip(later, singles, strict=False):
+                batch.append(run)
+        for run in runs:
+            if len(runs) == run.tokens == 1 and not run.is_first:
                 decodes.append(run)
             else:
                 batches.append([run])
-    batches = [decodes, *batches] if decodes else batches
+    batches = list(filter(None, [decodes, *batches, *later]))
     if not batches:
         return MambaMetadata([], 0)
 
@@ -124,15 +164,56 @@ def plan(
             StateBatch(rows, len(batch), None if first.is_first else sources[ours], targets[ours])
         )
         done = ours.stop
-    return MambaMetadata(planned, query_starts[-1])
+    return MambaMetadata(planned, query_starts[-1], drafts and partial(drafts.blocks.update, moved))
+
+
+def _with_drafts(
+    drafts: DraftStates,
+    blocks: list[int],
+    request: int,
+    token: int,
+    position: int,
+    length: int,
+    block_size: int | None,
+    every_block: bool,
+) -> tuple[list[_Run], list[_Run], dict[int, dict[int, int]]]:
+    """Return a request's sure runs, one run for each later token, and where their states will be."""
+    column = partial(_column, block_size)
+    sure = max(position + 1, length - drafts.count)
+    runs = list(_runs(request, token, position, sure, block_size, every_block))
+    places: dict[int, dict[int, int]] = {blocks[column(length)]: {}}
+    if every_block:
+        places |= {blocks[run.target]: {} for run in runs}
+    targets = []
+    for spare, end in enumerate(range(sure, length), column(length) + 1):
+        others = places.setdefault(blocks[column(end)], {})
+        # The prefix cache wants a full block's state in that block. A long chunk may have skipped it.
+        is_there = every_block or (position and column(end) == column(position))
+        if is_there and column(end) < column(end + 1):
+            targets.append(column(end))
+        else:
+            targets.append(spare)
+            others[end] = blocks[spare]
+    targets.append(column(length))
+
+    home = blocks[column(position)]
+    source = blocks.index(drafts.blocks.get(home, {}).get(position, home)) if position else 0
+    for at, run in enumerate(runs):
+        target = run.target if every_block and run is not runs[-1] else targets[0]
+        runs[at], source = run._replace(source=source, target=target), target
+    steps = enumerate(pairwise(targets), token + sure - position)
+    return runs, [_Run(request, at, *ends, 1, False) for at, ends in steps], places
+
+
+def _column(block_size: int | None, length: int) -> int:
+    """The column of the block table in which vLLM expects the state after this many tokens."""
+    return max(0, length - 1) // block_size if block_size else 0
 
 
 def _runs(
     request: int, token: int, position: int, length: int, block_size: int | None, every_block: bool
 ) -> Iterator[_Run]:
-    def column(end: int) -> int:
-        return max(0, end - 1) // block_size if block_size else 0
-
+    column = partial(_column, block_size)
     source = column(position)
     while position < length:
         end = min(length, position + _MOST_TOKENS)

@@ -105,6 +105,8 @@ def fill(output: Tensor, layer: Any, mix: Callable[[StateBatch], Tensor]) -> Non
     step: MambaMetadata = compat.layer_metadata(layer) or MambaMetadata(
         [], 0
     )  # a warm-up run has none
+    if step.on_use:
+        step.on_use()
     if step.tokens < len(output):
         output[step.tokens :] = 0
     for batch in step.batches:
