@@ -4,11 +4,13 @@ from patchkit import Edit, Patch, Ref, Wrap
 from vllm_fl.guards import active, on_ascend, on_cpu, without_vllm_kernels
 
 _CONFIG = "vllm.config.model"
+_LOADER = "vllm.model_executor.model_loader"
+_MODELSLIM = "vllm_fl.layers.quantization.modelslim"
 
 PATCHES = [
     Patch(
         id="checkpoints.whole",
-        target="vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights",
+        target=f"{_LOADER}.default_loader:DefaultModelLoader.load_weights",
         change=Edit(
             "model.load_weights(self.get_all_weights(model_config, model))",
             "checked(model, model_config, self.get_all_weights(model_config, model))",
@@ -24,11 +26,35 @@ PATCHES = [
     Patch(
         id="checkpoints.formats",
         target=f"{_CONFIG}:ModelConfig._verify_quantization",
-        change=Wrap(Ref("vllm_fl.support.model_config:check_format")),
+        change=Wrap(Ref("vllm_fl.layers.quantization:check_format")),
         versions=">=0.13",
         guard=without_vllm_kernels,
-        why="Refuses ModelSlim's format and 4-bit experts, which `quantization_config` leaves out.",
-        remove_when="We serve both.",
+        why="Reads ModelSlim's description, and refuses 4-bit experts beside FP8. "
+        "`quantization_config` leaves both out.",
+        remove_when="vLLM asks the platform for a checkpoint's quantization.",
+    ),
+    Patch(
+        id="checkpoints.modelslim-tensors",
+        target=f"{_LOADER}.default_loader:DefaultModelLoader.get_all_weights",
+        change=Wrap(Ref(f"{_MODELSLIM}:get_all_weights")),
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        needed_for="a ModelSlim checkpoint",
+        why="Joins the tensors of static W8A8 into a scale and a bias, and reads older names.",
+        remove_when="vLLM lets a quantization method transform the checkpoint's tensors.",
+    ),
+    Patch(
+        id="checkpoints.modelslim-biases",
+        target=f"{_LOADER}.utils:initialize_model",
+        change=Wrap(Ref(f"{_MODELSLIM}:initialize_model")),
+        aliases=True,
+        versions=">=0.13",
+        phase="worker",
+        guard=without_vllm_kernels,
+        needed_for="a ModelSlim checkpoint",
+        why="Adds the biases that smoothing gives to norms and linear layers.",
+        remove_when="vLLM lets a quantization method add parameters to any layer.",
     ),
     Patch(
         id="checkpoints.dynamic-rope",

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 
 from support import models
 from vllm_fl.probes.quantization import (
+    INT8_TOKENS,
     PROJECTIONS,
+    W8A8,
     compress,
     compressed,
     copy_config,
@@ -16,10 +18,7 @@ from vllm_fl.probes.quantization import (
     save_weights,
 )
 
-__all__ = ["compressed"]
-
-INT8_TOKENS = dict(num_bits=8, strategy="token", dynamic=True)
-W8A8 = dict(weights=dict(num_bits=8, strategy="channel"), input_activations=INT8_TOKENS)
+__all__ = ["INT8_TOKENS", "compressed", "copy_config", "save_weights"]
 
 
 def smollm_w8a8(folder):
@@ -106,5 +105,26 @@ def _rewrite(plain, folder, pack, config, layers):
         packed |= {f"{name}.{key}": tensor for key, tensor in tensors.items()}
     save_weights(weights, plain)
     save_weights(packed, folder)
+    models.edit_config(folder, quantization_config=config)
+    return str(folder)
+
+
+def mxfp4(plain, folder):
+    """gpt-oss with random experts in MXFP4. transformers says what they stand for."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    weights = copy_config(plain, folder)
+    packed = dict(weights)
+    torch.manual_seed(0)
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, columns, rows = packed.pop(name).shape
+        blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        weights[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_weights(weights, plain)
+    save_weights(packed, folder)
+    spared = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    config = dict(quant_method="mxfp4", modules_to_not_convert=spared)
     models.edit_config(folder, quantization_config=config)
     return str(folder)

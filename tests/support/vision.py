@@ -52,8 +52,14 @@ def _qwen(family, tower, rope, template):
     names = ("vision_start", "vision_end", "image", "video")
     ids = {f"{name}_token_id": _IDS[word] for name, word in zip(names, _QWEN_TOKENS, strict=True)}
     text = models.BASE | dict(head_dim=16, rope_scaling=rope, rope_theta=10_000)
+    whole, family = family, family.removesuffix("Moe")
+    text |= (
+        models.EXPERTS | dict(moe_intermediate_size=48, norm_topk_prob=True)
+        if whole != family
+        else {}
+    )
     tower = _TOWER | tower | dict(patch_size=16, initializer_range=0.1)
-    config = getattr(transformers, f"{family}Config")(
+    config = getattr(transformers, f"{whole}Config")(
         text_config=text, vision_config=tower, tie_word_embeddings=False, **ids
     )
     sizes = dict(size=dict(shortest_edge=32**2, longest_edge=192**2), patch_size=16)
@@ -64,7 +70,7 @@ def _qwen(family, tower, rope, template):
         video_processor=getattr(transformers, videos)(**sizes),
         chat_template=template,
     )
-    return getattr(transformers, f"{family}ForConditionalGeneration"), config, processor
+    return getattr(transformers, f"{whole}ForConditionalGeneration"), config, processor
 
 
 def _gemma3(template):
@@ -94,7 +100,7 @@ def tiny(shape, folder):
     else:
         tower = dict(deepstack_visual_indexes=[0], num_position_embeddings=64)
         rope = _ROPE | dict(mrope_section=[4, 2, 2], mrope_interleaved=True)
-        kind, config, processor = _qwen("Qwen3VL", tower, rope, template)
+        kind, config, processor = _qwen("Qwen3VL" + "Moe" * ("moe" in shape), tower, rope, template)
     torch.manual_seed(0)
     model = models.roughen(kind(config).float())
     if shape == "gemma3":

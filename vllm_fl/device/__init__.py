@@ -91,6 +91,9 @@ class Device(ABC):
     memory_is_profiled = True
     """Whether vLLM sizes the KV cache from what its profiling run leaves free."""
 
+    expands_weights = False
+    """Whether a quantized weight that only the reference takes is dequantized once, as it loads."""
+
     @property
     @abstractmethod
     def module(self) -> Any:
@@ -110,6 +113,10 @@ class Device(ABC):
 
     def after_loading(self, model: torch.nn.Module, vllm_config: VllmConfig) -> None:  # noqa: B027
         """Called once the weights are loaded and the kernels are chosen."""
+
+    def has_graphs(self, model: torch.nn.Module, vllm_config: VllmConfig) -> bool:
+        """Whether an engine that has served some requests replays its decode steps from graphs."""
+        return bool(vllm_config.compilation_config.cudagraph_mode.name != "NONE")
 
     def running_model(self) -> AbstractContextManager[None]:
         """A context manager that is entered while the worker loads the model, or runs it."""

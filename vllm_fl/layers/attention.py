@@ -141,6 +141,10 @@ class BoundCache:
             self._given, self.bound = given, self._bind(given, device)
         return self.bound
 
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
     def _bind(self, given: torch.Tensor, device: torch.device) -> Any:
         if not given.is_meta:
             return self._build(given, device)
@@ -205,6 +209,15 @@ class TorchAttention(compat.AttentionImpl):
             **{name: True for name, used in extras.items() if used},
         )
         self._cache = BoundCache(spec)
+
+    @property
+    def spec(self) -> Spec | None:
+        """The layer's use of the ``attention`` operator; ``None`` for an encoder."""
+        return self._cache and self._cache.spec
+
+    @property
+    def window(self) -> int | None:
+        return self._heads.window
 
     def bind(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, output: torch.Tensor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,11 +19,14 @@ from vllm_fl.ops import Spec
 from vllm_fl.ops.attention.metadata import AttentionMetadata
 from vllm_fl.ops.attention.mla import Expansion
 from vllm_fl.ops.attention.pages import Heads, SlotCache
+from vllm_fl.ops.manager import current
 from vllm_fl.ops.tensors import put_rows, take_rows
 from vllm_fl.support import unsupported
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+_PROFILED = "fl_profiled_step"
 
 
 class MLABackend(TorchAttentionBackend):
@@ -79,6 +83,7 @@ class MLAImpl(compat.AttentionImpl):
             options.pop(name)
         self._heads = Heads(num_heads, scale, sliding_window, sinks=options.pop("sinks", None))
         config = get_current_vllm_config()
+        self._longest = config.model_config.max_model_len
         buffer = options.pop("topk_indices_buffer", None)
         self.is_sparse = buffer is not None
         if self.is_sparse:
@@ -110,19 +115,42 @@ class MLAImpl(compat.AttentionImpl):
         **options: Any,
     ) -> Tensor:
         pages = self._cache.pages(kv_cache, query.device)
+        by_token = output.view(len(output), self.num_heads, -1)
         if attn_metadata is None:  # a warm-up run
+            if pages is None and current_platform.fl_device.memory_is_profiled:
+                self._profile(query, by_token)
             return output.zero_()
         count = len(attn_metadata.slots)
         if count < len(output):
             output[count:] = 0
         if self.owns_cache:
             pages.write(attn_metadata, key[:count], value[:count])
+        pages.attend(attn_metadata, query, self._expansion(), self._heads, by_token)
+        return output
+
+    def _expansion(self) -> Expansion:
         # From the weight itself at each step, so that an update leaves nothing stale.
         by_head = self._weight().unflatten(0, (self.num_heads, -1))
-        expansion = Expansion(*by_head.split(self._sizes, dim=1))
-        by_token = output.view(len(output), self.num_heads, -1)
-        pages.attend(attn_metadata, query, expansion, self._heads, by_token)
-        return output
+        return Expansion(*by_head.split(self._sizes, dim=1))
+
+    def _profile(self, query: Tensor, output: Tensor) -> None:
+        """Prefill the end of the longest context, so that vLLM's profiling run sees that memory.
+
+        The KV cache does not exist yet, so one block stands for all. One layer is enough, but what
+        it has planned is held to the end of the run, as in a real step.
+        """
+        held = vars(get_forward_context())
+        if _PROFILED in held:
+            return
+        spec, length = self._cache.spec, self._longest
+        tokens, block_size = min(len(query), length), spec["block_size"]
+        table = query.new_zeros(1, -(-length // block_size), dtype=torch.int32)
+        slots = query.new_zeros(tokens, dtype=torch.int64)
+        step = held[_PROFILED] = AttentionMetadata([0, tokens], [length], table, block_size, slots)
+        pages = current().resolve(spec)(
+            query.new_zeros(1, block_size, self.head_size), query.device
+        )
+        pages.attend(step, query, self._expansion(), replace(self._heads, chosen=None), output)
 
     def record_logical_topk_ready(self) -> None:
         """Do nothing: the indexer runs on the same stream, so there is nothing to wait for."""

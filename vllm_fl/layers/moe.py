@@ -18,6 +18,7 @@ from vllm.platforms import current_platform
 from vllm_fl import _selection, settings
 from vllm_fl.compat import layers as compat
 from vllm_fl.ops.backends import reference
+from vllm_fl.ops.backends.reference import Experts
 from vllm_fl.ops.manager import current, resolve
 from vllm_fl.support import unsupported
 
@@ -71,27 +72,52 @@ def _clamped_after(x: Tensor, limit: float) -> Tensor:
     return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
 
 
-Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Runs the experts, given rows sorted by expert, each expert's end, and the sort order."""
+class SortedExperts:
+    """A MoE layer as separate operators: ``moe_dispatch``, two grouped matmuls, and a gate."""
+
+    def __init__(self, layer: Any, moe: FusedMoEConfig, gate: Gate, dtype: torch.dtype) -> None:
+        self._moe, self._gate = moe, gate
+        if gate is FUSED_ACTIVATIONS["silu"]:
+            self._gate = resolve("silu_and_mul", dtype, size=moe.intermediate_size_per_partition)
+        self._weighs_inputs = layer.apply_router_weight_on_input
+        top_k = moe.experts_per_token
+        shape = dict(size=moe.hidden_dim, experts=max(most_experts(moe), top_k), top_k=top_k)
+        self._dispatch = resolve("moe_dispatch", dtype, **shape)
+
+    def __call__(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, up: Experts, down: Experts
+    ) -> Tensor:
+        """``up`` and ``down`` are the matmuls. Experts on other ranks have the id -1."""
+        moe, count = self._moe, self._moe.num_local_experts
+
+        def experts(rows: Tensor, ends: Tensor) -> Tensor:
+            ends = ends[:count]
+            hidden = up(rows, ends)
+            if moe.has_bias:
+                chosen = reference.expert_of_rows(rows, ends)
+                hidden += layer.w13_bias.index_select(0, chosen)
+            output = down(self._gate(hidden), ends)
+            if moe.has_bias:  # vLLM loads w2_bias on one rank only
+                output += layer.w2_bias.index_select(0, chosen)
+            if moe.use_ep:
+                output.masked_fill_(
+                    torch.arange(len(rows), device=x.device)[:, None] >= ends[-1], 0
+                )
+            return output
+
+        if moe.use_ep:  # their rows go behind the last local expert's, where no matmul runs them
+            ids = ids.masked_fill(ids < 0, count)
+        tokens, top_k = ids.shape
+        if self._weighs_inputs:
+            x = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
+            weights, ids = torch.ones_like(weights).view(-1, 1), ids.reshape(-1, 1)
+        y: Tensor = self._dispatch(x, weights, ids, count + moe.use_ep, experts)
+        return y if len(y) == tokens else y.view(tokens, top_k, -1).sum(dim=1)
 
 
-def run_by_expert(
-    experts: Experts, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, count: int, shared: bool
-) -> Tensor:
-    """Sort tokens by expert, run ``experts`` on them, and sum each token's results by weight.
-
-    This rank has ``count`` experts. With ``shared`` (expert parallelism), the others' ids are -1.
-    """
-    # Rows for other ranks' experts are sorted after the last local expert, so no matmul runs them.
-    places = ids.masked_fill(ids < 0, count) if shared else ids
-    rows, order, ends = reference.sort_by_expert(x, places, count)
-    if layer.apply_router_weight_on_input:
-        rows = (rows * weights.flatten().index_select(0, order)[:, None]).to(x.dtype)
-        weights = torch.ones_like(weights)
-    rows = experts(rows, ends, order)
-    if shared:
-        rows.masked_fill_(ids.flatten().index_select(0, order)[:, None] < 0, 0)
-    return reference.sum_by_token(rows, order, weights)
+def most_experts(moe: FusedMoEConfig) -> int:
+    """Return the most experts that a rank has, so that all ranks ask for the same kernel."""
+    return int(-(-moe.num_experts // moe.ep_size))
 
 
 def check_expert_parallelism(moe: FusedMoEConfig) -> None:
@@ -123,8 +149,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         self._gate = activation_function(self._activation, layer, self.moe)
         self._refuse_unsupported(layer)
         _, size, inner = layer.w2_weight.shape
-        # The largest shard, so that all ranks ask for the same kernel.
-        experts = -(-self.moe.num_experts // self.moe.ep_size)
+        experts = most_experts(self.moe)
         # With expert parallelism, a fused kernel also computes the rows of other ranks' experts. So
         # it is used then only for CUDA graphs, which need it.
         skips_choices = self.moe.use_ep and not current().mode.graphs
@@ -137,6 +162,8 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             shape = dict(experts=max(experts, top_k), size=size, inner=inner, top_k=top_k)
             self._experts = resolve("fused_experts", dtype, activation=self._activation, **shape)
         else:
+            assert self._gate is not None
+            self._sorted = SortedExperts(layer, self.moe, self._gate, dtype)
             self._up, self._down = (
                 resolve("grouped_linear", dtype, experts=experts, rows=rows, columns=columns)
                 for _, rows, columns in (layer.w13_weight.shape, layer.w2_weight.shape)
@@ -166,19 +193,13 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
         return self._experts(x, layer.w13_weight, layer.w2_weight, weights, ids, self._activation)
 
     def _step_by_step(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        def experts(rows: Tensor, ends: Tensor, order: Tensor) -> Tensor:
-            assert self._gate is not None
-            hidden = self._up(rows, layer.w13_weight, ends)
-            if self.moe.has_bias:
-                chosen = ids.flatten().index_select(0, order).clamp(min=0)
-                hidden += layer.w13_bias.index_select(0, chosen)
-            output: Tensor = self._down(self._gate(hidden), layer.w2_weight, ends)
-            if self.moe.has_bias:  # vLLM loads w2_bias on one rank only
-                output += layer.w2_bias.index_select(0, chosen)
-            return output
+        def up(rows: Tensor, ends: Tensor) -> Any:
+            return self._up(rows, layer.w13_weight, ends)
 
-        count = len(layer.w2_weight)
-        return run_by_expert(experts, layer, x, weights, ids, count, self.moe.use_ep)
+        def down(rows: Tensor, ends: Tensor) -> Any:
+            return self._down(rows, layer.w2_weight, ends)
+
+        return self._sorted(layer, x, weights, ids, up, down)
 
 
 @cache

@@ -78,6 +78,15 @@ class Kernel:
     eager_only: bool = False
     """Whether it only saves call overhead, so that torch.compile does better without it."""
 
+    syncs: bool = False
+    """Whether it reads a value back from the device. Off the CPU, any other kernel beats it."""
+
+    lay_out: Callable[..., tuple[Any, ...]] | None = None
+    """For a quantized matmul: converts a weight, its scales and offsets to what it reads fastest.
+
+    It takes the ``Spec`` first, and is called once. Shapes must stay as they are.
+    """
+
     def refusal(self, spec: Spec) -> str | None:
         """Return why the kernel does not take a ``Spec``, or ``None``."""
         if spec.dtype not in self.dtypes:

@@ -12,7 +12,7 @@ import torch
 from vllm_fl._errors import SetupError
 from vllm_fl._log import info_once, warning_once
 from vllm_fl.ops import aten_trial, backends
-from vllm_fl.ops.kernel import Mode, Spec, UnavailableError
+from vllm_fl.ops.kernel import Kernel, Mode, Spec, UnavailableError
 from vllm_fl.ops.operators import OPERATORS, Operation
 from vllm_fl.ops.policy import Policy
 from vllm_fl.ops.store import TrialCache
@@ -73,6 +73,7 @@ class OpManager:
         setting += f" {torch.get_num_threads()}" if place.type == "cpu" else ""
         self._store = TrialCache(setting, refresh=remeasure)
         self._choices: dict[Spec, Choice] = {}
+        self.complaints: list[str] = []
 
     def resolve(self, spec: Spec) -> Operation:
         """Return the chosen kernel for a ``Spec``, choosing it on first use."""
@@ -84,6 +85,10 @@ class OpManager:
         """Return the name of the back end that was chosen for a ``Spec``."""
         self.resolve(spec)
         return self._choices[spec].backend
+
+    def kernel(self, spec: Spec) -> Kernel:
+        """Return the description of the kernel that was chosen for a ``Spec``."""
+        return backends.kernels(backends.module_of(self.backend(spec), self._device))[spec.op]
 
     def withdraw(self, spec: Spec, reason: str) -> Operation:
         """Replace the chosen kernel with the reference.
@@ -144,6 +149,9 @@ class OpManager:
             if passed and not timed:
                 notes[backend] = "not needed"
                 continue
+            if passed and self._syncs(spec, backend):
+                notes[backend] = "waits for the device"
+                continue
             alone = backend == "reference" and not passed
             result = self._result_of_all_ranks(spec, backend, timed and not alone)
             if result.problem is None:
@@ -168,6 +176,11 @@ class OpManager:
                 reason = "the first that passes its trial"
         module = backends.module_of(backend, self._device)
         return Choice(spec, backend, reason, notes, Operation(spec.op, module), passed)
+
+    def _syncs(self, spec: Spec, backend: str) -> bool:
+        if self._place.type == "cpu" or self._refusal(spec, backend):
+            return False
+        return backends.kernels(backends.module_of(backend, self._device))[spec.op].syncs
 
     def _vendor_is_untimed(self, spec: Spec) -> bool:
         if self._refusal(spec, "vendor"):
@@ -226,6 +239,7 @@ class OpManager:
         """Log a warning, or raise ``SetupError`` under ``VLLM_FL_STRICT``."""
         if self.policy.strict:
             raise SetupError(f"{message}, and {self.policy.origin(STRICT)} is on.")
+        self.complaints.append(message)
         warning_once(message)
 
 

@@ -87,6 +87,7 @@ OPERATORS = {
         lambda rows, weights, _: rows.new_empty(len(rows), weights.shape[1]),
         inlined=False,
     ),
+    "moe_dispatch": Operator(None, 1, _like, inlined=False, for_layer=True),
     # vLLM hides the core of a recurrent layer from the compiler.
     "causal_conv1d": Operator(None, 2, _like, inlined=False),
     "gated_delta_rule": Operator(None, 2, _like, inlined=False),

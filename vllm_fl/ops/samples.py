@@ -10,7 +10,8 @@ from torch import Tensor
 from vllm_fl import _selection
 from vllm_fl.device import Device
 from vllm_fl.ops import quantization
-from vllm_fl.ops.kernel import Spec
+from vllm_fl.ops.backends.reference import expert_of_rows
+from vllm_fl.ops.kernel import Kernel, Spec
 
 # The allowed error, as a share of the largest expected value. It covers a few roundings, and is far
 # below a wrong kernel's error.
@@ -24,6 +25,11 @@ def mismatch(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
     found, expected = found.cpu().float(), expected.cpu().float()
     error = (found - expected).abs().max() / expected.abs().max()
     return None if error <= tolerance else f"disagrees with the reference by {float(error):.1%}"
+
+
+def laid_out(kernel: Kernel, spec: Spec, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return sample arguments with the weight, scales and offsets as the kernel wants them."""
+    return (args[0], *kernel.lay_out(spec, *args[1:4]), *args[4:]) if kernel.lay_out else args
 
 
 class Samples:
@@ -93,6 +99,17 @@ class Samples:
         weights = self._normal(groups, rows, size, deviation=size**-0.5)
         return [self._normal(tokens, size), weights, ends.to(self._device)]
 
+    def moe_dispatch(self, tokens: int) -> list[Any]:
+        spec = self._spec
+        weights, ids = self._uniform(tokens, spec["experts"]).topk(spec["top_k"])
+        factors = self._normal(spec["experts"], 1)
+
+        def experts(rows: Tensor, ends: Tensor) -> Tensor:
+            return rows * factors.index_select(0, expert_of_rows(rows, ends))
+
+        routing = [weights.to(self._device), ids.to(self._device, torch.int32)]
+        return [self._normal(tokens, spec["size"]), *routing, spec["experts"], experts]
+
     def causal_conv1d(self, tokens: int) -> list[Any]:
         spec, batch = self._spec, _requests(tokens)
         channels, width = spec["channels"], spec["width"]
@@ -157,10 +174,10 @@ class Samples:
         spec = self._spec
         kind, columns = spec["kind"], spec["columns"]
         rows = (*experts, min(spec["rows"], 256 + spec["rows"] % 256))
-        codes = (self._uniform(*rows, columns // (2 if kind == "int4" else 1)) * 256).byte()
+        codes = (self._uniform(*rows, columns // (2 if kind[-1] == "4" else 1)) * 256).byte()
         if kind == "fp8":
             codes.masked_fill_(codes % 128 == 127, 0)  # NaN
-        spread = 4 if kind == "int4" else 80
+        spread = 4 if kind[-1] == "4" else 80
         dtype = quantization.scale_dtype(
             kind, dict(spec.shape).get("round_inputs", False), spec.dtype
         )
@@ -224,9 +241,9 @@ def layer_specs(device: Device, dtype: torch.dtype, size: int = 2048) -> list[Sp
 
 
 def quantized_specs(dtype: torch.dtype, size: int = 2048) -> list[Spec]:
-    """Return a ``Spec`` for each quantized operator, as W8A8, AWQ and block FP8 use it."""
+    """Return a ``Spec`` for each quantized operator, as W8A8, AWQ, MXFP4 and FP8 use it."""
     specs = []
-    for kind in ("int8", "int4", "fp8"):
+    for kind in ("int8", "int4", "fp4", "fp8"):
         weight = dict(rows=size, columns=size, kind=kind, offsets=kind == "int4")
         weight |= dict(groups=1 if kind == "int8" else size // 32)
         uses = weight | dict(round_inputs=kind == "int8")

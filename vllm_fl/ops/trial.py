@@ -16,7 +16,7 @@ from vllm_fl.ops import aten_trial, backends
 from vllm_fl.ops.attention import trial as attention_trial
 from vllm_fl.ops.kernel import Mode, Spec
 from vllm_fl.ops.operators import OPERATORS
-from vllm_fl.ops.samples import TOLERANCE, Samples, mismatch
+from vllm_fl.ops.samples import TOLERANCE, Samples, laid_out, mismatch
 
 TIMED_TOKENS = (2, 32, 512)
 _TRIED_TOKENS = (1, 19)
@@ -117,8 +117,8 @@ def _disagreement(trial: Trial) -> str | None:
     for tokens in _TRIED_COUNTS if spec.op in _CHANGES_METHOD else _TRIED_TOKENS:
         args = samples(tokens)
         # The reference goes first, since a kernel may overwrite its arguments.
-        expected = _comparable(spec, backends.kernels(_REFERENCE)[spec.op].function(*args))
-        found = _comparable(spec, kernel.function(*args))
+        expected = comparable(spec, backends.kernels(_REFERENCE)[spec.op].function(*args))
+        found = comparable(spec, kernel.function(*laid_out(kernel, spec, args)))
         for ours, theirs in zip(expected, found, strict=True):
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 return f"gave {theirs.dtype} {theirs.shape}, not {ours.dtype} {ours.shape}"
@@ -127,7 +127,8 @@ def _disagreement(trial: Trial) -> str | None:
     return None
 
 
-def _comparable(spec: Spec, results: Any) -> list[torch.Tensor]:
+def comparable(spec: Spec, results: Any) -> list[torch.Tensor]:
+    """Return a kernel's results on the CPU, in a form that all right kernels agree on."""
     found = [t.cpu() for t in (results if isinstance(results, tuple | list) else [results])]
     if spec.op in ("topk_routing", "grouped_topk"):  # experts may come in any order
         weights, ids = found

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 
 Weights = dict[str, torch.Tensor]
 PROJECTIONS = r".*(_proj|_proj_with_mqa|in_proj_\w+|\.w[123]|query_key_value|dense\w*)$"
+INT8_TOKENS = dict(num_bits=8, strategy="token", dynamic=True)
+W8A8 = dict(weights=dict(num_bits=8, strategy="channel"), input_activations=INT8_TOKENS)
 
 
 def compressed(
@@ -80,6 +82,40 @@ def _calibrate(layer: Any) -> Any:
         if hasattr(layer, name):
             getattr(layer, name).data.copy_(torch.as_tensor(value))
     return fake_quantize(layer.weight, layer.weight_scale.data, zero, settings)
+
+
+def rounding(reference: Any, layers: str = "") -> Callable[[list[int]], torch.Tensor]:
+    """Return a ``Reference``'s ``logits``, with these layers' inputs rounded as W8A8 has them."""
+    from compressed_tensors.quantization import QuantizationArgs, fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    settings = QuantizationArgs(**INT8_TOKENS)
+    weights = {
+        x.untyped_storage().data_ptr()
+        for name, x in reference.model.named_parameters()
+        if "_proj" in name and layers in name
+    }
+
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, call: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if (
+                call is torch.nn.functional.linear
+                and args[1].untyped_storage().data_ptr() in weights
+            ):
+                x = args[0].float()
+                steps = calculate_qparams(*x.aminmax(dim=-1, keepdim=True), settings)
+                args = (fake_quantize(x, *steps, settings).to(args[0].dtype), *args[1:])
+            return call(*args, **kwargs or {})
+
+    def logits(tokens: list[int]) -> Any:
+        with Rounding():
+            return reference.logits(tokens)
+
+    if hasattr(reference.model, "set_experts_implementation"):
+        reference.model.set_experts_implementation("eager")
+    return logits
 
 
 def matching_layers(weights: Weights, pattern: str) -> list[str]:

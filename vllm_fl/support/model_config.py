@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from vllm_fl._log import info_once
@@ -11,38 +10,6 @@ from vllm_fl.support import releases, unsupported
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-
-_MODELSLIM_FILE = "quant_model_description.json"
-_MODELSLIM_METHOD = "ascend"  # vllm-ascend's name for the format, whatever the device
-
-
-def check_format(original: Callable[[ModelConfig], None], self: ModelConfig) -> None:
-    """Hook for ``_verify_quantization``: refuses formats that ``quantization_config`` omits."""
-    from vllm.platforms import current_platform
-
-    configs = self.hf_config, self.hf_text_config
-    formats = {getattr(config, "expert_dtype", None) for config in configs}
-    lacking = [f"FP8 with experts in {name}" for name in formats - {None, "fp8"}]
-    if _is_modelslim(self):
-        lacking.append(f"a ModelSlim checkpoint ({_MODELSLIM_FILE}, or --quantization ascend)")
-    unsupported.refuse(lacking, current_platform.device_name, unsupported.OTHER_SCHEME)
-    original(self)
-
-
-def _is_modelslim(model: ModelConfig) -> bool:
-    from vllm.transformers_utils.repo_utils import file_or_path_exists
-
-    described = getattr(model.hf_config, "quantization_config", None)
-    keys = described if isinstance(described, dict) and not described.get("quant_method") else ()
-    has_file = False
-    with suppress(Exception):  # the Hub is out of reach; the loader refuses int8 weights anyway
-        has_file = file_or_path_exists(model.model, _MODELSLIM_FILE, model.revision)
-    return bool(
-        model.quantization == _MODELSLIM_METHOD
-        or getattr(model.hf_config, "quantize", None)
-        or any(key.endswith((".weight", "model_quant_type")) for key in keys)
-        or has_file
-    )
 
 
 def without_dynamic_rope(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:

@@ -69,6 +69,7 @@ def _of_engine(vllm_config: VllmConfig) -> dict[str, object]:
         "MLA": model.use_mla,
         "sparse attention": model.use_mla and hasattr(text, "index_topk"),
         "a quantized checkpoint": model.quantization,
+        "a ModelSlim checkpoint": model.quantization == "ascend",
         "dynamic RoPE": any(dynamic_scalings(text)),
         "exact GELU": model.is_multimodal_model or "gelu" in activations,
         "llama_4_scaling_beta": "llama_4_scaling_beta"

@@ -33,7 +33,7 @@ def weightless(tmp_path_factory):
     ("settings", "reason"),
     [
         (dict(quant_method="bitsandbytes"), r"quantization (\(|method: )bitsandbytes"),
-        (dict(quant_method="mxfp4"), r"quantization \(mxfp4\)\. Take a checkpoint"),
+        (dict(quant_method="mxfp4"), r"MXFP4 in another model than gpt-oss\. Take a checkpoint"),
         (AWQ | dict(version="gemv"), "AWQ in the layout gemv"),
         (GPTQ | dict(bits=3), "GPTQ with 3 bits"),
         (GPTQ | dict(dynamic={"+:.*mlp.*": dict(bits=2)}), "GPTQ with 2 bits"),
@@ -71,6 +71,11 @@ def encoded(kind, rows, columns):
     if kind == "fp8":
         codes[codes % 128 == 127] = 0  # NaN
         return codes, codes.view(torch.float8_e4m3fn).double()
+    if kind == "fp4":
+        from transformers.integrations.mxfp4 import FP4_VALUES
+
+        values = torch.tensor(FP4_VALUES).double()[codes.long() % 16]
+        return pack_cols(codes.int() % 16, 4, rows, columns).view(torch.int16), values
     if kind == "int8":
         return codes.view(torch.int8), codes.view(torch.int8).double()
     values = codes.view(torch.int8) % 16 - 8
@@ -87,6 +92,7 @@ def encoded(kind, rows, columns):
         ("int4", 6, True),
         ("int4", 1, False),
         ("fp8", 3, False),
+        ("fp4", 3, False),
     ],
 )
 def test_matmuls_are_exact_for_any_count_of_rows_and_tokens(

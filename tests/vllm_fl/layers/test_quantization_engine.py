@@ -1,5 +1,6 @@
 """Quantized checkpoints, beside the same weights dequantized in transformers."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 
-from support import engines, logprob_checks, models, quantized
+from support import engines, logprob_checks, models, quantized, vision
 from support.quantized import W8A8
 from support.releases import NEWEST
 from vllm_fl.probes import lora
@@ -55,7 +56,8 @@ WRITERS = {
     "gptq-8-v2": partial(quantized.gptq, bits=8, group=-1, sym=False, checkpoint_format="gptq_v2"),
     "fp8": partial(quantized.fp8, layers=SPARE_O, ignored_layers=["layers.0.self_attn.o_proj"]),
     # Some rows and columns end inside a block.
-    "fp8-blocks": partial(quantized.fp8, block=[16, 48]),
+    "fp8-blocks": partial(quantized.fp8, block=[16, 48], fmt="float8_e4m3fn"),
+    "mxfp4": quantized.mxfp4,
 }
 
 
@@ -106,6 +108,50 @@ def test_it_follows_transformers_and_stays_compressed(tmp_path, scheme, shape, o
     logprob_checks.assert_follows(found, models.Reference(plain).logits)
     # Scales weigh more in layers this small, and more in float32 than in the file.
     assert layer_bytes(plain) / 9 < held < min(1.75 * layer_bytes(model), layer_bytes(plain) * 0.6)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "options"),
+    [
+        case("mxfp4", "gpt-oss", NEWEST),
+        case("mxfp4", "gpt-oss", **TP),
+        case("mxfp4", "gpt-oss", **EP),
+    ],
+)
+def test_gpt_oss_in_mxfp4(tmp_path, scheme, shape, options):
+    model, plain = write(scheme, shape, tmp_path, intermediate_size=96)  # no two equal shards
+    with engines.running_tiny(model, **OPTIONS, **options) as llm:
+        found = logprob_checks.run(llm)
+    logprob_checks.assert_follows(found, models.Reference(plain).logits)
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(">=0.35")
+def test_stacked_and_transposed_experts_in_fp8(tmp_path):
+    """Qwen3-VL-MoE's checkpoints hold all experts in one tensor, with the inputs first."""
+    plain = vision.tiny("qwen3-vl-moe", tmp_path / "plain")
+    weights = quantized.copy_config(plain, model := tmp_path / "ours")
+    packed = dict(weights)
+    for name in [name for name in weights if name.endswith("_proj")]:
+        blocks = weights[name].unflatten(2, (-1, 16)).unflatten(1, (-1, 16))
+        scales = blocks.abs().amax(dim=(2, 4), keepdim=True) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn)
+        packed |= {
+            name: codes.view(weights[name].shape),
+            f"{name}_scale_inv": scales.squeeze((2, 4)),
+        }
+        weights[name] = (codes.float() * scales).view(weights[name].shape)
+        packed |= {key: packed[key].mT for key in (name, f"{name}_scale_inv")}
+    assert packed[name.replace("down", "gate_up")].shape == (8, 64, 96)
+    quantized.save_weights(weights, plain)
+    quantized.save_weights(packed, model)
+    settings = dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[16, 16])
+    models.edit_config(model, quantization_config=settings)
+    for file in Path(plain).glob("*.jinja"):
+        shutil.copy(file, model)
+    with engines.running(str(model), **OPTIONS, limit_mm_per_prompt=dict(image=0, video=0)) as llm:
+        found = logprob_checks.run(llm)
+    logprob_checks.assert_follows(found, models.Reference(plain).logits)
 
 
 @pytest.mark.nightly

@@ -1,8 +1,5 @@
 """A checkpoint is served as its publisher means it, or the start stops and names the cause."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -64,23 +61,11 @@ def test_what_published_checkpoints_hold_to_no_effect_is_passed_over(tmp_path):
     logprob_checks.assert_follows(logprob_checks.answers(found), reference.logits)
 
 
-@pytest.mark.parametrize(
-    ("file", "settings", "options", "reason"),
-    [
-        ("quant_model_description.json", {}, {}, "ModelSlim"),
-        (None, dict(quantize="w8a8"), {}, "ModelSlim"),
-        (None, dict(quantization_config={"lm_head.weight": "FLOAT"}), {}, "ModelSlim"),
-        (None, {}, dict(quantization="ascend"), "ModelSlim"),
-        (None, dict(expert_dtype="fp4"), {}, "experts in fp4"),
-    ],
-)
-def test_a_format_that_quantization_config_does_not_name(tmp_path, file, settings, options, reason):
+def test_a_format_that_quantization_config_does_not_name(tmp_path):
     model = models.tiny("qwen2", tmp_path)
-    models.edit_config(tmp_path, **settings)
-    if file:
-        Path(model, file).write_text(json.dumps({"lm_head.weight": "FLOAT"}))
-    with pytest.raises(UnsupportedFeatureError, match=reason):
-        configure(model, **options)
+    models.edit_config(tmp_path, expert_dtype="fp4")
+    with pytest.raises(UnsupportedFeatureError, match="experts in fp4"):
+        configure(model)
 
 
 @pytest.mark.parametrize("stored", ["float32", "float16", "bfloat16"])

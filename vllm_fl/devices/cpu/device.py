@@ -62,6 +62,9 @@ class CPU(Device):
 
         replay.prepare(model, vllm_config)
 
+    def has_graphs(self, model: torch.nn.Module, vllm_config: VllmConfig) -> bool:
+        return bool(getattr(vars(model).get("fl_replayer"), "graphs", ()))
+
     def running_model(self) -> AbstractContextManager[None]:
         from vllm_fl.devices.cpu import half_weights  # which only a worker needs
 

@@ -33,8 +33,8 @@ def quantized_linear(
 ) -> Tensor:
     """A quantized matmul, which reads only the packed weight."""
     columns = x.shape[-1]
-    if columns != _columns(weight):  # the kernel would read past its end
-        raise ValueError(f"an input of {columns} columns meets a weight of {_columns(weight)}")
+    if columns != (width := quantization.columns(weight)):  # the kernel would read past its end
+        raise ValueError(f"an input of {columns} columns meets a weight of {width}")
     if x.dtype is torch.float32:
         return linear.matmul(x, *_for_kernels(weight, scales, offsets), bias)
     if x.numel() < _MANY_TOKENS * columns:
@@ -64,21 +64,17 @@ def dequantize(
     weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """Return the plain weight."""
-    plain = weight.new_empty(len(weight), _columns(weight), dtype=torch.float32)
+    plain = weight.new_empty(len(weight), quantization.columns(weight), dtype=torch.float32)
     fields, group_size = _for_kernels(weight, scales, offsets)
     jit.load("dequantize", weight.dtype, group_size, offsets is not None)(*fields, plain)
     return plain.to(dtype)
-
-
-def _columns(weight: Tensor) -> int:
-    return weight.shape[1] * (8 if weight.dtype is torch.int32 else 1)
 
 
 def _for_kernels(
     weight: Tensor, scales: Tensor, offsets: Tensor | None
 ) -> tuple[tuple[Any, ...], int]:
     """Return a weight and its group size, as ``weight_reader`` describes them."""
-    (rows, groups), columns = scales.shape, _columns(weight)
+    (rows, groups), columns = scales.shape, quantization.columns(weight)
     group_size = columns // groups if groups > 1 or offsets is not None else 0
     shifts = None if offsets is None else offsets.float()
     return (weight, scales.float(), shifts, rows, columns), group_size

@@ -16,7 +16,7 @@ from numba.core import cgutils
 
 from vllm_fl.devices.cpu.openmp import FLOAT, FLOATS, INT, INTS, LANES, LONG, emit_splat
 
-_BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4)
+_BITS = dict(float32=32, bfloat16=16, float16=16, int8=8, uint8=8, int32=4, int16=4)
 """The bits of one value, by the name of the weight's dtype."""
 
 
@@ -86,18 +86,24 @@ class WeightReader:
                 return b.bitcast(b.shl(b.zext(load(ir.IntType(16)), INTS), INTS(16)), FLOATS)
             case "int8":
                 return b.sitofp(b.sext(load(ir.IntType(8)), INTS), FLOATS)
-            case "int32":
+            case "int32" | "int16":
                 words = load(INT, LANES // 8)
                 spread = b.shuffle_vector(words, words, INTS([lane // 8 for lane in range(LANES)]))
                 topmost = b.shl(spread, INTS([28 - lane % 8 * 4 for lane in range(LANES)]))
-                return b.sitofp(b.ashr(topmost, INTS(28)), FLOATS)
-        return _from_fp8(b, b.sext(load(ir.IntType(8)), INTS))
+                signed = b.ashr(topmost, INTS(28))
+                return (
+                    b.sitofp(signed, FLOATS) if self._dtype == "int32" else _widen(b, signed, 2, 1)
+                )
+        return _widen(b, b.sext(load(ir.IntType(8)), INTS), 4, 3)
 
 
-def _from_fp8(b: Any, signed: Any) -> Any:
-    """Widen FP8, never through a subnormal float32: some processors are very slow with those."""
-    size = b.and_(signed, INTS(127))
-    normal = b.add(b.shl(size, INTS(20)), INTS((127 - 7) << 23))
-    small = b.bitcast(b.fmul(b.sitofp(size, FLOATS), FLOATS(2.0**-9)), INTS)
-    chosen = b.select(b.icmp_signed("<", size, INTS(8)), small, normal)
+def _widen(b: Any, signed: Any, exponent: int, mantissa: int) -> Any:
+    """Widen floats with these numbers of bits.
+
+    It never goes through a subnormal float32: some processors are very slow with those.
+    """
+    size, bias = b.and_(signed, INTS(2 ** (exponent + mantissa) - 1)), 2 ** (exponent - 1) - 1
+    normal = b.add(b.shl(size, INTS(23 - mantissa)), INTS((127 - bias) << 23))
+    small = b.bitcast(b.fmul(b.sitofp(size, FLOATS), FLOATS(2.0 ** (1 - bias - mantissa))), INTS)
+    chosen = b.select(b.icmp_signed("<", size, INTS(2**mantissa)), small, normal)
     return b.bitcast(b.or_(chosen, b.and_(signed, INTS(-(2**31)))), FLOATS)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_fl.ops import Kernel
+from vllm_fl.ops import Kernel, quantization
 from vllm_fl.ops.backends import reference
 
 
@@ -32,7 +32,7 @@ def fused_experts(
     if _has_grouped_mm(x, w2):
         gate = partial(reference.activate, activation=activation)
         return reference.grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear)
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    if _is_captured(x):
         return _through_every_expert(x, w13, w2, weights, ids.clamp(min=0), activation)
     return reference.fused_experts(x, w13, w2, weights, ids, activation)
 
@@ -41,10 +41,34 @@ def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """A grouped matmul that is safe to capture in a CUDA graph."""
     if _has_grouped_mm(rows, weights):
         return torch._grouped_mm(rows, weights.mT, ends.int())
-    if not (rows.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not _is_captured(rows):
         return reference.grouped_linear(rows, weights, ends)
     numbers = torch.arange(len(rows), device=rows.device)
-    return (rows @ weights.mT)[torch.bucketize(numbers, ends, right=True), numbers]
+    return (rows @ weights.mT)[reference.expert_of_rows(rows, ends), numbers]
+
+
+def quantized_grouped_linear(
+    rows: Tensor,
+    weights: Tensor,
+    scales: Tensor,
+    offsets: Tensor | None,
+    ends: Tensor,
+    round_inputs: bool,
+) -> Tensor:
+    """A grouped matmul on quantized weights that is safe to capture in a CUDA graph."""
+    if not _is_captured(rows):
+        return quantization.quantized_grouped_linear(rows, weights, scales, offsets, ends, False)
+    if len(rows) >= len(weights):
+        plain = quantization.dequantize(weights, scales, offsets, rows.dtype)
+        return grouped_linear(rows, plain, ends)
+    chosen = reference.expert_of_rows(rows, ends)
+    shifts = None if offsets is None else offsets[chosen]
+    plain = quantization.dequantize(weights[chosen], scales[chosen], shifts, rows.dtype)
+    return (plain @ rows[..., None])[..., 0]
+
+
+def _is_captured(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _has_grouped_mm(x: Tensor, w2: Tensor) -> bool:
@@ -64,4 +88,5 @@ def _through_every_expert(
 
 def load() -> list[Kernel]:
     """Return the reference kernels, with these in place of the general ones."""
-    return reference.load(rms_norm, fused_add_rms_norm, fused_experts, grouped_linear)
+    matmuls = fused_experts, grouped_linear, quantized_grouped_linear
+    return reference.load(rms_norm, fused_add_rms_norm, *matmuls)

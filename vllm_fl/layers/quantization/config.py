@@ -27,6 +27,8 @@ class CheckpointConfig(QuantizationConfig):
         super().__init__()
         self._method = str(config.get("quant_method")).lower()
         self._plan = _read(config)
+        self.biased: list[str] = list(config.get("biased", ()))
+        """The layers that have a bias in the checkpoint, even if the model gives them none."""
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> CheckpointConfig:
@@ -56,7 +58,8 @@ class CheckpointConfig(QuantizationConfig):
         return 0
 
     def get_name(self) -> str:
-        return self._method
+        # Given the plain name, older releases pad the experts for their own kernels.
+        return "gpt_oss_mxfp4" if self._method == "mxfp4" else self._method
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return list(FLOATS)
@@ -86,7 +89,10 @@ class CheckpointConfig(QuantizationConfig):
             return str(next(iter(hf_to_vllm_mapper.apply_list([f"{name}."])), name)).rstrip(".")
 
         plan = self._plan
-        plan.ignored = list(map(renamed, plan.ignored))
+        plan.ignored, self.biased = (
+            list(map(renamed, plan.ignored)),
+            list(map(renamed, self.biased)),
+        )
         plan.targets = {renamed(name): scheme for name, scheme in plan.targets.items()}
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
@@ -97,9 +103,7 @@ class CheckpointConfig(QuantizationConfig):
         from vllm_fl.layers.quantization.linear import QuantizedLinear
 
         if isinstance(layer, linear.LinearBase):
-            stem, dot, last = prefix.rpartition(".")
-            parts = [stem + dot + part for part in self.packed_modules_mapping.get(last, [last])]
-            scheme = self._common(prefix, parts)
+            scheme = self._common(prefix, self.parts(prefix))
             return QuantizedLinear(scheme, prefix) if scheme else linear.UnquantizedLinearMethod()
         if isinstance(layer, vocabulary.VocabParallelEmbedding):
             scheme = None if self._is_ignored(prefix) else self._named(prefix)
@@ -107,13 +111,23 @@ class CheckpointConfig(QuantizationConfig):
                 refuse(f"a quantized embedding ({prefix})")
             return scheme and QuantizedLinear(scheme, prefix)
         if hasattr(layer, "moe_config"):
-            names = (getattr(layer, f"ckpt_{n}_name", n) for n in _PROJECTIONS)
             first = f"{prefix}.0.", f"{prefix}.down_proj"  # or all experts in one tensor
-            is_plain = any(name.startswith(first) for name in self._plan.ignored)
-            scheme = self._common(prefix, [f"{prefix}.0.{name}" for name in names if name])
-            if scheme and not is_plain:
-                return QuantizedExperts(layer.moe_config, scheme, prefix)
+            is_named = any(name.startswith(first) for name in self._plan.targets)
+            if not is_named and any(name.startswith(first) for name in self._plan.ignored):
+                return None
+            names = (getattr(layer, f"ckpt_{n}_name", n) for n in _PROJECTIONS)
+            parts = [f"{prefix}.0.{name}" for name in names if name]
+            up, down = self._common(prefix, parts[:-1]), self._common(prefix, parts[-1:])
+            if up and down:
+                return QuantizedExperts(layer.moe_config, (up, down), prefix)
+            if up or down:
+                refuse(f"experts with both plain and quantized projections ({prefix})")
         return None
+
+    def parts(self, layer: str) -> list[str]:
+        """Return the layers of the checkpoint that vLLM fuses into this one."""
+        stem, dot, last = layer.rpartition(".")
+        return [stem + dot + part for part in self.packed_modules_mapping.get(last, [last])]
 
     def _common(self, layer: str, parts: list[str]) -> Scheme | None:
         """Return the scheme of a fused layer, which all its parts in the checkpoint must share."""
@@ -127,7 +141,9 @@ class CheckpointConfig(QuantizationConfig):
 
     def _named(self, layer: str) -> Scheme | None:
         targets = self._plan.targets
-        return next((targets[name] for name in targets if _matches(name, layer)), None)
+        return targets.get(layer) or next(
+            (targets[name] for name in targets if _matches(name, layer)), None
+        )
 
     def _is_ignored(self, layer: str) -> bool:
         plan = self._plan

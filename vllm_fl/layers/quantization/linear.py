@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.parameter import ModelWeightParameter
+from vllm.platforms import current_platform
 
 from vllm_fl.layers.quantization.schemes import Scheme
 from vllm_fl.layers.quantization.weights import Convert, Matrix
@@ -40,31 +42,38 @@ class QuantizedLinear(LinearMethodBase):
         self._matrix.create(layer, partial(_loader, layer, self._matrix, whole[0], load))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if self._matmul is None:
-            matrix = self._matrix
-            matrix.check_loaded(layer)
-            uses = dict(bias=layer.bias is not None, round_inputs=self._scheme.round_inputs)
-            self._matmul = resolve("quantized_linear", matrix.dtype, **matrix.spec, **uses)
+        is_read, has_bias = self._name.endswith("kv_b_proj"), layer.bias is not None  # MLA's
+        self._matmul = self._matrix.prepare(layer, "quantized_linear", is_read, bias=has_bias)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = self._matmul(x, *self._matrix.of(layer), bias, self._scheme.round_inputs)
+        parts = self._matrix.of(layer)
+        if self._matrix.is_expanded:
+            return F.linear(x, parts[0], bias)
+        y: Tensor = self._matmul(x, *parts, bias, self._scheme.round_inputs)
         return y
 
     def weight_reader(self, layer: Any) -> Callable[[], Tensor]:
-        """Return a function that dequantizes the layer's weight."""
+        """Return a function that gives the layer's plain weight."""
         matrix = self._matrix
+        if current_platform.fl_device.expands_weights:
+            return lambda: matrix.of(layer)[0]
         dequantize = resolve("dequantize", matrix.dtype, **matrix.spec)
         return lambda: dequantize(*matrix.of(layer), matrix.dtype)
 
 
 def _loader(
-    layer: Any, matrix: Matrix, rows: int, load: Callable[..., None], convert: Convert
+    layer: Any,
+    matrix: Matrix,
+    rows: int,
+    load: Callable[..., None],
+    convert: Convert,
+    is_weight: bool,
 ) -> Callable[..., None]:
     def weight_loader(param: Tensor, loaded_weight: Tensor, *shard: Any, **named: Any) -> None:
         parts = [*shard, *named.values()]
-        if (converted := convert(loaded_weight, repr(parts))) is None:
+        if (converted := convert(param, loaded_weight, repr(parts))) is None:
             return
-        if not converted.is_floating_point():  # the weight, and not its scales or offsets
+        if is_weight:
             matrix.check_size(converted, _shard_rows(layer, *parts[:1]) or rows)
         plain = ModelWeightParameter(data=param.data, input_dim=1, output_dim=0, weight_loader=load)
         if isinstance(layer, LinearBase):  # it may be one that is not sharded

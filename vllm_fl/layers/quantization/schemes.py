@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ class Scheme:
     """How one layer is quantized."""
 
     layout: str
-    """Which tensors a layer has in the checkpoint: a key of ``weights.LAYOUTS``."""
+    """Which tensors a layer has in the checkpoint: a key of ``layouts.LAYOUTS``."""
 
     kind: str
     """The type of its values: a key of ``ops.quantization.STORAGE``."""
@@ -106,7 +107,8 @@ def _with_head(config: dict[str, Any], targets: dict[str, Scheme], ignored: list
 
 
 def _fp8(config: dict[str, Any]) -> Plan:
-    _require(config.get("fmt", "e4m3") == "e4m3", f"FP8 in the format {config.get('fmt')}")
+    form = config.get("fmt") or "e4m3"
+    _require(form in ("e4m3", "float8_e4m3fn"), f"FP8 in the format {form}")
     experts = config.get("store_dtype") or config.get("expert_dtype") or "fp8"
     _require(experts == "fp8", f"FP8 with experts in {experts}")
     scheme = Scheme("plain", "fp8", rows=0)
@@ -115,6 +117,36 @@ def _fp8(config: dict[str, Any]) -> Plan:
         scheme = Scheme("blocks", "fp8", rows, columns)
     ignored = config.get("ignored_layers") or config.get("modules_to_not_convert") or []
     return Plan({"Linear": scheme}, list(ignored))
+
+
+def _mxfp4(config: dict[str, Any]) -> Plan:
+    return Plan({r"re:.*\.experts\.": Scheme("mxfp4", "fp4", columns=32)}, [])
+
+
+_MODELSLIM = {
+    **dict.fromkeys(
+        ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX"), Scheme("modelslim", "int8", round_inputs=True)
+    ),
+    "W8A16": Scheme("modelslim", "int8", has_offsets=True),
+    "W4A8_DYNAMIC": Scheme("modelslim", "int4"),
+}
+
+
+def _modelslim(config: dict[str, Any]) -> Plan:
+    """Read what ``modelslim.describe`` has made of a checkpoint's description."""
+    targets, ignored = {}, []
+    for layer, kind in config["layers"].items():
+        if kind == "FLOAT":
+            ignored.append(layer)
+            continue
+        _require(kind in _MODELSLIM, f"ModelSlim's type {kind} (in {layer})")
+        targets[layer] = _MODELSLIM[kind]
+        if group := config["group_sizes"].get(layer):
+            targets[layer] = Scheme("modelslim", targets[layer].kind, 1, _size(group), True)
+    # The commonest scheme stands for the layers that vLLM names otherwise than the checkpoint.
+    for usual, _ in Counter(targets.values()).most_common(1):
+        targets["Linear"] = usual
+    return Plan(targets, ignored, ignores_parts=False)
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Plan:
@@ -173,4 +205,7 @@ READERS: dict[str, Callable[[dict[str, Any]], Plan]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
+    "gpt_oss_mxfp4": _mxfp4,
+    "ascend": _modelslim,
 }

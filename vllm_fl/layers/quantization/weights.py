@@ -1,8 +1,7 @@
 """Loads quantized weights: converts each format's tensors to the form of ``ops.quantization``.
 
 Each tensor is converted as it arrives, and scales are expanded to one for each row. So vLLM can
-fuse and shard weights, scales and offsets like plain weights, and nothing is left to do after a
-load or an update.
+fuse and shard weights, scales and offsets like plain weights.
 """
 
 from __future__ import annotations
@@ -11,122 +10,23 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.platforms import current_platform
 
 from vllm_fl._errors import SetupError
+from vllm_fl._log import info_once
+from vllm_fl.layers.quantization import expansion
+from vllm_fl.layers.quantization.layouts import LAYOUTS
 from vllm_fl.layers.quantization.schemes import Scheme
-from vllm_fl.ops import quantization
+from vllm_fl.ops import Spec, quantization
+from vllm_fl.ops.manager import current
 from vllm_fl.support import unsupported
 
-_Convert = Callable[[Tensor, str], Tensor]
-"""Converts a checkpoint's tensor, given the scheme's kind."""
-
-
-class Layout(NamedTuple):
-    """The names of a quantized layer's tensors in one format, and how to convert them."""
-
-    weight: str
-    scales: str
-    zeros: str
-    unused: tuple[str, ...]
-    """What a checkpoint may hold beside those three."""
-
-    to_weight: _Convert
-    to_offsets: _Convert
-    is_packed: bool = True
-    output_dim: int = 0
-
-
-def _bytes(words: Tensor) -> Tensor:
-    return words.contiguous().view(torch.uint8)
-
-
-def _signed(words: Tensor, kind: str) -> Tensor:
-    """Convert packed unsigned values to signed ones.
-
-    Formats store a value plus half of its range, so flipping the top bit restores it.
-    """
-    if kind == "int4":
-        return (_bytes(words) ^ 0x88).view(torch.int32)
-    return (_bytes(words) ^ 0x80).view(torch.int8)
-
-
-def _offsets(words: Tensor, kind: str) -> Tensor:
-    """Convert zero points that are packed along the last axis to offsets."""
-    codes = _bytes(words)
-    if kind == "int4":
-        return 8 - torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2).float()
-    return 128 - codes.float()
-
-
-def _in_awq_order(values: Tensor) -> Tensor:
-    """Undo AWQ's interleaving: a word holds its even rows, then its odd ones."""
-    return torch.unflatten(values, -1, (-1, 2, 4)).mT.flatten(-3)
-
-
-def _awq_weight(words: Tensor, kind: str) -> Tensor:
-    """Repack an AWQ weight, whose words hold rows, into words that hold columns."""
-    even, odd = _bytes(words).unflatten(-2, (-1, 2)).unbind(-2)
-    pairs = torch.stack((even & 15 | odd << 4, even >> 4 | odd & 0xF0), dim=-1).flatten(-2)
-    return _signed(_in_awq_order(pairs).mT, kind)
-
-
-def _gptq_offsets(words: Tensor, kind: str) -> Tensor:
-    """Convert GPTQ v1's zero points, which are stored minus one.
-
-    GPTQModel subtracts the ones from whole packed words, so we add them back the same way.
-    """
-    return _offsets(words + (0x11111111 if kind == "int4" else 0x01010101), kind).mT
-
-
-def _compressed_offsets(zeros: Tensor, kind: str) -> Tensor:
-    return _offsets(zeros.mT, kind).mT if zeros.dtype == torch.int32 else -zeros.float()
-
-
-_PLAIN = Layout(
-    "weight",
-    "weight_scale",
-    "weight_zero_point",
-    ("input_scale", "input_zero_point"),  # our kernels compute a scale for each token
-    lambda weight, kind: weight.view(torch.uint8) if kind == "fp8" else weight,
-    _compressed_offsets,
-    is_packed=False,
-)
-_GPTQ = Layout(
-    "qweight",
-    "scales",
-    "qzeros",
-    ("g_idx",),
-    lambda words, kind: _signed(words.mT, kind),
-    _gptq_offsets,
-    output_dim=1,
-)
-
-LAYOUTS = {
-    "plain": _PLAIN,
-    "blocks": _PLAIN._replace(scales="weight_scale_inv"),
-    "packed": _PLAIN._replace(
-        weight="weight_packed",
-        unused=("weight_shape", *_PLAIN.unused),
-        to_weight=_signed,
-        is_packed=True,
-    ),
-    "gptq": _GPTQ,
-    "gptq_v2": _GPTQ._replace(to_offsets=lambda words, kind: _offsets(words, kind).mT),
-    "awq": _GPTQ._replace(
-        unused=(),
-        to_weight=_awq_weight,
-        to_offsets=lambda words, kind: _in_awq_order(_offsets(words, kind)).mT,
-    ),
-}
-
-
-Convert = Callable[[Tensor, str], Tensor | None]
-"""Returns what to store of a checkpoint's tensor. The string names the shard of a fused layer."""
+Convert = Callable[[Tensor, Tensor, str], Tensor | None]
+"""Returns what to store in a parameter of a checkpoint's tensor, given both and the shard's name."""
 
 
 class Matrix:
@@ -150,6 +50,7 @@ class Matrix:
         self._group = math.gcd(scheme.columns, shape[-1])
         self._weight, self._scales = prefix + self._layout.weight, prefix + self._layout.scales
         self._offsets = prefix + self._layout.zeros if scheme.has_offsets else None
+        self.is_expanded = self._is_checked = False
         self._heights: dict[str, dict[str, int]] = defaultdict(dict)
         self.spec = dict(rows=shape[-2], columns=shape[-1], groups=shape[-1] // self._group)
         self.spec |= dict(kind=scheme.kind, offsets=scheme.has_offsets)  # type: ignore[dict-item]
@@ -160,20 +61,33 @@ class Matrix:
                 "Take a --tensor-parallel-size that leaves a multiple of 8",
             )
 
-    def create(self, layer: Any, loader: Callable[[Convert], Callable[..., Any]]) -> None:
+    def create(self, layer: Any, loader: Callable[[Convert, bool], Callable[..., Any]]) -> None:
         """Register the parameters on a layer.
 
-        ``loader`` makes a weight loader from a conversion.
+        ``loader`` makes a weight loader from a conversion, and whether that is the weight's.
         """
         scheme, layout = self._scheme, self._layout
         *rows, columns = self._shape
         storage = quantization.STORAGE[scheme.kind]
         dtype = quantization.scale_dtype(scheme.kind, scheme.round_inputs, self.dtype)
 
-        def add(name: str, data: Tensor, convert: Convert) -> None:
+        def add(name: str, data: Tensor, to_ours: Callable[[Tensor, str], Tensor | None]) -> None:
+            def convert(param: Tensor, tensor: Tensor, part: str) -> Tensor | None:
+                converted = to_ours(tensor, part)
+                if converted is not None and not tensor.is_meta:
+                    expansion.unscale(*self._parameters(layer))
+                is_expanded = name == self._weight and param.is_floating_point()
+                return (
+                    quantization.values(converted)
+                    if is_expanded and converted is not None
+                    else converted
+                )
+
             parameter: Any = torch.nn.Parameter(data, requires_grad=False)
-            parameter.weight_loader = loader(convert)
+            parameter.weight_loader = loader(convert, name == self._weight)
             parameter.weight_loader.converts = True
+            if name == self._scales and scheme.rows > 1:
+                parameter.quant_method = "block"  # vLLM then transposes it with a stacked weight
             if name == self._weight or (data.numel() and scheme.rows):
                 # Some models reorder the checkpoint's heads along this axis, before we see them.
                 parameter.output_dim = layout.output_dim
@@ -182,7 +96,7 @@ class Matrix:
         def unknown() -> Tensor:
             return torch.full((*rows, columns // self._group), torch.nan, dtype=dtype)
 
-        width = columns // 8 if scheme.kind == "int4" else columns
+        width = columns // quantization.PACKED.get(storage, 1)
         add(self._weight, torch.empty(*rows, width, dtype=storage), self._to_weight)
         add(self._scales, unknown(), self._to_scales)
         if self._offsets:
@@ -191,12 +105,44 @@ class Matrix:
             add(self._prefix + name, torch.empty(0), partial(self._pass_over, name))
 
     def of(self, layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the layer's weight, scales and offsets."""
+        """Return the layer's weight, scales and offsets, to compute with."""
+        if self.is_expanded:
+            expansion.finish()
+        return self._parameters(layer)
+
+    def _parameters(self, layer: Any) -> tuple[Tensor, Tensor, Tensor | None]:
         found = layer._parameters
         return found[self._weight], found[self._scales], found.get(self._offsets)
 
-    def check_loaded(self, layer: Any) -> None:
-        """Raise if the checkpoint has not filled the scales and offsets."""
+    def prepare(self, layer: Any, op: str, is_read: bool = False, **uses: Any) -> Any:
+        """Choose a loaded weight's kernel, and lay the weight out for it.
+
+        Returns ``None`` if the weight is expanded instead. ``is_read`` is for one that its layer
+        reads as a plain weight. vLLM calls for this again when it has rebuilt a layer.
+        """
+        spec = Spec.of(op, self.dtype, round_inputs=self._scheme.round_inputs, **self.spec, **uses)
+        manager, parts = current(), self._parameters(layer)
+        if not self._is_checked:
+            self._check_loaded(layer)
+            self._is_checked = True
+        if current_platform.fl_device.expands_weights and (
+            is_read or manager.backend(spec) == "reference"
+        ):
+            self.is_expanded = True
+            expansion.expand(*parts, self.dtype)
+            if not is_read:
+                info_once(
+                    f"no kernel of this device takes some {self._scheme.kind} weights, so they are "
+                    f"expanded to {self.dtype} as they load, and take that much memory"
+                )
+            return None
+        if lay_out := manager.kernel(spec).lay_out:
+            for parameter, data in zip(parts, lay_out(spec, *parts), strict=True):
+                if parameter is not None and data is not parameter:
+                    parameter.data = data
+        return manager.resolve(spec)
+
+    def _check_loaded(self, layer: Any) -> None:
         if not hasattr(self.of(layer)[0].weight_loader, "converts"):  # type: ignore[attr-defined]
             feature = f"quantized weights in {self._name}, which the model shards by itself"
             unsupported.refuse([feature], current_platform.device_name, "Use fewer ranks")
@@ -216,10 +162,10 @@ class Matrix:
     def _to_weight(self, tensor: Tensor, part: str) -> Tensor:
         kind, layout = self._scheme.kind, self._layout
         plain = torch.float8_e4m3fn if kind == "fp8" else torch.int8
-        if tensor.dtype != (expected := torch.int32 if layout.is_packed else plain):
+        if tensor.dtype != (expected := layout.dtype or plain):
             raise self._misfit(layout.weight, f"is {tensor.dtype}, not {expected}")
         weight = layout.to_weight(_on_host(tensor), kind)
-        if (columns := weight.shape[-1] * (8 if kind == "int4" else 1)) > self._whole[1]:
+        if (columns := quantization.columns(weight)) > self._whole[1]:
             how = f"has {columns} columns where the model has {self._whole[1]}"
             raise self._misfit(layout.weight, how)
         self._match_heights(part, weight=-(-weight.shape[-2] // (self._scheme.rows or 1)))
@@ -227,7 +173,7 @@ class Matrix:
 
     def _to_scales(self, tensor: Tensor, part: str) -> Tensor:
         scales = _on_host(tensor).float()
-        if tensor.dtype is torch.uint8 and self._scheme.kind == "fp8":  # E8M0
+        if tensor.dtype is torch.uint8 and self._scheme.kind in ("fp8", "fp4"):  # E8M0
             scales = torch.exp2(scales - 127)
         elif not tensor.is_floating_point():
             raise self._misfit(self._layout.scales, f"is {tensor.dtype}")
@@ -257,6 +203,8 @@ class Matrix:
         values = _on_host(tensor).clone()
         if name == "g_idx" and not values.is_meta and (values.diff() < 0).any():
             raise self._misfit(name, "has its groups in activation order")
+        if name == "weight_offset" and not values.is_meta and values.any():
+            raise self._misfit(name, "is not zero")
 
     def _spread(self, values: Tensor, name: str) -> Tensor:
         """Expand scales or offsets to one per row and group, so that vLLM can shard them."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -75,6 +75,17 @@ class Decodes:
     """The keys' element offsets, cached by the first layer for each cache shape and stride."""
 
 
+@dataclass(frozen=True)
+class GraphInputs:
+    """The sequence lengths of a decode step that is captured as a graph, as they are at a replay.
+
+    A row of padding has the length 0.
+    """
+
+    on_device: torch.Tensor
+    on_host: Callable[[], list[int]]
+
+
 @dataclass
 class AttentionMetadata:
     """One step's attention metadata. Lengths are Python ints, so planning never syncs."""
@@ -94,6 +105,9 @@ class AttentionMetadata:
 
     has_stale_states: bool = False
     """Whether a new block may hold an old Mamba state, whose bits can read as NaN."""
+
+    graph_inputs: GraphInputs | None = None
+    """Set for a capture. ``slots`` is then vLLM's own buffer, in which padding is -1."""
 
     num_decode_tokens: int = 0
     """vLLM's MLA layer reads it, for context parallelism."""

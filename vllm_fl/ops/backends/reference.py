@@ -18,6 +18,9 @@ from vllm_fl.ops.attention.mla import MLAPages
 from vllm_fl.ops.attention.pages import TorchPages
 from vllm_fl.ops.kernel import EXTRAS, Kernel
 
+Experts = Callable[[Tensor, Tensor], Tensor]
+"""Runs the experts, given rows that are sorted by expert, and where each expert's rows end."""
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMS norm, computed in float32."""
@@ -134,11 +137,14 @@ def grouped_experts(
     ids: Tensor,
     gate: Callable[[Tensor], Tensor],
     grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor],
+    dispatch: Callable[..., Tensor] | None = None,
 ) -> Tensor:
     """``fused_experts`` for a back end that brings its own ``grouped_linear`` and gate."""
-    rows, order, ends = sort_by_expert(x, ids, len(w13))
-    hidden = gate(grouped_matmul(rows, w13, ends))
-    return sum_by_token(grouped_matmul(hidden, w2, ends), order, weights)
+
+    def experts(rows: Tensor, ends: Tensor) -> Tensor:
+        return grouped_matmul(gate(grouped_matmul(rows, w13, ends)), w2, ends)
+
+    return (dispatch or moe_dispatch)(x, weights, ids, len(w13), experts)
 
 
 def grouped_linear(
@@ -153,24 +159,21 @@ def grouped_linear(
     return output
 
 
-def sort_by_expert(x: Tensor, ids: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Repeat each token's row for each of its experts, and sort the rows by expert.
-
-    Returns the rows, the sort order, and where each expert's rows end.
-    """
+def moe_dispatch(x: Tensor, weights: Tensor, ids: Tensor, count: int, experts: Experts) -> Tensor:
+    """Give each of ``count`` experts its tokens' rows, and sum each token's results by weight."""
     # As floats, since an NPU sorts integers on its slow AI CPU. Padding rows have the expert -1.
-    experts, order = ids.flatten().float().clamp(min=0).sort()
-    every_expert = torch.arange(count, dtype=experts.dtype, device=x.device)
-    ends = (experts <= every_expert[:, None]).sum(dim=1)
-    return x.index_select(0, order // ids.shape[1]), order, ends
-
-
-def sum_by_token(rows: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-    """Undo ``sort_by_expert``, and sum each token's rows by their weights."""
-    by_token: Tensor = (
-        torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, weights.shape)
-    )
+    chosen, order = ids.flatten().float().clamp(min=0).sort()
+    every_expert = torch.arange(count, dtype=chosen.dtype, device=x.device)
+    ends = (chosen <= every_expert[:, None]).sum(dim=1)
+    rows = experts(x.index_select(0, order // ids.shape[1]), ends)
+    by_token: Tensor = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
     return (by_token * weights[..., None]).sum(dim=1).to(rows.dtype)
+
+
+def expert_of_rows(rows: Tensor, ends: Tensor) -> Tensor:
+    """Return the expert of each sorted row. Rows behind the last end count as the last one's."""
+    numbers = torch.arange(len(rows), device=rows.device)
+    return (numbers[:, None] >= ends[:-1]).sum(dim=1)
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
@@ -208,6 +211,7 @@ def load(*better: Callable[..., Any]) -> list[Kernel]:
         grouped_topk,
         fused_experts,
         grouped_linear,
+        moe_dispatch,
         linear,
         quantization.quantized_linear,
         quantization.quantized_grouped_linear,
@@ -219,4 +223,8 @@ def load(*better: Callable[..., Any]) -> list[Kernel]:
         mamba.state_space_scan,
     )
     by_name = {function.__name__: function for function in (*functions, *better)}
-    return [Kernel(name, function, extras=tuple(EXTRAS)) for name, function in by_name.items()]
+    syncing = (fused_experts, grouped_linear, quantization.quantized_grouped_linear)
+    return [
+        Kernel(name, function, extras=tuple(EXTRAS), syncs=function in syncing)
+        for name, function in by_name.items()
+    ]

@@ -1,0 +1,188 @@
+"""ModelSlim's checkpoints, beside the weights that ModelSlim's own layers multiply by."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from vllm import EngineArgs
+
+from support import engines, logprob_checks, models, modelslim
+from support.modelslim import DESCRIPTION, EVERY_TYPE
+from support.releases import NEWEST
+
+pytestmark = pytest.mark.engine
+
+LAYER = "model.layers.1."
+Q, NORM = f"{LAYER}self_attn.q_proj", f"{LAYER}input_layernorm"
+STATIC = {"_proj": "W8A8"}
+
+
+def as_older_files(tensors, description):
+    """A bias is only in ``quant_bias``, and a smoothed norm's tensors are those of its ``module``."""
+    for name in [name for name in tensors if name.endswith(".bias")]:
+        bias, _ = tensors.pop(name), description.pop(name)
+        if "norm" in name:
+            norm = name.removesuffix(".bias")
+            moved = {
+                f"{norm}.module.bias": bias,
+                f"{norm}.module.weight": tensors[f"{norm}.weight"],
+            }
+            tensors |= moved | {f"{norm}.weight": torch.ones_like(bias)}
+            description |= dict.fromkeys(moved, "W8A8")
+
+
+def with_extras(tensors, description):
+    """The scales of an int8 KV cache, and keys that name no tensor."""
+    for leaf in ("k_proj.kv_cache_scale", "v_proj.kv_cache_offset", "fa_q.scale", "fa_v.offset"):
+        tensors[f"{LAYER}self_attn.{leaf}"] = torch.ones(32)
+        description[f"{LAYER}self_attn.{leaf}"] = "C8"
+    description |= dict(kv_cache_type="C8", fa_quant_type=None, optional=dict(quarot={}))
+
+
+def scatter(model):
+    """Puts each layer's tensors in several files, so that they come in another order."""
+    (file,) = Path(model).glob("*.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    for path in [file, *Path(model).glob("*.index.json")]:
+        path.unlink()
+    for part in range(3):
+        share = {name: x for name, x in tensors.items() if len(name) % 3 == part}
+        save_file(share, Path(model, f"quant_model_weights-{part}.safetensors"))
+
+
+def case(name, shape, types, *in_ci, dtype="float16", change=with_extras, **options):
+    marks = pytest.mark.nightly(also_in_ci=in_ci)
+    return pytest.param(shape, types, dtype, change, options, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("shape", "types", "dtype", "change", "options"),
+    [
+        case("every-type", "qwen3-moe", EVERY_TYPE, NEWEST),
+        case("every-type-tp", "qwen3-moe", EVERY_TYPE, tensor_parallel_size=2),
+        case("ep", "qwen3-moe", EVERY_TYPE, tensor_parallel_size=2, enable_expert_parallel=True),
+        case("older", "llama", STATIC, NEWEST, change=as_older_files, quantization="ascend"),
+        case("bfloat16", "qwen2", {"(?<!down)_proj|lm_head": "W8A8"}, dtype="bfloat16"),
+        case("w4a8", "llama", {"[qkv]_proj": "W8A16", "_proj": "W4A8_DYNAMIC"}),
+        case("mla", "deepseek", {"kv_b": "FLOAT", "attn.*_proj": "W8A8", "_proj": "W8A8_DYNAMIC"}),
+    ],
+)
+def test_it_follows_transformers(tmp_path, shape, types, dtype, change, options):
+    plain = models.tiny(shape, tmp_path / "plain")
+    modelslim.smooth(plain, r"input_layernorm|self_attn\.([qkvo]_proj|q_a_proj|\w+mqa)")
+    model = modelslim.write(plain, tmp_path / "quantized", types, dtype)
+    modelslim.edit(model, change)
+    scatter(model)
+    probe = dict(worker_extension_cls="support.quantized_probe.QuantizedProbe")
+    with engines.running_tiny(model, **logprob_checks.OPTIONS, **probe, **options) as llm:
+        found, methods = logprob_checks.run(llm), llm.collective_rpc("probe_methods")[0]
+    assert methods[f"{LAYER}self_attn.o_proj"] == "QuantizedLinear"
+    # A bias that is only in quant_bias has been rounded.
+    tolerance = 5e-3 if change is as_older_files else 1e-3
+    logprob_checks.assert_follows(found, modelslim.reference(plain).logits, tolerance)
+    assert (
+        logprob_checks.errors(found, models.Reference(plain).logits).max() > 0.5
+    )  # without biases
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(">=0.20")
+def test_a_reload_takes_another_checkpoint(tmp_path):
+    folders = []
+    for seed in (0, 1):
+        modelslim.smooth(plain := models.tiny("qwen3-moe", tmp_path / f"plain{seed}", seed))
+        folders.append(modelslim.write(plain, tmp_path / str(seed), EVERY_TYPE))
+    with engines.running_tiny(folders[0], **logprob_checks.OPTIONS) as llm:
+        llm.collective_rpc("reload_weights", kwargs=dict(weights_path=folders[1]))
+        found = logprob_checks.run(llm)
+    logprob_checks.assert_follows(found, modelslim.reference(plain).logits)
+
+
+def shift(name, by):
+    return lambda tensors, _: tensors[name].add_(by)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("shape", "change", "reason"),
+    [
+        ("llama", lambda tensors, _: tensors.pop(f"{Q}.input_scale"), f"lacks {Q}.input_scale"),
+        ("llama", shift(f"{LAYER}mlp.up_proj.weight_offset", 1), "weight_offset .* is not zero"),
+        (
+            "qwen3-moe",
+            shift("model.layers.0.mlp.experts.1.down_proj.quant_bias", 9),
+            "down_proj.bias|w2_bias",
+        ),
+    ],
+)
+def test_what_would_change_the_answers_stops_the_start(tmp_path, shape, change, reason):
+    model = modelslim.write(models.tiny(shape, tmp_path / "plain"), tmp_path / "ours", EVERY_TYPE)
+    modelslim.edit(model, change)
+    with pytest.raises((RuntimeError, KeyError), match=reason), engines.running_tiny(model):
+        pass
+
+
+@pytest.mark.nightly
+def test_a_norm_with_another_weight_for_plain_layers_stops_the_start(tmp_path):
+    modelslim.smooth(plain := models.tiny("llama", tmp_path / "plain"))
+    model = modelslim.write(plain, tmp_path / "ours", {"[qkv]_proj": "W8A8"})
+    modelslim.edit(model, as_older_files)
+    with pytest.raises(RuntimeError, match="one weight for quantized"), engines.running_tiny(model):
+        pass
+
+
+@pytest.fixture
+def weightless(tmp_path):
+    engines.preload(models.tiny("llama", tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    return tmp_path
+
+
+def configure(folder, **options):
+    return EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config()
+
+
+OTHER_TYPES = ["W8A8_MXFP8", "W4A4_DYNAMIC", "W4A4_FLATQUANT_DYNAMIC", "W8A8S", "W8A8SC", "W4A16"]
+EXPERT = f"{LAYER}mlp.experts.{{}}.up_proj.weight"
+
+
+@pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])
+@pytest.mark.parametrize(
+    ("description", "reason"),
+    [
+        *(({f"{Q}.weight": kind}, f"ModelSlim's type {kind} .in {Q}") for kind in OTHER_TYPES),
+        (dict(metadata=dict(quarot=dict(heads_rotation={}))), "online rotations"),
+        ({f"{Q}.kronecker_rotation_m": "FLOAT"}, "with kronecker_rotation"),
+        ({f"{Q}.div.mul_scale": "FLOAT"}, "with div.mul_scale"),
+        ({f"{Q}.weight_scale_second": "W4A8_DYNAMIC"}, "with weight_scale_second"),
+        (
+            {EXPERT.format(0): "W8A8", EXPERT.format(1): "FLOAT"},
+            "experts of one layer in different",
+        ),
+        (dict(version="1.0.0"), "gives no weight a type"),
+        ([1], "is not valid"),
+    ],
+)
+def test_what_we_lack_is_refused_before_any_weight_loads(weightless, description, reason):
+    (weightless / DESCRIPTION).write_text(json.dumps(description))
+    with pytest.raises(ValueError, match=reason):
+        configure(weightless)
+
+
+@pytest.mark.nightly(also_in_ci=["0.13.0", NEWEST])
+def test_where_the_description_may_be(weightless):
+    with pytest.raises(ValueError, match=f"has no {DESCRIPTION}"):
+        configure(weightless, quantization="ascend")
+    models.edit_config(weightless, quantize="w8a8")
+    with pytest.raises(ValueError, match=f"has no {DESCRIPTION}"):
+        configure(weightless)
+    description = {f"{Q}.weight": "W8A8", f"{NORM}.bias": "FLOAT"}
+    models.edit_config(weightless, quantization_config=description)
+    assert configure(weightless).quant_config.biased == [NORM, Q]
+    models.edit_config(weightless, quantization_config=None)
+    # As an editor on Windows saves it.
+    text = json.dumps(description, indent=2).replace("\n", "\r\n")
+    (weightless / DESCRIPTION).write_text(text, encoding="utf-8-sig")
+    assert configure(weightless).quant_config.biased == [NORM, Q]
