@@ -63,6 +63,7 @@ def test_a_pass_has_the_card_the_tests_and_the_figures_and_does_not_linger(check
         (dict(fails="test_two"), 1, "tests: 1 of 2 fall short"),
         (dict(tests=[]), 1, "tests: nothing to judge"),
         (dict(fails="--models moe"), 1, "throughput, moe: failed"),
+        (dict(fails="--model hybrid"), 1, "selftest, hybrid: failed"),
         (dict(fails="probe.py"), 2, "vLLM did not start with the plugin (it broke)"),
         (dict(machine=dict(card=None)), 2, "torch cannot use this machine's GPU"),
         (dict(machine=dict(platform="vllm.Cuda")), 2, "vLLM took the platform vllm.Cuda"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 VERSION = "VLLM_VERSION"
@@ -101,3 +103,13 @@ vLLM would otherwise post usage statistics, and probe a public address.
 def keep_engine_private() -> None:
     """Keep a probe's engine in this process, and on loopback."""
     os.environ.update(LOOPBACK, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+
+
+@contextmanager
+def hidden(name: str) -> Iterator[None]:
+    """Unset a variable for the length of a block."""
+    value = os.environ.pop(name, None)
+    try:
+        yield
+    finally:
+        os.environ.update({} if value is None else {name: value})

@@ -15,6 +15,7 @@ from vllm_fl._log import announced_if_slow, info_once
 from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
 from vllm_fl.distributed import placement
+from vllm_fl.layers.mamba.batching import forget_drafts
 from vllm_fl.models import loading
 from vllm_fl.runner import startup_checks, warmup
 from vllm_fl.runner.operators import WorkerOperators
@@ -148,6 +149,8 @@ class FLWorker(WeightTransferMixin, Worker):
     def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
         if scheduler_output.total_num_scheduled_tokens:  # for a caller that bypasses the core
             self.fl_sleeper.require_ready()
+        if copies := getattr(scheduler_output, "kv_cache_block_copies", None):
+            forget_drafts(target for _, target in copies)
         with self.fl_device.running_model():
             return super().execute_model(scheduler_output)
 
@@ -181,8 +184,10 @@ class FLWorker(WeightTransferMixin, Worker):
     @_runs_model
     def determine_available_memory(self) -> int:
         if self.fl_device.memory_is_profiled:
-            share = 1 if self.cache_config.kv_cache_memory_bytes else self.fl_device.cache_share()
-            return int(super().determine_available_memory() * share)
+            free = int(super().determine_available_memory())
+            if self.cache_config.kv_cache_memory_bytes:
+                return free
+            return int((free - compat.uncounted_graph_memory(self)) * self.fl_device.cache_share())
         size = self.cache_config.kv_cache_memory_bytes
         size = size or self.fl_device.kv_cache_bytes(self.vllm_config)
         if self.rank == 0:

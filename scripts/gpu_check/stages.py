@@ -12,11 +12,13 @@ from pathlib import Path
 from gpu_check import ROOT, CheckError, jobs
 from gpu_check.jobs import PASSED, Job
 from gpu_check.report import Report, Row
+from vllm_fl.cli.engine_selftest import MODELS
 
 # When each must end, as a share of the whole time. What one leaves over goes to the next.
 _SET_UP, _TESTS, _OPERATORS, _DENSE, _END = 0.2, 0.47, 0.62, 0.81, 1.0
 _OPERATOR_MODES = ("eager", "graphs", "compiled+graphs")
 _TEST_GIB, _COMPARISON_GIB = 4, 24
+_COMMAND = "from vllm_fl.cli import main; raise SystemExit(main())"  # a pack installs no script
 
 
 class Stages:
@@ -73,7 +75,8 @@ class Stages:
         operators = self._operators(*_OPERATOR_MODES)
         options = ("--moe-layers", "4", "--modes-at-once", str(max(1, memory // _COMPARISON_GIB)))
         dense, moe = (self._throughput(model, *options) for model in ("dense", "moe"))
-        self._report.stages += [operators, dense, moe]
+        engines = list(map(self._engines, MODELS))
+        self._report.stages += [*engines, operators, dense, moe]
 
         # These only fill the compilers' caches, where there is room beside the tests.
         warming = [self._job("", "benchmarks/operators.py", mode) for mode in _OPERATOR_MODES]
@@ -82,8 +85,8 @@ class Stages:
                 self._throughput(model, *options, "--modes", "default", "--rounds", "0")
                 for model in ("dense", "moe")
             ]
-        room = max(0, at_once - len(self._report.tests))
-        self._run([*self._report.tests, *warming[:room]], _TESTS, at_once)
+        room = max(0, at_once - len(self._report.tests) - len(engines))
+        self._run([*engines, *self._report.tests, *warming[:room]], _TESTS, at_once)
         shutil.rmtree(self._scratch / "cache" / "fl_ops", ignore_errors=True)  # timed in a crowd
 
         for job, share in ((operators, _OPERATORS), (dense, _DENSE), (moe, _END)):
@@ -93,11 +96,17 @@ class Stages:
         """The benchmarks' own code, on the CPU and at a size that suits it."""
         small = ("--modes", "eager", "--rounds", "1", "--platform", "cpu")
         benchmarks = [
+            self._engines("dense"),
             self._operators("eager", "--hidden-size", "64"),
             self._throughput("tiny", *small),
         ]
         self._report.stages += benchmarks
         self._run(benchmarks, _END)
+
+    def _engines(self, model: str) -> Job:
+        report = str(self._report.folder.absolute() / f"selftest-{model}.json")
+        options = "selftest", "--engine", "--model", model, "--report", report
+        return self._job(f"selftest, {model}", "-c", _COMMAND, *options)
 
     def _operators(self, *options: str) -> Job:
         rows = str(self._scratch / "operators")

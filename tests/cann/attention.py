@@ -1,9 +1,12 @@
 """The vendor's attention kernels. See ``vendor`` for where the limits come from."""
 
+import ctypes
+from itertools import pairwise
+
 import torch
 
 from cann import ledger
-from cann.calls import kernel
+from cann.calls import call, kernel
 from cann.operands import require
 from cann.vendor import alike, operation
 
@@ -114,6 +117,8 @@ def _paged(heads, scale, kv_heads, mask_type, query, key_cache, value_cache, tab
     require(bool(lengths.on_host) != (ledger.chip() == "310P"), "context_lens is misplaced")
     counts, bias = [1] * tokens, lambda rows, length: 0
     if mask_type:
+        # Reported to vllm-ascend from two chips with CANN 9.2.1.
+        require(mask_type != _FIXED_MASK or lengths.value.max() <= 2048, "it would see later keys")
         counts, bias = _masking(mask_type, tokens, *masking)
     require(table.shape[0] == lengths.shape[0] == len(counts) <= 2000, "one row each, up to 2,000")
     require(sum(counts) == tokens, "the lengths must add up to the queries")
@@ -166,17 +171,31 @@ def fused(
     kv_heads, sparse_mode, block_size, gives_totals,
 ):  # fmt: skip
     (key,), (value,) = keys, values
-    require(layout == "BSH" and table is not None, "the stand-in takes only paged BSH")
     alike(query, key, value)
     require(all(x.is_contiguous() and x.dim() == 3 for x in (query, key, value)), "dense, 3 axes")
+    if layout == "TND":
+        require(query.shape[1] == heads and sparse_mode in (0, 3, 4), "[T, N, D], and a known mode")
+        require(mask.equal(_TRIANGLE) if sparse_mode else mask is None, "the mode's mask")
+        band = {0: (_ANY, _ANY), 3: (), 4: (before, after)}[sparse_mode]
+        if table is None:
+            contexts = [(key[a:b], value[a:b]) for a, b in pairwise([0, *lengths])]
+            sizes = query.shape[2], value.shape[2]
+            require(len(set(sizes)) == 1 or sizes == (192, 128), "one D, or 192 with 128")
+        else:
+            _require_pages(key, value, table, lengths, block_size, kv_heads * query.shape[2])
+            contexts = [
+                [_context(x, blocks, length, kv_heads) for x in (key, value)]
+                for blocks, length in zip(table, lengths, strict=True)
+            ]
+        output, totals = _packed(query, counts, contexts, scale, band)
+        return output, totals if gives_totals else None
+    require(layout == "BSH" and table is not None, "the stand-in takes only TND, and paged BSH")
     batch, queries, hidden = query.shape
     kv_heads, size = kv_heads or heads, hidden // heads
     require(heads <= 256 and heads // kv_heads <= 64, "N <= 256, 64 to a key head")
     require(size <= 512 and size % 16 == 0 and hidden < 65535, "D <= 512, aligned to 16")
-    require(key.shape == value.shape == (len(key), block_size, kv_heads * size), "[blocks, B, H]")
-    require(len(table) == len(lengths) == batch, "one row for each request")
-    needed = sum(-(-length // block_size) for length in lengths)
-    require(needed <= len(key), "the cache has fewer blocks than the batch refers to")
+    require(len(lengths) == batch, "a length for each request")
+    _require_pages(key, value, table, lengths, block_size, kv_heads * size)
     if queries == 1:  # the incremental kernel, which ignores sparse_mode and the query lengths
         require(block_size % 16 == 0 and block_size <= 512, "block_size is 16 to 512")
         require(key.numel() <= _ANY and max(lengths) <= 262144, "too large")
@@ -198,3 +217,31 @@ def fused(
         if gives_totals:
             totals[row, :, :count, 0] = _scores(by_head, context[0], scale, bias).logsumexp(-1)
     return output, totals if gives_totals else None
+
+
+def _require_pages(key, value, table, lengths, block_size, width):
+    require(key.shape == value.shape == (len(key), block_size, width), "[blocks, B, H]")
+    require(len(table) == len(lengths), "one row for each request")
+    needed = sum(-(-length // block_size) for length in lengths)
+    require(needed <= len(key), "the cache has fewer blocks than the batch refers to")
+
+
+def _packed(query, ends, contexts, scale, band):
+    """The manual names a few head sizes; vllm-ascend passes any but 512."""
+    require(query.shape[2] <= 256 and query.shape[2] % 16 == 0, "D <= 256, aligned to 16")
+    require(ends[-1] == len(query) and len(ends) == len(contexts) <= 4096, "ends that cover T")
+    outputs, totals = [], []
+    for (start, stop), (key, value) in zip(pairwise([0, *ends]), contexts, strict=True):
+        bias = _band(stop - start, len(key), *band)
+        outputs.append(_attend(query[start:stop], key.float(), value.float(), scale, bias))
+        totals.append(_scores(query[start:stop], key.float(), scale, bias).logsumexp(-1).T)
+    return torch.cat(outputs), torch.cat(totals)[..., None]
+
+
+def _most_workspace(*arguments):
+    ctypes.c_int64.from_address(arguments[-1]).value = 4096
+
+
+for _name, _parts in {"V3": ("000", ""), "V5": ("0000000", "--")}.items():
+    _signature = _FUSED.format(*_parts) + "i"
+    call(_signature, f"aclnnFusedInferAttentionScore{_name}GetMaxWorkspaceSize")(_most_workspace)

@@ -2,15 +2,18 @@
 
 import ctypes
 import os
+import re
 import traceback
 
 import torch
 
-from cann import aclop, attention, faults, hccl, ledger, recurrent, vendor  # noqa: F401
+from cann import aclop, attention, faults, graphs, hccl, ledger, recurrent, vendor  # noqa: F401
 from cann.calls import CALLS, call, decode
 from cann.operands import Refusal, require
 
 _INVALID = 161002
+_WORK = re.compile(r"\w+(GetWorkspaceSize|Operation)|aclopCompile\w+|Hccl(All|Broad|Re|Send)\w*")
+_GRAPH_CALL = re.compile(r"aclmdlRI\w+|aclrtValue\w+|\w+GetMaxWorkspaceSize")
 _last_error = ctypes.create_string_buffer(4096)
 
 
@@ -23,7 +26,13 @@ def enter(name, inside, words, floats):
             require(name in CALLS, "the stand-in has no such function")
             require(not faults.is_on(name), "it was told to fail")
             signature, function = CALLS[name]
-            return function(*decode(signature, words, floats)) or 0
+            arguments, is_work = list(decode(signature, words, floats)), _WORK.fullmatch(name)
+            if is_work or _GRAPH_CALL.fullmatch(name):
+                ledger.launches[name] += 1
+            if not is_work:
+                return function(*arguments) or 0
+            graphs.submit(ledger.in_context(function, arguments))
+            return 0
     except Exception as error:
         cause = str(error) if isinstance(error, Refusal) else traceback.format_exc()
         _last_error.value = f"{name.removesuffix('GetWorkspaceSize')}: {cause}".encode()[-4095:]

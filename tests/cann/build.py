@@ -15,7 +15,9 @@ from cann import bridge
 
 _SOURCE = Path(__file__).with_name("runtime.cpp")
 _PACKAGES = Path(sysconfig.get_path("platlib"))
-_ALIASES = "acl_op_compiler acl_tdt_channel ascend_hal ascend_ml atb ge_runner graph hccl opapi"
+_ALIASES = (
+    "acl_op_compiler acl_tdt_channel ascend_hal ascend_ml atb ge_runner graph hccl nnopbase opapi"
+)
 
 _NAME = re.compile(
     rb"(?<=\0)(?:acl[A-Za-z]|Hccl|rt[A-Z]|Aml|Msprof|_ZNK?(?:2ge|3atb\d+(?:Cre|Des)))\w+"

@@ -3,7 +3,7 @@
 A signature has a letter for each parameter: ``i`` int64 or address, ``e`` int32, ``b`` bool,
 ``d`` double, ``f`` float, ``s`` string, ``t`` a descriptor, ``0`` one that must be null or empty,
 and ``-`` a word that is ignored. A kernel's also has ``o`` for a result, and ``m`` for an operand
-that it overwrites.
+that it overwrites. ``p`` and ``a`` are an ATB operation's parameters and operands.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import itertools
 import struct
 
 from cann import ledger
-from cann.operands import DTYPES, FRACTAL_NZ, Operand, array, memory, require
+from cann.operands import DTYPES, FRACTAL_NZ, Operand, array, atb_operands, memory, require
 
 CALLS = {}
 """By C name: a signature and a function."""
@@ -91,6 +91,8 @@ _DECODERS = {
     "e": lambda word: ctypes.c_int32(word).value,
     "b": lambda word: bool(word & 0xFF),
     "s": lambda word: ctypes.string_at(word).decode(),
+    "p": lambda word: ctypes.string_at(word, 64),
+    "a": atb_operands,
 }
 
 

@@ -5,7 +5,7 @@ The name of an ATB operation, such as ``RopeOperation``, makes that one fail.
 
 import os
 
-from cann import aclnn, attention, recurrent, vendor  # noqa: F401
+from cann import aclnn, attention, calls, graphs, recurrent, vendor  # noqa: F401
 from cann.calls import CALLS
 
 
@@ -40,11 +40,10 @@ def _lose_a_column(x, weight, out):
     out.value[..., -1] = 0
 
 
-def _forget_the_last_key(fields, tensors):
+def _forget_the_last_key(fields, operands):
     if is_on("short context"):
-        lengths = next(x for x in vendor.atb_operands(tensors) if x.on_host)
-        lengths.value.sub_(1)
-    _paged(fields, tensors)
+        next(x for x in operands if x.on_host).value.sub_(1)
+    _paged(fields, operands)
 
 
 _signature, _paged = CALLS["PagedAttentionOperation"]
@@ -55,3 +54,11 @@ CALLS["PagedAttentionOperation"] = _signature, _forget_the_last_key
 def _overflow_as_the_manual_allows(*arguments):
     *_, decay, out, _ = arguments
     out.value[decay.value < -1] = float("nan")
+
+
+def _drop_the_update(handle):
+    _update(calls.describe(list(calls.described(handle))) if is_on("frozen length") else handle)
+
+
+_signature, _update = CALLS["aclmdlRICaptureTaskUpdateBegin"]
+CALLS["aclmdlRICaptureTaskUpdateBegin"] = _signature, _drop_the_update

@@ -70,3 +70,9 @@ def HcclSend(address, count, dtype, peer, group):
 @call("iieei")
 def HcclRecv(address, count, dtype, peer, group):
     described(group).recv([_buffer("HcclRecv", address, count, dtype)], peer, 0).wait()
+
+
+@call("")
+def HcclCommInitClusterInfoConfig():
+    ledger.note_unknown("a communicator from RANK_TABLE_FILE")
+    return 1

@@ -5,6 +5,7 @@
 """
 
 import json
+import math
 import os
 import sys
 import threading
@@ -29,9 +30,14 @@ class Use(NamedTuple):
 
     shapes: tuple
     caller: str
+    size: int = 0
+    """The bytes of all its operands."""
 
 
 recent = Counter()
+launches = Counter()
+"""How often the host has asked for work, by C name. A replay counts once, and not its kernels."""
+
 thread = threading.local()
 
 
@@ -39,8 +45,23 @@ def admit(kernel, operands, trait=""):
     names = (str(x.dtype).removeprefix("torch.") + ":NZ" * x.fractal for x in operands)
     form = ",".join(dict.fromkeys(names)) + trait
     unit = table.unit(chip(), thread.inside, kernel, form)
-    _note(kernel, form, unit, tuple(x.shape for x in operands))
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
+    _note(kernel, form, unit, tuple(x.shape for x in operands), size)
     require(unit != table.ABSENT, f"the {chip()} has no such kernel for {form}")
+
+
+def in_context(function, arguments):
+    """A task that is noted under today's operator and caller, even when a graph replays it."""
+    context = thread.inside, _caller()
+
+    def task():
+        thread.inside, thread.caller = context
+        try:
+            function(*arguments)
+        finally:
+            thread.caller = None
+
+    return task
 
 
 def note_unknown(kernel):
@@ -64,10 +85,11 @@ def _operator():
     return thread.inside[-1] if thread.inside else ""
 
 
-def _note(kernel, form, unit, shapes=()):
-    use = Use(_operator(), kernel, form, unit, shapes, _caller())
+def _note(kernel, form, unit, shapes=(), size=0):
+    caller = getattr(thread, "caller", None) or _caller()
+    use = Use(_operator(), kernel, form, unit, shapes, caller, size)
     recent[use] += 1
-    _publish(os.environ.get("CANN_LEDGER"), use._replace(shapes=()))
+    _publish(os.environ.get("CANN_LEDGER"), use._replace(shapes=(), size=0))
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import struct
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ DTYPES = {
     27: torch.bfloat16,
 }
 FRACTAL_NZ = 29
+_ATB_TENSOR = struct.Struct("ii8qQQQQ")
+_ATB_VECTOR = 16 + 65 * _ATB_TENSOR.size + 8  # capacity and size, room for 65, a pointer
 
 
 class Refusal(Exception):
@@ -54,7 +57,8 @@ class Operand(NamedTuple):
     fractal: bool = False
     strides: tuple | None = None
     offset: int = 0
-    on_host: bool = False
+    on_host: object = None
+    """The copy of its values, if they were in the host's memory."""
 
     @property
     def value(self):
@@ -90,3 +94,19 @@ class Operand(NamedTuple):
         """FRACTAL_NZ keeps each matrix as strips of 16 columns, with its rows padded to 16."""
         *_, across, down, height, width = self.stored
         return self.raw.view(-1, across, down * height, width)
+
+
+def atb_operands(address):
+    """An ATB call's inputs, then its outputs."""
+    found = []
+    for vector in (address, address + _ATB_VECTOR):
+        count = ctypes.c_int64.from_address(vector + 8).value
+        packed = ctypes.string_at(vector + 16, count * _ATB_TENSOR.size)
+        for dtype, format, *sizes, rank, device, host, _ in _ATB_TENSOR.iter_unpack(packed):
+            shape, dtype, kept = tuple(sizes[:rank]), DTYPES[dtype], None
+            if host:
+                size = math.prod(shape) * dtype.itemsize
+                kept = ctypes.create_string_buffer(ctypes.string_at(host, size))
+            place = device or (kept and ctypes.addressof(kept))
+            found.append(Operand(place, dtype, shape, shape, format == FRACTAL_NZ, on_host=kept))
+    return found

@@ -16,7 +16,7 @@ def dynamic_quant(x, dtype=2):
     return (x.float() / steps[..., None]).nan_to_num().round(), steps
 
 
-@kernel("tttt0000tbbio", "QuantMatmulV5")
+@kernel("tttt0000tbbio", "QuantMatmulV5", "QuantMatmulWeightNz")
 def quant_matmul(x, weight, steps, scales, bias, *transposes_and_group):
     require(not any(transposes_and_group), "the stand-in takes no flags")
     require(x.dtype == weight.dtype == torch.int8 and x.numel(), "multiplies int8, and not nothing")
@@ -69,6 +69,8 @@ def grouped_operands(rows, matrices, scales, steps, antiquant_scales, antiquant_
         require(steps.shape == rows.shape[:1], "a scale for each row")
         return rows * steps[:, None], matrices * scales.float()[:, None]
     require(antiquant_scales and antiquant_offsets, "antiquant needs both scales and offsets")
+    is_dense = all(x.is_contiguous() for x in (*antiquant_scales, *antiquant_offsets))
+    require(is_dense, "CANN would copy these strided scales at every call")
     require(matrices.dtype == torch.int32 or antiquant_scales[0].dim() == 2, "int8 has no groups")
     return rows.float(), restored(rows.dtype, matrices, *antiquant_scales, *antiquant_offsets)
 
@@ -81,7 +83,7 @@ def by_group(rows, matrices, ends):
     return torch.cat([*products, rest.new_full((len(rest), matrices.shape[2]), torch.nan)])
 
 
-@kernel("tttt0000sbo", "QuantGroupedMatmulDequant")
+@kernel("tttt0000sbo", "QuantGroupedMatmulDequantWeightNZ")
 def round_and_multiply(x, weights, scales, ends, mode, is_transposed):
     require(mode == "pertoken" and is_transposed, "rounds each token, for [groups, n, k] weights")
     require(not any(size % 16 for size in weights.shape[1:]), "n and k are multiples of 16")

@@ -1,5 +1,5 @@
-// Four NPUs whose memory is the host's and whose streams have always finished, the classes of the
-// ATB library, and the way into bridge.py. build.py adds the names that only lead there.
+// Four NPUs whose memory is the host's and whose streams finish at once, the classes of the ATB
+// library, and the way into bridge.py. build.py adds the names that only lead there.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -25,6 +25,7 @@ struct Block { size_t size; int file; };
 // Never destroyed: torch_npu frees memory after this library's statics have gone.
 auto& blocks = *new std::map<void*, Block>;
 auto& pinned = *new std::map<char*, size_t>;
+auto& mapped = *new std::map<void*, size_t>;
 std::mutex lock;
 size_t used = 0;
 thread_local int device = -1;
@@ -54,6 +55,9 @@ const auto watching = at::addGlobalCallback(at::RecordFunctionCallback(
 }  // namespace
 
 extern "C" {
+
+// graphs.py sets the first two: the graph being captured, and whether work must go through it.
+long capturing = 0, deferring = 0, copies = 0;
 
 // x86-64 passes six integers and eight floats in registers, and the rest on the stack.
 struct Stack { long words[58]; };
@@ -113,6 +117,27 @@ int aclrtFree(void* address) {
   Block block = blocks.extract(address).mapped();
   return used -= block.size, munmap(address, block.size), close(block.file);
 }
+// Expandable segments: addresses and memory are asked for separately.
+static void* map(void* at, size_t size, int access) {
+  return mmap(at, size, access, MAP_PRIVATE | MAP_ANONYMOUS | (at ? MAP_FIXED : 0), -1, 0);
+}
+int aclrtReserveMemAddress(void** address, size_t size) { return *address = map(0, size, PROT_NONE), 0; }
+int aclrtMallocPhysical(size_t** handle, size_t size) {
+  std::lock_guard<std::mutex> held(lock);
+  return used + size > kMemory ? kNoMemory : (*handle = new size_t(size), used += size, 0);
+}
+int aclrtFreePhysical(size_t* handle) {
+  std::lock_guard<std::mutex> held(lock);
+  return used -= *handle, delete handle, 0;
+}
+int aclrtMapMem(void* address, size_t size) {
+  std::lock_guard<std::mutex> held(lock);
+  return memset(map(address, size, PROT_READ | PROT_WRITE), 0xff, size), mapped[address] = size, 0;
+}
+int aclrtUnmapMem(void* address) {
+  std::lock_guard<std::mutex> held(lock);
+  return map(address, mapped.extract(address).mapped(), PROT_NONE), 0;
+}
 int aclrtGetMemInfo(int, size_t* free, size_t* total) { return *free = kMemory - used, *total = kMemory, 0; }
 int aclrtIpcMemGetExportKey(void* address, size_t, char* key, size_t length, uint64_t) {
   std::lock_guard<std::mutex> held(lock);
@@ -140,10 +165,18 @@ int aclrtPointerGetAttributes(char* address, int* attributes) {
   return attributes[1] = inside ? kPinned : kUnregistered, 0;
 }
 int aclrtMemset(void* to, size_t, int value, size_t size) { return memset(to, value, size), 0; }
-int aclrtMemsetAsync(void* to, size_t, int value, size_t size) { return memset(to, value, size), 0; }
-int aclrtMemcpy(void* to, size_t, void* from, size_t size) { return memmove(to, from, size), 0; }
-int aclrtMemcpyAsync(void* to, size_t, void* from, size_t size) { return memmove(to, from, size), 0; }
-int aclrtMemcpyAsyncWithCondition(void* to, size_t, void* from, size_t size) { return memmove(to, from, size), 0; }
+int aclrtMemsetAsync(void* to, size_t, long value, size_t size) {
+  return ++copies, deferring ? tell("fill", to, (void*)value, (void*)size) : (memset(to, value, size), 0);
+}
+int aclrtSynchronizeDevice() { return deferring ? tell("synchronize") : 0; }
+int aclrtSynchronizeDeviceWithTimeout() { return aclrtSynchronizeDevice(); }
+int aclrtMemcpy(void* to, size_t, void* from, size_t size) {
+  return ++copies, aclrtSynchronizeDevice() ?: (memmove(to, from, size), 0);
+}
+int aclrtMemcpyAsync(void* to, size_t, void* from, size_t size) {
+  return ++copies, deferring ? tell("copy", to, from, (void*)size) : (memmove(to, from, size), 0);
+}
+int aclrtMemcpyAsyncWithCondition(void* to, size_t, void* from, size_t size) { return aclrtMemcpyAsync(to, 0, from, size); }
 
 struct Key { char bytes[64]; };
 static int handle(void** made) { return *made = malloc(1), 0; }
@@ -155,8 +188,12 @@ int aclrtIpcOpenEventHandle(Key, void** made) { return handle(made); }
 int aclrtQueryEventStatus(void*, int* recorded) { return *recorded = 1, 0; }
 int aclrtQueryEventWaitStatus(void*, int* waiting) { return *waiting = 0, 0; }
 int aclrtStreamQuery(void*, int* busy) { return *busy = 0, 0; }
-int aclmdlRICaptureGetInfo(void*, int* capturing, void**) { return *capturing = 0, 0; }
-int aclrtSynchronizeStream() { return operators.empty() ? 0 : tell("wait"); }
+int aclmdlRICaptureGetInfo(void*, int* active, long* graph) {
+  if (graph) *graph = capturing;
+  return *active = capturing != 0, 0;
+}
+int aclmdlRIGetId(long graph, uint32_t* id) { return *id = graph, 0; }
+int aclrtSynchronizeStream() { return aclrtSynchronizeDevice() ?: operators.empty() ? 0 : tell("wait"); }
 int aclrtSynchronizeStreamWithTimeout() { return aclrtSynchronizeStream(); }
 int aclrtLaunchHostFunc(void*, void (*function)(void*), void* data) { return function(data), 0; }
 int HcclGetCommAsyncError(void*, int* error) { return *error = 0, 0; }

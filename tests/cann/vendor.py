@@ -3,7 +3,6 @@
 Their limits are those of the wheel's ``_op_plugin_docs.py``, and of CANN's manual of ATB.
 """
 
-import ctypes
 import struct
 
 import torch
@@ -11,31 +10,19 @@ import torch.nn.functional as F
 
 from cann import ledger, quantized
 from cann.calls import call, kernel
-from cann.operands import DTYPES, FRACTAL_NZ, Operand, require
-
-_ATB_TENSOR = struct.Struct("ii8qQQQQ")
-_ATB_VECTOR = 16 + 65 * _ATB_TENSOR.size + 8  # capacity and size, room for 65, a pointer
+from cann.operands import require
 
 
 def operation(name, parameters):
     """One of ATB's. The function gets the fields of its parameters, then inputs and outputs."""
 
     def register(function):
-        @call("ii", name)
-        def launch(fields, tensors):
-            operands = [*atb_operands(tensors), *atb_operands(tensors + _ATB_VECTOR)]
+        @call("pa", name)
+        def launch(fields, operands):
             ledger.admit(name, operands)
-            function(*struct.unpack_from(parameters, ctypes.string_at(fields, 64)), *operands)
+            function(*struct.unpack_from(parameters, fields), *operands)
 
     return register
-
-
-def atb_operands(vector):
-    count = ctypes.c_int64.from_address(vector + 8).value
-    packed = ctypes.string_at(vector + 16, count * _ATB_TENSOR.size)
-    for dtype, format, *sizes, rank, device, host, _ in _ATB_TENSOR.iter_unpack(packed):
-        shape, fractal = tuple(sizes[:rank]), format == FRACTAL_NZ
-        yield Operand(device or host, DTYPES[dtype], shape, shape, fractal, on_host=bool(host))
 
 
 def alike(*tensors):
@@ -140,6 +127,35 @@ def grouped_top_k(x, bias, k, top_groups, groups, by_two, renorm, sigmoid, scale
     if sigmoid:
         weights = weights / (weights.sum(-1, keepdim=True) + epsilon)
     return weights * scale, ids, scores
+
+
+def _sort_by_expert(x, ids, experts):
+    require(x.dim() == ids.dim() == 2 and len(x) == len(ids) > 0, "[rows, H] and [rows, K]")
+    require(ids.dtype == torch.int32 and 0 <= ids.min() <= ids.max() < experts, "no such expert")
+    order = ids.flatten().argsort(stable=True)
+    return x[order // ids.shape[1]], order.argsort(), ids.flatten().bincount(minlength=experts)
+
+
+@kernel("tti-iii-ooo-", "MoeInitRoutingV2")
+def init_routing_v2(x, ids, active, experts, pads, kind):
+    require(active == ids.numel() and not pads and kind == 1, "all rows, and each expert's end")
+    rows, places, counts = _sort_by_expert(x, ids, experts)
+    return rows, places, counts.cumsum(0)
+
+
+@kernel("tt00i-iiibitiooo-", "MoeInitRoutingV3")
+def init_routing(x, ids, active, experts, pads, kind, counts_them, rounds, span, scatters):
+    require(active == ids.numel() and span == [0, experts], "the stand-in routes every row")
+    require(counts_them and kind < 2 and (pads, rounds, scatters) == (0, -1, 0), "the plain form")
+    rows, places, counts = _sort_by_expert(x, ids, experts)
+    return rows, places, counts if kind else counts.cumsum(0)
+
+
+@kernel("tttb-o", "MoeTokenUnpermute")
+def unpermute(rows, places, weights, is_padded):
+    require(places.dtype == torch.int32 and not is_padded, "int32 indices, without padding")
+    require(weights.shape[1] <= 512 and weights.numel() == len(places), "a weight for each row")
+    return (rows[places].float().unflatten(0, weights.shape) * weights[..., None]).sum(1)
 
 
 @kernel("tt0t0tttt000iiii0o", "GroupedMatmulV5")

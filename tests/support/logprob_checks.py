@@ -10,6 +10,7 @@ from vllm_fl.probes.engines import (
     answers,
     assert_follows,
     errors,
+    own_error,
     params,
     run,
 )
@@ -39,17 +40,6 @@ def leave_running(engine, prompt, steps):
     engine.add_request("running", dict(prompt_token_ids=prompt), marked)
     while not engine.step():  # what is left of earlier steps has no output
         pass
-
-
-def own_error(found, exact, rough):
-    """The largest of transformers in half precision, on the same tokens."""
-    gaps = []
-    for answer in found:
-        tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
-        one, other = (each(tokens)[start:].float().log_softmax(dim=1) for each in (exact, rough))
-        pairs = zip(one - other, answer.logprobs, strict=True)
-        gaps += [row[list(step)].abs().max() for row, step in pairs]
-    return max(gaps)
 
 
 def assert_follows_roughly(found, model, dtype):

@@ -21,6 +21,7 @@ from vllm_fl.probes.checkpoints import (
     random_prompts,
     roughen,
     tiny,
+    widen_router_margins,
 )
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "random_prompts",
     "roughen",
     "tiny",
+    "widen_router_margins",
 ]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -64,7 +64,7 @@ def in_groups(layer, size=32):
     from msmodelslim.ir.qal import QDType, QParam, QStorage
 
     groups = layer.weight.unflatten(1, (-1, size))
-    scale = (groups.amax(2) - groups.amin(2)) / 254
+    scale = (groups.amax(2) - groups.amin(2)).clamp(min=1e-3) / 254
     offset = (-127 - groups.amin(2) / scale).round()
     codes = (groups / scale[..., None] + offset[..., None]).round().clamp(-128, 127)
     param = QParam(ir.int8_per_group_asym, dict(scale=scale, offset=offset, group_size=size))

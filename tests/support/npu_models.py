@@ -1,11 +1,5 @@
 """Tiny bfloat16 checkpoints with sizes that Ascend's operators take."""
 
-import json
-import re
-from pathlib import Path
-
-import torch
-from safetensors.torch import load_file, save_file
 from vllm import __version__
 from vllm.model_executor.models import registry
 
@@ -37,30 +31,3 @@ def tiny(shape, folder, **overrides):
     changes = {"mistral": _MISTRAL, "qwen3.5": dict(mamba_ssm_dtype="float32")}.get(shape, {})
     models.edit_config(folder, dtype="bfloat16", torch_dtype="bfloat16", **changes)
     return model
-
-
-def widen_router_margins(model):
-    """Make each token's experts depend on its id alone, and by a margin that no rounding crosses.
-
-    The first features of the residual stream say which experts: positive for the chosen, in pairs
-    from different groups. No layer writes to those features, and the routers read nothing else.
-    """
-    file = Path(model, "model.safetensors")
-    weights = {name: x.clone() for name, x in load_file(file).items()}
-    config = json.loads(Path(model, "config.json").read_text())
-    experts = next(len(x) for name, x in weights.items() if name.endswith("mlp.gate.weight"))
-    table, generator = weights["model.embed_tokens.weight"], torch.Generator().manual_seed(0)
-    for row in table:
-        row[:experts] = -1 - torch.rand(experts, generator=generator)
-        groups = row[:experts].view(-1, 4)
-        chosen = torch.randperm(len(groups), generator=generator)
-        for group in chosen[: config["num_experts_per_tok"] // 2]:
-            groups[group, torch.randperm(4, generator=generator)[:2]] *= -1
-    for name, x in weights.items():
-        if name.endswith("mlp.gate.weight"):
-            x.copy_(4 * torch.eye(*x.shape))
-        elif name.endswith("post_attention_layernorm.weight"):
-            x[:experts] = 1
-        elif re.search(r"(o_proj|down_proj)(\.weight)?$", name):
-            x[..., :experts, :] = 0
-    save_file(weights, file, {"format": "pt"})

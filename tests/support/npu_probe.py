@@ -27,7 +27,7 @@ class NPUProbe(Probe):
         model = self.model_runner.get_model()
         for weight in load_file(f"{folder}/model.safetensors").items():
             model.load_weights([weight])
-        weight = model.model.layers[0].self_attn.o_proj.weight.data
+        weight = next(model.model.layers[0].self_attn.o_proj.parameters()).data
         weight[16:32].copy_(weight.cpu()[16:32])  # some write a slice by themselves
 
     def probe_uses(self):
@@ -35,6 +35,18 @@ class NPUProbe(Probe):
         found = [tuple(use) for use in ledger.recent]
         ledger.recent.clear()
         return found
+
+    def probe_launches(self):
+        """How often the host has called on CANN since the last call, by function."""
+        found = dict(ledger.launches)
+        ledger.launches.clear()
+        return found
+
+    def probe_move(self):
+        """Gives a weight new memory, and its old memory other contents."""
+        weight = self.model_runner.get_model().model.layers[0].self_attn.o_proj.weight
+        self.probe_kept, weight.data = weight.data, weight.data.clone()
+        self.probe_kept.zero_()
 
     def probe_collectives(self):
         from vllm.distributed import get_tp_group

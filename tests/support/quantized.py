@@ -65,7 +65,7 @@ def _round(weight, bits, group, symmetric):
     low, high = groups.amin(dim=2, keepdim=True), groups.amax(dim=2, keepdim=True)
     if symmetric:
         low, high = -high.maximum(-low), high.maximum(-low)
-    scales = ((high - low) / top).half()
+    scales = ((high - low) / top).clamp(min=1e-4).half()
     zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round()
     zeros = zeros.clamp(1, top)  # AutoGPTQ cannot store 0
     codes = ((groups / scales).round() + zeros).clamp(0, top)

@@ -6,9 +6,11 @@ import argparse
 import json
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_fl._errors import SetupError
+from vllm_fl.cli import engine_selftest
 from vllm_fl.cli.ops import current_device
 
 if TYPE_CHECKING:
@@ -32,17 +34,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: all of the device's")
     add("--hidden-size", type=int, default=1024, help="of the samples (default 1024)")
+    add("--engine", action="store_true", help="serve tiny models instead, and write a report")
+    add("--model", action="append", choices=engine_selftest.MODELS, help="with --engine: only this")
+    add("--report", type=Path, default="vllm-fl-selftest.json", help="with --engine: its file")
 
 
 def run(args: argparse.Namespace) -> int:
     """Print a line for each kernel. Returns 1 if one failed."""
     if args.hidden_size < 64 or args.hidden_size % 64:
         raise SetupError(f"--hidden-size must be a multiple of 64, not {args.hidden_size}")
+    if args.model and not args.engine:
+        raise SetupError("--model needs --engine")
     device = current_device()
     dtypes = [dtype for dtype in device.dtypes() if args.dtype in (None, _name(dtype))]
     if not dtypes:
         names = ", ".join(map(_name, device.dtypes()))
         raise SetupError(f"{device.name()} computes in {names}, not in {args.dtype}")
+    if args.engine:
+        return engine_selftest.run(args, device.name(), _name(dtypes[0]))
 
     results = []
     for result in _results(device, dtypes, args.hidden_size):
@@ -105,6 +114,7 @@ def _specs(dtype: torch.dtype, size: int) -> list[Spec]:
         *quantized_specs(dtype, size),
         Spec.of("rotary_embedding", dtype, head_size=128, rotary_dim=64, neox=True),
         Spec.of("rotary_embedding", dtype, head_size=64, rotary_dim=64, neox=False),
+        Spec.of("moe_dispatch", dtype, size=size, experts=64, top_k=6),
         Spec.of("topk_routing", torch.float32, **routing, **sigmoid),
         Spec.of("grouped_topk", torch.float32, groups=8, top_groups=3, **routing, **softmax),
     ]

@@ -17,13 +17,18 @@ if TYPE_CHECKING:
     from vllm.v1.attention.backends.utils import CommonAttentionMetadata
 
 try:
-    from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
+    from vllm.v1.attention.backend import (
+        AttentionBackend,
+        AttentionCGSupport,
+        AttentionImpl,
+        AttentionMetadataBuilder,
+    )
 except ImportError:
     from vllm.attention.backends.abstract import AttentionBackend, AttentionImpl
-    from vllm.v1.attention.backends.utils import AttentionMetadataBuilder
+    from vllm.v1.attention.backends.utils import AttentionCGSupport, AttentionMetadataBuilder
 
 
-__all__ = ["AttentionBackend", "AttentionImpl", "AttentionMetadataBuilder"]
+__all__ = ["AttentionBackend", "AttentionCGSupport", "AttentionImpl", "AttentionMetadataBuilder"]
 
 
 def step_lengths(

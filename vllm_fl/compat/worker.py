@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.platforms import interface
+from vllm import envs
+from vllm.config import CUDAGraphMode
+from vllm.platforms import current_platform, interface
 from vllm.utils.mem_utils import MemorySnapshot
 
 if TYPE_CHECKING:
@@ -48,6 +50,21 @@ def requested_memory(snapshot: MemorySnapshot, cache_config: CacheConfig) -> int
     except ImportError:
         return int(snapshot.total_memory * cache_config.gpu_memory_utilization)
     return int(request_memory(snapshot, cache_config))
+
+
+def uncounted_graph_memory(worker: Worker) -> int:
+    """Return the bytes that graphs will take, where vLLM's worker has not set them aside.
+
+    Some releases ask their runner for that estimate only on vLLM's own platforms.
+    """
+    estimate = getattr(worker.model_runner, "profile_cudagraph_memory", None)
+    if estimate is None or worker.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        return 0
+    is_counted = getattr(worker, "cudagraph_memory_estimate", 0) or current_platform.is_cuda()
+    if is_counted or not getattr(envs, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", True):
+        return 0
+    worker.cudagraph_memory_estimate = int(estimate())
+    return int(worker.cudagraph_memory_estimate)
 
 
 def build_model_runner(worker: Worker) -> None:

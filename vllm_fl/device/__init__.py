@@ -91,6 +91,9 @@ class Device(ABC):
     memory_is_profiled = True
     """Whether vLLM sizes the KV cache from what its profiling run leaves free."""
 
+    recaptures = False
+    """Whether it captures its graphs again after memory has moved, as it does in a sleep."""
+
     expands_weights = False
     """Whether a quantized weight that only the reference takes is dequantized once, as it loads."""
 

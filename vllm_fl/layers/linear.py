@@ -36,10 +36,11 @@ def choose(model: torch.nn.Module) -> None:
 
 
 def specs(model: torch.nn.Module, *kinds: type) -> Iterator[tuple[Any, Spec]]:
-    """Yield each layer of these classes that has a 2-D weight, with its ``Spec``."""
+    """Yield each layer of these classes that has a plain 2-D weight, with its ``Spec``."""
     for layer in model.modules():
         weight = getattr(layer, "weight", None) if isinstance(layer, kinds) else None
-        if weight is not None and weight.dim() == 2:
+        is_quantized = hasattr(getattr(layer, "quant_method", None), "weight_reader")
+        if weight is not None and weight.dim() == 2 and not is_quantized:
             rows, columns = weight.shape
             bias = getattr(layer, "bias", None) is not None
             yield layer, Spec.of("linear", weight.dtype, rows=rows, columns=columns, bias=bias)

@@ -7,12 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Module
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from vllm_fl.compat import engine
 from vllm_fl.support import releases, request_errors
@@ -57,14 +60,16 @@ def _watched(method: Any, worker: Worker, /, *args: Any, **kwargs: Any) -> tuple
     model = worker.model_runner.get_model()
     with ExitStack() as writable:
         writable.enter_context(worker.fl_device.writing_weights(model))
-        before = structure(model), _watch_writes(model)
+        before = structure(model)
+        writes = (_Marks if _writes_clear_marks(worker.device) else _Writes)(model)
         try:
-            value = run_method(worker, method, args, kwargs)
+            with writes:
+                value = run_method(worker, method, args, kwargs)
         finally:
-            after = structure(worker.model_runner.get_model()), _unwritten(model)
             if sleeper.state.weights_sleep:
                 sleeper.close_on_waking(writable.pop_all())
-    return value, before != after and not sleeper.state.weights_sleep
+        has_changed = writes.happened or structure(worker.model_runner.get_model()) != before
+    return value, has_changed and not sleeper.state.weights_sleep
 
 
 def structure(model: Module) -> list[object]:
@@ -83,30 +88,72 @@ def hooks(layer: Module) -> list[object]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
 
 
-def _watch_writes(model: Module) -> list[int | None]:
-    """Mark each storage as copy-on-write, to detect writes: any write clears the mark.
+class _Marks:
+    """Detects writes to a model by marking each storage as copy-on-write, which a write clears.
 
     The lazy clone is dropped at once, so that write copies nothing. A tensor's version counter
     would not do: vLLM's loaders write through ``.data``, which has a counter of its own.
     """
-    storages: list[int | None] = []
-    for tensor in _tensors(model):
-        try:
-            tensor._lazy_clone()
-            storages.append(tensor.untyped_storage()._cdata)
-        except RuntimeError:  # memory that torch did not allocate
-            storages.append(-1)
-    return storages
+
+    def __init__(self, model: Module) -> None:
+        self._model, self.happened = model, False
+
+    def __enter__(self) -> None:
+        self._before = list(map(_mark, _tensors(self._model)))
+
+    def __exit__(self, *error: object) -> None:
+        tensors = list(_tensors(self._model))
+        self.happened = self._before != [_storage(x) if _is_marked(x) else None for x in tensors]
+        for tensor in tensors:
+            tensor.untyped_storage().data_ptr()  # which clears the mark
 
 
-def _unwritten(model: Module) -> list[int | None]:
-    """Return the storages that are still copy-on-write, and clear that mark."""
-    tensors = list(_tensors(model))
-    is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-    marked = [x.untyped_storage()._cdata if is_marked(x) else None for x in tensors]
-    for tensor in tensors:
-        tensor.untyped_storage().data_ptr()
-    return marked
+class _Writes(TorchDispatchMode):
+    """Detects writes to a model by watching each operator, where they leave the marks."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._model, self._has_written = model, False
+        # Held, so that no new storage takes the place of an old one.
+        self._storages = {_storage(x): StorageWeakRef(x.untyped_storage()) for x in _tensors(model)}
+
+    @property
+    def happened(self) -> bool:
+        return self._has_written or self._storages.keys() != set(
+            map(_storage, _tensors(self._model))
+        )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        parameters = func._schema.arguments
+        given = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
+        targets = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
+        for target in filter(torch.is_tensor, tree_leaves(targets)):
+            self._has_written |= _storage(target) in self._storages
+        return func(*args, **(kwargs or {}))
+
+
+@cache
+def _writes_clear_marks(device: torch.device) -> bool:
+    """Whether a device's operators tell torch of their writes. torch_npu's do not."""
+    _mark(tensor := torch.empty(1, device=device))
+    was_marked = _is_marked(tensor)
+    return was_marked and not _is_marked(tensor.copy_(torch.ones(1, device="cpu")))
+
+
+def _mark(tensor: Tensor) -> int:
+    try:
+        tensor._lazy_clone()
+    except RuntimeError:  # memory that torch did not allocate
+        return -1
+    return _storage(tensor)
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _tensors(model: Module) -> Iterator[Tensor]:

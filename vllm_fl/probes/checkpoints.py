@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import random
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -243,6 +245,33 @@ def roughen(model: Any) -> Any:
         elif tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("proj_bias")):
             tensor += torch.randn_like(tensor) * (0.05 if "correction" in name else 0.2)
     return model
+
+
+def widen_router_margins(model: str | Path) -> None:
+    """Make each token's experts depend on its id alone, and by a margin that no rounding crosses.
+
+    The first features of the residual stream say which experts: positive for the chosen, in pairs
+    from different groups. No layer writes to those features, and the routers read nothing else.
+    """
+    file = Path(model, "model.safetensors")
+    weights = {name: x.clone() for name, x in load_file(file).items()}
+    config = json.loads(Path(model, "config.json").read_text())
+    experts = next(len(x) for name, x in weights.items() if name.endswith("mlp.gate.weight"))
+    table, generator = weights["model.embed_tokens.weight"], torch.Generator().manual_seed(0)
+    for row in table:
+        row[:experts] = -1 - torch.rand(experts, generator=generator)
+        groups = row[:experts].view(-1, 4)
+        chosen = torch.randperm(len(groups), generator=generator)
+        for group in chosen[: config["num_experts_per_tok"] // 2]:
+            groups[group, torch.randperm(4, generator=generator)[:2]] *= -1
+    for name, x in weights.items():
+        if name.endswith("mlp.gate.weight"):
+            x.copy_(4 * torch.eye(*x.shape))
+        elif name.endswith("post_attention_layernorm.weight"):
+            x[:experts] = 1
+        elif re.search(r"(o_proj|down_proj)(\.weight)?$", name):
+            x[..., :experts, :] = 0
+    save_file(weights, file, {"format": "pt"})
 
 
 def edit_config(folder: Path, **changes: object) -> None:

@@ -115,6 +115,19 @@ def errors(found: list[Answer], logits_of: Callable[[list[int]], Tensor]) -> Ten
     return torch.cat(gaps)
 
 
+def own_error(
+    found: list[Answer], exact: Callable[[list[int]], Tensor], rough: Callable[[list[int]], Tensor]
+) -> Tensor:
+    """Return the largest error of an oracle in half precision, on the same tokens."""
+    gaps = []
+    for answer in found:
+        tokens, start = answer.prompt + answer.tokens[:-1], len(answer.prompt) - 1
+        one, other = (each(tokens)[start:].float().log_softmax(dim=1) for each in (exact, rough))
+        pairs = zip(one - other, answer.logprobs, strict=True)
+        gaps += [row[list(step)].abs().max() for row, step in pairs]
+    return torch.stack(gaps).max()
+
+
 def assert_follows(
     found: list[Answer], logits_of: Callable[[list[int]], Tensor], tolerance: float = 1e-3
 ) -> None:

@@ -128,9 +128,12 @@ def weak_ref_tensor(tensor: Any) -> Any:
     )
 
 
-def skip_capture(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
-    """Hook for ``capture_model``: on a device without graphs, returns that they take 0 bytes."""
-    return original(*args, **kwargs) if current_platform.support_static_graph_mode() else 0
+def skip_capture(original: Callable[..., int], self: Any, *args: Any, **kwargs: Any) -> int:
+    """Hook for ``capture_model``: in an engine without graphs, returns that they take 0 bytes."""
+    from vllm.config import CUDAGraphMode
+
+    has_graphs = self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+    return original(self, *args, **kwargs) if has_graphs else 0
 
 
 @cache  # as vLLM's is

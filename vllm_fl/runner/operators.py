@@ -93,7 +93,9 @@ class WorkerOperators:
 
 def _mode(vllm_config: VllmConfig) -> Mode:
     compilation = vllm_config.compilation_config
+    has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE
     return Mode(
         compiled=compilation.mode != CompilationMode.NONE and compilation.backend == "inductor",
-        graphs=compilation.cudagraph_mode != CUDAGraphMode.NONE,
+        # Kernels are timed in CUDA's graphs only. No other device's may fail a kernel's trial.
+        graphs=has_graphs and _selection.current().cuda_compatible,
     )

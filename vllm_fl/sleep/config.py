@@ -43,7 +43,7 @@ def _check(config: VllmConfig) -> None:
     if _selection.current().cuda_compatible and (model.is_hybrid or model.is_attention_free):
         advice = "Leave out --enable-sleep-mode, or take vLLM's full CUDA wheel"
         unsupported.refuse(["sleep mode with recurrent layers"], device, advice)
-    if current_platform.support_static_graph_mode():
+    if current_platform.support_static_graph_mode() and not current_platform.fl_device.recaptures:
         if is_unset(compilation.cudagraph_mode):
             info_once("sleep mode moves the weights, so this engine captures no graphs")
             compilation.cudagraph_mode = CUDAGraphMode.NONE

@@ -1,5 +1,6 @@
 """Weight transfer into a mixture of experts, and on the published torch-npu wheel."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -78,3 +79,20 @@ def test_on_the_npu(tmp_path, chip, backend, workers, device, over_hccl):
     gap, broadcasts = npu.run(update, chip, *job, VLLM_FL_TRIAL="0").value
     assert gap < 0.03
     assert broadcasts == over_hccl
+
+
+def join_beside_a_rank_table():
+    """Gives the variable as it is afterwards. The stand-in notes a communicator made from it."""
+    from vllm_fl.devices.ascend.weight_transports import HCCL
+
+    torch.npu.set_device(0)
+    HCCL(torch.distributed.HashStore(), 0, 1, 30)
+    return os.environ["RANK_TABLE_FILE"], {use.kernel for use in ledger.recent}
+
+
+@pytest.mark.nightly
+def test_a_trainers_group_is_not_built_from_the_rank_table(tmp_path):
+    (table := tmp_path / "ranks.json").write_text("{}")
+    kept, kernels = npu.run(join_beside_a_rank_table, "A2", RANK_TABLE_FILE=str(table)).value
+    assert kept == str(table)
+    assert "HcclBroadcast" in kernels

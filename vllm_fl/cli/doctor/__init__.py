@@ -8,7 +8,6 @@ import os
 import platform
 import shutil
 import subprocess
-import sys
 import tempfile
 import textwrap
 from collections import Counter, defaultdict
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_fl import _machine, _selection, _vendors, settings
+from vllm_fl.cli import children
 from vllm_fl.cli.doctor import checks
 from vllm_fl.device import Facts, Finding
 
@@ -135,23 +135,8 @@ def collect() -> Facts:
     return Facts(**known | found, hardware=hardware)
 
 
-def _python(*arguments: str) -> subprocess.CompletedProcess[str]:
-    # Run in an empty folder: with `-m`, files in the working folder could shadow packages.
-    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
-    with tempfile.TemporaryDirectory() as folder:
-        return subprocess.run(
-            [sys.executable, "-m", *arguments],
-            cwd=folder,
-            env={**os.environ, "PYTHONPATH": paths},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_TIMEOUT,
-        )
-
-
 def _patches() -> list[dict[str, Any]]:
-    listed = _python("patchkit", "list", "--json")
+    listed = children.python("patchkit", "list", "--json", timeout=_TIMEOUT)
     rows: list[dict[str, Any]] = [] if listed.returncode else json.loads(listed.stdout)["patches"]
     return [{key: row[key] for key in ("id", "status", "reason")} for row in rows]
 
@@ -160,7 +145,7 @@ def _probe() -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("r") as file:
         found: dict[str, Any] = {}
         try:
-            process = _python(f"{__package__}.child", file.name)
+            process = children.python(f"{__package__}.child", file.name, timeout=_TIMEOUT)
             if process.returncode:
                 last_lines = " ".join(process.stderr.strip().splitlines()[-3:])[-600:]
                 found["error"] = f"the process ended with status {process.returncode}: {last_lines}"

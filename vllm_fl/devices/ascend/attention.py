@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import accumulate
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch_npu
 from torch import Tensor
 
-from vllm_fl.devices.ascend import attention_batches, chips, kv_cache_format
+from vllm_fl.devices.ascend import attention_batches, chips, graphs, kv_cache_format
 from vllm_fl.devices.ascend.attention_batches import Batch, Run
 from vllm_fl.devices.ascend.kv_cache_format import FRACTAL_NZ
 from vllm_fl.ops.attention import trial
-from vllm_fl.ops.attention.metadata import AttentionMetadata
+from vllm_fl.ops.attention.metadata import AttentionMetadata, GraphInputs
 from vllm_fl.ops.attention.pages import Heads, LayoutError, Pages, attend_dense
 from vllm_fl.ops.kernel import Spec
-from vllm_fl.ops.tensors import put_rows, upload
+from vllm_fl.ops.tensors import Rows, put_rows, take_rows, upload
 
-_CAUSAL, _BAND = 3, 4  # the fused operator's sparse modes
+CAUSAL, _BAND = 3, 4  # the fused operator's sparse modes
+_PACKED_SIZE = 256  # the largest head that its packed layout, TND, takes
+_MASK_SIZE = 2048
 _HIDDEN = -10_000.0  # as the vendor advises: infinity could leave a block's softmax at NaN
 
 
@@ -44,6 +47,15 @@ def refusal(spec: Spec) -> str | None:
         return f"its operators do not take blocks of {block} with a head size of {size}"
     if not chip.fractal and (heads > min(256, 64 * spec["kv_heads"]) or heads * size >= 65_535):
         return f"its operators do not take {heads} heads on {spec['kv_heads']} key heads"
+    return None
+
+
+def graph_refusal(spec: Spec, slides: bool) -> str | None:
+    """Return why a graph cannot hold a layer's attention, or ``None``."""
+    if spec["head_size"] > _PACKED_SIZE:
+        return f"its heads of {spec['head_size']} need padding that is planned on the host"
+    if slides and chips.current().fractal:
+        return "this chip's mask for a sliding window is planned on the host"
     return None
 
 
@@ -77,7 +89,7 @@ class AscendPages(Pages):
     def write(self, step: AttentionMetadata, key: Tensor, value: Tensor) -> None:
         atb, step = chips.current().atb, attention_batches.in_pages(step, self.block_size)
         if "slots" not in step.prepared:
-            slots = self._spaced(step.slots)
+            slots = self._spaced(step.slots.clamp(min=0) if step.graph_inputs else step.slots)
             step.prepared["slots"] = slots.int() if atb else slots
         slots = step.prepared["slots"]
         if atb:
@@ -92,7 +104,9 @@ class AscendPages(Pages):
         step = attention_batches.in_pages(step, self.block_size)
         kind = (heads.window, heads.sinks is None, self.head_size)
         if kind not in step.prepared:
-            step.prepared[kind] = list(self._plan(step, heads))
+            inputs = step.graph_inputs
+            calls = [self._plan_graph(step, inputs)] if inputs else self._plan(step, heads)
+            step.prepared[kind] = list(calls)
         for call in step.prepared[kind]:
             call(self, query, heads, output)
 
@@ -102,6 +116,10 @@ class AscendPages(Pages):
 
     @abstractmethod
     def _plan(self, step: AttentionMetadata, heads: Heads) -> Iterator[Call]: ...
+
+    @abstractmethod
+    def _plan_graph(self, step: AttentionMetadata, inputs: GraphInputs) -> Call:
+        """Plan one call for a padded batch of decodes. Padding attends to the null block."""
 
 
 class PlainPages(AscendPages):
@@ -142,22 +160,27 @@ class PlainPages(AscendPages):
 
     def _plan(self, step: AttentionMetadata, heads: Heads) -> Iterator[Call]:
         plain, masked = attention_batches.split(step, heads.window)
-        fits = self.block_size * self.head_size <= 128 * 128
-        if chips.current().atb and fits and heads.sinks is None:
-            for runs in attention_batches.packed(plain):
-                batch = Batch(runs, step, self._spacing)
-                yield partial(_decode, batch, attention_batches.lengths(batch.keys))
-        else:
-            for runs in attention_batches.alike(plain, len(self.keys)):
-                small = self.keys.numel() < 2**31 and max(run.keys for run in runs) <= 2**18
-                yield self._padded(runs, step, 1 if small else 2)
+        if self.head_size <= _PACKED_SIZE:
+            # vllm-ascend keeps the A5's decodes apart from its prefills.
+            for kind in (
+                (plain, masked) if chips.current() is chips.A5 else [sorted(plain + masked)]
+            ):
+                for runs in attention_batches.packed(kind, len(self.keys)):
+                    yield partial(_packed, Batch(runs, step, self._spacing))
+            return
+        for runs in attention_batches.alike(plain, len(self.keys)):
+            small = self.keys.numel() < 2**31 and max(run.keys for run in runs) <= 2**18
+            yield self._padded(runs, step, 1 if small else 2)
         for runs in attention_batches.alike(masked, len(self.keys)):
             # Given one query to a request, the operator would ignore the window.
             yield self._padded(runs, step, max(2, runs[0].queries))
 
     def _padded(self, runs: list[Run], step: AttentionMetadata, width: int) -> Call:
         batch = Batch(runs, step, self._spacing)
-        return partial(_fused, batch, *batch.padding(width))
+        return partial(_padded, batch, *batch.padding(width))
+
+    def _plan_graph(self, step: AttentionMetadata, inputs: GraphInputs) -> Call:
+        return partial(_packed_in_graph, step.block_table * self._spacing, inputs)
 
 
 class FractalPages(AscendPages):
@@ -181,14 +204,13 @@ class FractalPages(AscendPages):
         plain, masked = attention_batches.split(step, window)
         for runs in attention_batches.packed(plain):
             batch = Batch(runs, step, self._spacing)
-            yield partial(
-                _decode, batch, upload(attention_batches.lengths(batch.keys), batch.device)
-            )
+            keys = upload(attention_batches.lengths(batch.keys), batch.device)
+            yield partial(_decode, batch.tokens, batch.table, keys)
         for runs in attention_batches.packed(masked):
             batch = Batch(runs, step, self._spacing)
             keys = upload(attention_batches.lengths(batch.keys), batch.device)
-            slides = window is not None and max(batch.keys) > window
-            if not slides and _has_fixed_mask():
+            # With the fixed mask, a 310P has let queries see later keys in contexts over its size.
+            if max(batch.keys) <= min(window or _MASK_SIZE, _MASK_SIZE) and _has_fixed_mask():
                 kernel, mask = (
                     torch_npu._npu_paged_attention_splitfuse_v2,
                     _fixed_mask(batch.device),
@@ -198,6 +220,9 @@ class FractalPages(AscendPages):
             yield partial(
                 _split_fuse, kernel, batch, keys, attention_batches.lengths(batch.queries), mask
             )
+
+    def _plan_graph(self, step: AttentionMetadata, inputs: GraphInputs) -> Call:
+        return partial(_decode, slice(None), step.block_table, inputs.on_device.clamp(min=1))
 
     def _mask(self, batch: Batch, window: int | None) -> Tensor:
         """Build the mask for this step's rows only.
@@ -218,21 +243,26 @@ class FractalPages(AscendPages):
 @cache
 def _has_fixed_mask() -> bool:
     """Whether both torch_npu and CANN's ATB have the operator that takes one fixed causal mask."""
-    release = [int(part) for part in re.findall(r"\d+", torch_npu.npu.utils.get_cann_version())]
-    return hasattr(torch_npu, "_npu_paged_attention_splitfuse_v2") and release[:2] >= [9, 1]
+    return hasattr(torch_npu, "_npu_paged_attention_splitfuse_v2") and chips.has_cann(9, 1)
 
 
 @cache
 def _fixed_mask(device: torch.device) -> Tensor:
-    return _triangle(device).half().mul_(_HIDDEN)
+    return triangle(device).half().mul_(_HIDDEN)
 
 
 def _decode(
-    batch: Batch, keys: Tensor, pages: AscendPages, query: Tensor, heads: Heads, output: Tensor
+    tokens: Rows,
+    table: Tensor,
+    keys: Tensor,
+    pages: AscendPages,
+    query: Tensor,
+    heads: Heads,
+    output: Tensor,
 ) -> None:
-    rows = query[batch.tokens].contiguous()
-    in_place = isinstance(batch.tokens, slice) and output.is_contiguous()
-    result = output[batch.tokens] if in_place else torch.empty_like(rows)
+    rows = query[tokens].contiguous()
+    in_place = isinstance(tokens, slice) and output.is_contiguous()
+    result = output[tokens] if in_place else torch.empty_like(rows)
     torch_npu._npu_paged_attention(
         query=rows,
         key_cache=pages.keys,
@@ -240,12 +270,12 @@ def _decode(
         num_kv_heads=pages.kv_heads,
         num_heads=heads.number,
         scale_value=heads.scale,
-        block_table=batch.table,
+        block_table=table,
         context_lens=keys,
         out=result,
     )
     if not in_place:
-        put_rows(output, batch.tokens, result)
+        put_rows(output, tokens, result)
 
 
 def _split_fuse(
@@ -277,7 +307,55 @@ def _split_fuse(
     put_rows(output, batch.tokens, result)
 
 
-def _fused(
+def _packed(batch: Batch, pages: AscendPages, query: Tensor, heads: Heads, output: Tensor) -> None:
+    result, totals = torch_npu.npu_fused_infer_attention_score(
+        take_rows(query, batch.tokens).contiguous(),
+        actual_seq_lengths=list(accumulate(batch.queries)),
+        actual_seq_lengths_kv=batch.keys,
+        block_table=batch.table,
+        **_fused_options(pages, heads, "TND"),
+    )
+    put_rows(output, batch.tokens, _beside_sinks(result, totals, heads))
+
+
+def _packed_in_graph(
+    table: Tensor,
+    inputs: GraphInputs,
+    pages: AscendPages,
+    query: Tensor,
+    heads: Heads,
+    output: Tensor,
+) -> None:
+    """The operator's lengths are host values, which a graph freezes, so it is an updated task."""
+    options = _fused_options(pages, heads, "TND")
+    options["actual_seq_lengths"] = list(range(1, len(query) + 1))
+
+    def lengths() -> list[int]:
+        return [length or 1 for length in inputs.on_host()]
+
+    def launch(rows: Tensor, table: Tensor, workspace: Tensor, *out: Tensor) -> None:
+        torch_npu.npu_fused_infer_attention_score.out(
+            rows,
+            actual_seq_lengths_kv=lengths(),
+            block_table=table,
+            workspace=workspace,
+            out=out,
+            **options,
+        )
+
+    rows = query.contiguous()
+    workspace = torch_npu._npu_fused_infer_attention_score_get_max_workspace(
+        rows, actual_seq_lengths_kv=lengths(), block_table=table, **options
+    )
+    in_place = heads.sinks is None and output.is_contiguous()
+    result = output if in_place else torch.empty_like(rows)
+    totals = rows.new_empty(*rows.shape[:2], 1, dtype=torch.float32)
+    graphs.launch_with_updates(launch, rows, table, workspace, result, totals)
+    if not in_place:
+        output.copy_(_beside_sinks(result, totals, heads))
+
+
+def _padded(
     batch: Batch,
     rows: Tensor,
     real: Tensor,
@@ -286,36 +364,49 @@ def _fused(
     heads: Heads,
     output: Tensor,
 ) -> None:
-    # Queries are padded: torch_npu documents its packed layout for neither paging nor GQA.
-    masked = rows.shape[1] > 1
+    options = _fused_options(pages, heads, "BSH")
+    if rows.shape[1] == 1:
+        options |= dict(atten_mask=None, sparse_mode=0)
     result, totals = torch_npu.npu_fused_infer_attention_score(
         query[rows].flatten(2).contiguous(),
-        pages.keys.flatten(2),
-        pages.values.flatten(2),
-        atten_mask=_triangle(query.device) if masked else None,
         actual_seq_lengths=batch.queries,
         actual_seq_lengths_kv=batch.keys,
         block_table=batch.table,
+        **options,
+    )
+    by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
+    if heads.sinks is not None:
+        totals = totals.transpose(1, 2).flatten(0, 1).index_select(0, real)
+    put_rows(output, batch.tokens, _beside_sinks(by_token, totals, heads))
+
+
+def _fused_options(pages: AscendPages, heads: Heads, layout: str) -> dict[str, Any]:
+    """Return a layer's arguments for ``npu_fused_infer_attention_score``."""
+    return dict(
+        key=pages.keys.flatten(2),
+        value=pages.values.flatten(2),
+        atten_mask=triangle(pages.keys.device),
         block_size=pages.block_size,
         num_heads=heads.number,
         num_key_value_heads=pages.kv_heads,
         scale=heads.scale,
-        input_layout="BSH",
-        sparse_mode=(_BAND if heads.window else _CAUSAL) if masked else 0,
+        input_layout=layout,
+        sparse_mode=_BAND if heads.window else CAUSAL,
         pre_tokens=heads.window - 1 if heads.window else 2**31 - 1,
         next_tokens=0,
         softmax_lse_flag=heads.sinks is not None,
     )
-    by_token = result.view(-1, heads.number, pages.head_size).index_select(0, real)
-    if heads.sinks is not None:
-        # From the softmax's log-sum-exp, compute the share of attention that the sink leaves.
-        totals = totals.transpose(1, 2).flatten(0, 1).index_select(0, real)
-        shares = (totals - heads.sinks.float()[:, None]).sigmoid()
-        by_token = (by_token * shares).to(by_token.dtype)
-    put_rows(output, batch.tokens, by_token)
+
+
+def _beside_sinks(result: Tensor, totals: Tensor, heads: Heads) -> Tensor:
+    """Scale a result by the share that the sinks leave, given the softmax's log-sum-exp."""
+    if heads.sinks is None:
+        return result
+    return (result * (totals - heads.sinks.float()[:, None]).sigmoid()).to(result.dtype)
 
 
 @cache
-def _triangle(device: torch.device) -> Tensor:
+def triangle(device: torch.device) -> Tensor:
     """Return the 2048 x 2048 causal mask that the sparse modes take for any lengths."""
-    return upload(torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1), device)
+    mask = torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device="cpu")
+    return upload(mask.triu(1), device)

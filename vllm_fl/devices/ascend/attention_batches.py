@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -146,28 +147,33 @@ def split(step: AttentionMetadata, window: int | None) -> tuple[list[Run], list[
     return plain, masked
 
 
-def packed(runs: list[Run]) -> Iterator[list[Run]]:
-    """Yield the runs in groups of at most as many requests as one call takes."""
-    for start in range(0, len(runs), _MOST_REQUESTS):
-        yield runs[start : start + _MOST_REQUESTS]
-
-
-def alike(runs: list[Run], most_blocks: int) -> Iterator[list[Run]]:
-    """Yield groups of runs that are cheap to pad to one query length.
+def packed(runs: list[Run], most_blocks: float = math.inf) -> Iterator[list[Run]]:
+    """Yield the runs in groups of at most as many requests as one call takes.
 
     The fused operator also wants no more blocks in a batch than the cache has, which requests
     that share a prefix could exceed.
     """
     batch: list[Run] = []
     blocks = 0
-    for run in sorted(runs, key=lambda run: -run.queries):
-        longest = batch[0].queries if batch else run.queries
-        wasteful = longest - run.queries > max(_FREE_PADDING, longest // 4)
-        # Decodes never join a prefill's batch: with many of them, even short padding is costly.
-        if batch and (wasteful or run.queries == 1 < longest or blocks + run.blocks > most_blocks):
+    for run in runs:
+        if batch and (len(batch) == _MOST_REQUESTS or blocks + run.blocks > most_blocks):
             yield batch
             batch, blocks = [], 0
         batch.append(run)
         blocks += run.blocks
     if batch:
         yield batch
+
+
+def alike(runs: list[Run], most_blocks: int) -> Iterator[list[Run]]:
+    """Like ``packed``, in groups that are cheap to pad to one query length."""
+    batch: list[Run] = []
+    for run in sorted(runs, key=lambda run: -run.queries):
+        longest = batch[0].queries if batch else run.queries
+        wasteful = longest - run.queries > max(_FREE_PADDING, longest // 4)
+        # Decodes never join a prefill's batch: with many of them, even short padding is costly.
+        if wasteful or run.queries == 1 < longest:
+            yield from packed(batch, most_blocks)
+            batch = []
+        batch.append(run)
+    yield from packed(batch, most_blocks)

@@ -117,7 +117,13 @@ def current() -> Chip:
     return CAREFUL
 
 
+def has_cann(*release: int) -> bool:
+    """Whether the CANN that torch_npu has loaded is at least this release."""
+    return tuple(map(int, re.findall(r"\d+", npu().utils.get_cann_version()))) >= release
+
+
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
+ALLOCATOR = "PYTORCH_NPU_ALLOC_CONF"
 
 
 def npu_nodes() -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,6 +29,7 @@ class NPU(Device):
     dispatch_key = "PrivateUse1"
     collectives = "hccl"
     vendor_kernels = "vllm_fl.devices.ascend.kernels"
+    expands_weights = recaptures = True
 
     def __init__(self) -> None:
         self._trials = trial_process.TrialProcess()
@@ -59,23 +61,40 @@ class NPU(Device):
                 f"check --tensor-parallel-size, --device-ids and {chips.VISIBLE}."
             )
         trial_process.activate(index)
+        if _wants_expandable_segments(vllm_config):
+            self.module.memory._set_allocator_settings("expandable_segments:True")
         kv_cache_format.note_model(getattr(vllm_config, "model_config", None))
         return torch.device(self.type, index)
 
     def after_loading(self, model: torch.nn.Module, vllm_config: VllmConfig) -> None:
-        from vllm_fl.devices.ascend import weight_format
+        from vllm_fl.devices.ascend import graph_runner, weight_format
 
         if chips.current() in (chips.P310, chips.CAREFUL):
             _try_bookkeeping()
         if chips.current().fractal:
             weight_format.make_fractal(model, vllm_config.model_config.use_mla)
+        graph_runner.check(vllm_config)
         self._loaded = True
         self._trials.close()
 
-    def writing_weights(self, model: torch.nn.Module) -> AbstractContextManager[None]:
-        from vllm_fl.devices.ascend import weight_format
+    @contextmanager
+    def writing_weights(self, model: torch.nn.Module) -> Iterator[None]:
+        from vllm_fl.devices.ascend import graphs, weight_format
+        from vllm_fl.models.change_detection import structure
 
-        return weight_format.plain(model)
+        before = structure(model)
+        try:
+            with weight_format.plain(model):
+                yield
+        finally:
+            if structure(model) != before:
+                graphs.drop_all()
+
+    def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
+        from vllm_fl.devices.ascend import graphs
+
+        graphs.drop_all()
+        return super().release(tensors)
 
     def cache_share(self) -> float:
         return chips.current().cache_share
@@ -99,6 +118,16 @@ class NPU(Device):
         if self._loaded:  # vLLM is about to count the memory that the child holds
             self._trials.close()
         return result
+
+
+def _wants_expandable_segments(vllm_config: VllmConfig) -> bool:
+    """Whether to let the allocator grow its segments, against fragmentation.
+
+    Like vllm-ascend, we do not where memory is handed back or shared with a trainer.
+    """
+    sleeps = getattr(getattr(vllm_config, "model_config", None), "enable_sleep_mode", False)
+    shares = getattr(vllm_config, "weight_transfer_config", None) is not None
+    return not (sleeps or shares or os.environ.get(chips.ALLOCATOR))
 
 
 def _try_bookkeeping() -> None:

@@ -134,7 +134,29 @@ def fused_experts(
     """MoE experts as two grouped matmuls. The group sizes stay on the device, so nothing syncs."""
     plain = partial(reference.activate, activation=activation)
     gate = silu_and_mul if activation == "silu" else plain
-    return reference.grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear)
+    return reference.grouped_experts(x, w13, w2, weights, ids, gate, grouped_linear, moe_dispatch)
+
+
+def moe_dispatch(
+    x: Tensor, weights: Tensor, ids: Tensor, count: int, experts: reference.Experts
+) -> Tensor:
+    """Tokens to their experts by ``npu_moe_init_routing_v2``, and back by its inverse."""
+    if not len(x):
+        return torch.empty_like(x)
+    # An older CANN gives only each expert's number of rows. The 310P always gives their ends.
+    gives_ends = chips.current() is chips.P310 or chips.has_cann(9, 1)
+    rows, places, ends, _ = torch_npu.npu_moe_init_routing_v2(
+        x,
+        ids.int().clamp(min=0),  # padding has the expert -1
+        active_num=ids.numel(),
+        expert_num=count,
+        expert_tokens_num_type=0 if gives_ends else 1,
+        expert_tokens_num_flag=True,
+        quant_mode=-1,
+        active_expert_range=[0, count],
+    )
+    ends = ends if gives_ends else ends.int().cumsum(0, dtype=torch.int32)
+    return torch_npu.npu_moe_token_unpermute(experts(rows, ends.long()), places, weights.float())
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -173,6 +195,11 @@ def _expert_limits(spec: Spec) -> str | None:
     return None
 
 
+def _dispatch_limits(spec: Spec) -> str | None:
+    fits = spec["experts"] < 10_240 and spec["top_k"] <= 512
+    return None if fits else "takes the top 512 of 10,240 experts at most"
+
+
 def load() -> list[Kernel]:
     """Return the kernels that this chip has."""
     chip = chips.current()
@@ -207,5 +234,6 @@ def load() -> list[Kernel]:
         Kernel("topk_routing", topk_routing, (single,), _routing_limits),
         Kernel("grouped_topk", grouped_topk, (single,), _routing_limits),
         Kernel("fused_experts", fused_experts, narrowed, _expert_limits),
+        Kernel("moe_dispatch", moe_dispatch, floats, _dispatch_limits),
         Kernel("grouped_linear", grouped_linear, narrowed, _expert_limits),
     ]

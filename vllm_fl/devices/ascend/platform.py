@@ -26,6 +26,7 @@ class NPUPlatform(PortablePlatform):
     """The platform for Ascend: it chooses the block size, and refuses what the chip cannot run."""
 
     fl_device = NPU()
+    attention_backend = "vllm_fl.devices.ascend.graph_runner.AscendAttentionBackend"
     ray_device_key = "NPU"
     device_control_env_var = VISIBLE
     ray_noset_device_env_vars: ClassVar[list[str]] = [f"RAY_EXPERIMENTAL_NOSET_{VISIBLE}"]
@@ -38,10 +39,19 @@ class NPUPlatform(PortablePlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
-        from vllm.config import CompilationMode
+        from vllm.config import CompilationMode, CUDAGraphMode
 
-        vllm_config.compilation_config.mode = CompilationMode.NONE
+        compilation = vllm_config.compilation_config
+        compilation.mode = CompilationMode.NONE
+        is_eager = _why_eager(vllm_config) is not None
+        compilation.cudagraph_mode = CUDAGraphMode["NONE" if is_eager else "FULL_DECODE_ONLY"]
+        if getattr(compilation, "cudagraph_mm_encoder", False):
+            compilation.cudagraph_mm_encoder = False
         super().apply_config_platform_defaults(vllm_config)
+
+    @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return not releases.has_v1_runner()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
@@ -54,6 +64,8 @@ class NPUPlatform(PortablePlatform):
                 unsupported.refuse([feature], f"Ascend {chips.P310.family}", advice)
             _choose_block_size(vllm_config.cache_config, model.get_head_size())
             choices = _describe(model, vllm_config.cache_config.block_size)
+            if reason := _why_eager(vllm_config):
+                choices.append(f"runs eagerly, without graphs: {reason}")
         if not _allows_async_scheduling():
             vllm_config.scheduler_config.async_scheduling = False
         super().check_and_update_config(vllm_config)
@@ -151,6 +163,33 @@ def _allows_async_scheduling() -> bool:
     return chips.current() is not chips.P310 or not releases.has_v1_runner()
 
 
+def _why_eager(vllm_config: VllmConfig) -> str | None:
+    """Return why this configuration has no decode graphs, or ``None``."""
+    from vllm.config import CUDAGraphMode
+
+    model, parallel, chip = vllm_config.model_config, vllm_config.parallel_config, chips.current()
+    if model is None or model.enforce_eager or vllm_config.optimization_level == 0:
+        return "as was asked"
+    variable = os.environ.get
+    reasons = {
+        "they need Model Runner V2, from vLLM 0.34": releases.has_v1_runner(),
+        "this profile has no vendor operators": chip is chips.CAREFUL,
+        "this chip needs CANN 9.0 for them": chip is chips.P310 and not chips.has_cann(9),
+        "a pooling model has no decode steps": model.runner_type == "pooling",
+        "recurrent layers are planned on the host": model.is_hybrid or model.is_attention_free,
+        "MLA is planned on the host": model.use_mla,
+        "LoRA is planned on the host": vllm_config.lora_config,
+        "drafts make the host wait for the device": vllm_config.speculative_config,
+        "they do not cover pipeline or data parallelism": (
+            parallel.pipeline_parallel_size * parallel.data_parallel_size > 1
+        ),
+        "TASK_QUEUE_ENABLE=2 rules them out": variable("TASK_QUEUE_ENABLE") == "2",
+        "ASCEND_LAUNCH_BLOCKING=1 rules them out": variable("ASCEND_LAUNCH_BLOCKING") == "1",
+        "as was asked": vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
 def _choose_block_size(cache: CacheConfig, head_size: int) -> None:
     chip = chips.current()
     pages = chip.page_sizes(head_size)
@@ -172,7 +211,6 @@ def _describe(model: ModelConfig, block_size: int) -> list[str]:
     fractal = "weights" if has_plain_cache else "weights, masks and the KV cache"
     choices = {
         f"computes in {name}, since it has no bfloat16": not chip.bfloat16,
-        "runs eagerly, without torch.compile or graphs": True,
         f"keeps the KV cache in blocks of {block_size} tokens{or_more}": True,
         f"keeps {fractal} in FRACTAL_NZ": chip.fractal and name == "float16",
         "emulates broadcast and int64 all-reduce with all-gather": not chip.every_collective,

@@ -9,6 +9,7 @@ import torch_npu
 from torch import Tensor
 
 from vllm_fl.devices.ascend import chips
+from vllm_fl.devices.ascend.kv_cache_format import FRACTAL_NZ
 from vllm_fl.ops.kernel import Kernel, Spec
 
 
@@ -25,7 +26,7 @@ def quantized_linear(
     rows = x.flatten(0, -2).contiguous()
     if not len(rows):  # no operator here takes an empty tensor
         return x.new_empty(*x.shape[:-1], len(weight))
-    if round_inputs and chips.current() is not chips.P310:  # the 310P has no per-token scales
+    if round_inputs:
         codes, steps = torch_npu.npu_dynamic_quant(rows)
         y = torch_npu.npu_quant_matmul(
             codes, weight.T, scales[:, 0], pertoken_scale=steps, bias=bias, output_dtype=x.dtype
@@ -35,7 +36,7 @@ def quantized_linear(
         y = torch_npu.npu_weight_quant_batchmatmul(
             rows,
             weight.T,
-            _by_column(scales.to(x.dtype)),
+            _by_column(scales),
             None if offsets is None else _by_column(offsets),
             bias=bias.float() if bias is not None and x.dtype == torch.bfloat16 else bias,
             antiquant_group_size=x.shape[-1] // groups if groups > 1 else 0,
@@ -53,7 +54,7 @@ def quantized_grouped_linear(
 ) -> Tensor:
     """The grouped matmul of quantized experts."""
     y: Tensor
-    scales = _by_column(scales.to(rows.dtype) if rows.dtype == torch.bfloat16 else scales)
+    scales = _by_column(scales)
     if chips.current() is chips.P310:
         y = torch_npu.npu_quant_grouped_matmul_dequant(rows, weights, scales, ends)
     elif round_inputs:
@@ -86,6 +87,16 @@ def quantized_grouped_linear(
     return y
 
 
+def _lay_out(spec: Spec, weight: Tensor, *factors: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Do once what CANN would do at every call: cast to FRACTAL_NZ, and copy experts' scales."""
+    if chips.current().fractal and spec["round_inputs"]:
+        weight = torch_npu.npu_format_cast(weight, FRACTAL_NZ)
+    if spec.op == "quantized_linear":
+        return weight, *factors
+    dtype = torch.bfloat16 if spec.dtype == torch.bfloat16 else None
+    return weight, *(x if x is None else x.to(dtype).mT.contiguous().mT for x in factors)
+
+
 def _by_column(factors: Tensor) -> Tensor:
     """Transpose scales or offsets to match the weight, and drop the group axis if it has size 1."""
     return factors[..., 0] if factors.shape[-1] == 1 else factors.mT
@@ -100,8 +111,8 @@ def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tenso
 def _limits(spec: Spec) -> str | None:
     kind, groups, sizes = spec["kind"], spec["groups"], (spec["rows"], spec["columns"])
     for_experts = spec.op == "quantized_grouped_linear"
-    if kind == "fp8":
-        return "has no matmul for FP8"
+    if kind in ("fp8", "fp4"):
+        return f"has no matmul for {kind.upper()}"
     if max(sizes) >= 65_536 or (for_experts and spec["experts"] > 1024):
         return "takes 1,024 experts at most, with sizes below 65,536"
     if 1 in sizes or (kind, sizes[1]) == ("int4", 8):  # a transpose would not show in the strides
@@ -123,6 +134,8 @@ def _limits(spec: Spec) -> str | None:
 def kernels(halves: tuple[torch.dtype, ...]) -> list[Kernel]:
     """Return the quantized kernels for these activation dtypes."""
     return [
-        Kernel("quantized_linear", quantized_linear, halves, _limits),
-        Kernel("quantized_grouped_linear", quantized_grouped_linear, halves, _limits),
+        Kernel("quantized_linear", quantized_linear, halves, _limits, lay_out=_lay_out),
+        Kernel(
+            "quantized_grouped_linear", quantized_grouped_linear, halves, _limits, lay_out=_lay_out
+        ),
     ]

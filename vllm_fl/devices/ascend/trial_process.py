@@ -31,7 +31,8 @@ class TrialProcess:
         self._has_rotary_table = False
 
     def run(self, trial: Trial) -> TrialResult:
-        rotary = trial.spec.op == "rotary_embedding" and trial.module.endswith(".kernels")
+        spec = dict(trial.spec.shape).get("of", trial.spec)  # a graph's trial names its kernel's
+        rotary = spec.op == "rotary_embedding" and trial.module.startswith(str(__package__))
         if rotary and self._has_rotary_table:  # the ATB operator keeps the first one for good
             self.close()
         self._has_rotary_table |= rotary

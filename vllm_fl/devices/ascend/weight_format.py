@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import torch_npu
 
 from vllm_fl import _patching
+from vllm_fl.devices.ascend import graphs
 from vllm_fl.devices.ascend.kv_cache_format import FRACTAL_NZ, ND
 from vllm_fl.layers import linear
 from vllm_fl.ops.kernel import Spec
@@ -26,10 +27,13 @@ def make_fractal(model: torch.nn.Module, has_mla: bool) -> None:
     for layer, spec in linear.specs(model, LinearBase):
         is_viewed = has_mla and layer.prefix.endswith("kv_b_proj")  # MLA views it by head
         if current().backend(spec) == "vendor" and not is_viewed:
-            _patching.require("a FRACTAL_NZ weight")
             _cast([layer.weight], FRACTAL_NZ)
-            if hasattr(layer.weight, "weight_loader"):
-                layer.weight.weight_loader = _loading_plainly(layer.weight.weight_loader)
+    weights: list[Any] = [x for x in model.parameters() if _is_fractal(x)]  # quantized ones too
+    if weights:
+        _patching.require("a FRACTAL_NZ weight")
+    for weight in weights:
+        if hasattr(weight, "weight_loader"):
+            weight.weight_loader = _loading_plainly(weight.weight_loader)
 
 
 @contextmanager
@@ -90,5 +94,7 @@ def _is_fractal(weight: torch.Tensor) -> bool:
 
 
 def _cast(weights: list[torch.Tensor], format: int) -> None:
+    if weights:
+        graphs.drop_all()
     for weight in weights:
         weight.data = torch_npu.npu_format_cast(weight.data, format)

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from vllm_fl import settings
 from vllm_fl.devices.ascend.chips import VISIBLE
 from vllm_fl.weight_transfer.errors import WeightTransferError
 from vllm_fl.weight_transfer.protocol import Spec, Weight
@@ -19,6 +20,7 @@ from vllm_fl.weight_transfer.transport.broadcasts import Broadcasts
 from vllm_fl.weight_transfer.transport.memory import Handle, host
 
 _NPU_DEVICE_ARGUMENT = 6
+_RANK_TABLE = "RANK_TABLE_FILE"
 
 
 class HCCL(Broadcasts):
@@ -26,6 +28,12 @@ class HCCL(Broadcasts):
 
     name = "hccl"
     packs_up_to = float("inf")
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: float) -> None:
+        # Given a rank table, torch_npu would connect this group among the ranks of that table. It
+        # reads the variable at the first broadcast, which the constructor makes.
+        with settings.hidden(_RANK_TABLE):
+            super().__init__(store, rank, world_size, timeout)
 
     def _create(self, store: dist.Store, rank: int, world_size: int) -> Any:
         c10d: Any = dist.distributed_c10d
@@ -37,6 +45,8 @@ class HCCL(Broadcasts):
             options = c10d._DistributedBackendOptions()
             options.store, options.timeout = store, self._timeout
             options.group_rank, options.group_size = rank, world_size
+            # With an empty list, torch_npu would take this group for the process's world group.
+            options.global_ranks_in_group = list(range(world_size))
             options.group_id = store.get("name").decode()
             backend = plugin.creator_fn(options, None)
         else:

@@ -37,7 +37,7 @@ def unscale(weight: Tensor, scales: Tensor, offsets: Tensor | None) -> None:
     for matrix, factors, shifts in _by_expert(weight, scales, offsets):
         values = matrix.float().view(*factors.shape, -1) / factors.float()[..., None]
         if shifts is not None:  # only integers have offsets
-            values = (values - shifts.float()[..., None]).round()
+            values = (values - shifts.float()[..., None] + 0.5).floor()
         matrix.copy_(values.masked_fill(factors[..., None] == 0, 0).flatten(1))
 
 

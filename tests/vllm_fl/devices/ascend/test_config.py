@@ -2,6 +2,7 @@
 
 import os
 import re
+from types import SimpleNamespace
 from unittest.mock import ANY
 
 import pytest
@@ -57,12 +58,12 @@ def test_defaults(tmp_path, chip, dtype):
         dtype=getattr(torch, dtype),
         context=ANY,
         block_size=128,
-        modes=(0, "NONE"),
+        modes=(0, "NONE" if releases.has_v1_runner() else "FULL_DECODE_ONLY"),
         ahead=chip != "310P" or not releases.has_v1_runner(),
         started=False,
         start_method=None,
     )
-    assert outcome.output.count(f"Ascend {chip}: runs eagerly") == 1
+    assert outcome.output.count(f"Ascend {chip}: runs eagerly") == releases.has_v1_runner()
 
 
 def test_the_310p_takes_smaller_blocks_for_wide_heads_and_caps_the_context(tmp_path):
@@ -122,3 +123,25 @@ def test_refusals_name_the_remedy(tmp_path, options, variables, message):
     outcome = npu.run(configure, "310P", tmp_path, options, **variables)
     assert outcome.status == 1
     assert message in outcome.output
+
+
+def has_expandable_segments(options):
+    from vllm_fl.devices.ascend.device import NPU
+
+    NPU().activate(0, SimpleNamespace(model_config=SimpleNamespace(**options)))
+    kept = torch.empty(2**22, device="npu")
+    (segment,) = (x for x in torch.npu.memory_snapshot() if x["total_size"] >= kept.nbytes)
+    return segment["is_expandable"]
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("options", "variables", "expected"),
+    [
+        ({}, {}, True),
+        (dict(enable_sleep_mode=True), {}, False),
+        ({}, dict(PYTORCH_NPU_ALLOC_CONF="max_split_size_mb:64"), False),
+    ],
+)
+def test_the_allocator_grows_its_segments_unless_that_would_harm(options, variables, expected):
+    assert npu.run(has_expandable_segments, "A2", options, **variables).value == expected

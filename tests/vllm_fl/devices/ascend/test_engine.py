@@ -31,7 +31,7 @@ OPTIONS = dict(
 )
 
 NORMS = {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu"}
-PAGED = {"_npu_reshape_and_cache", "_npu_paged_attention", "_npu_rotary_embedding"}
+PAGED, DECODE = {"_npu_reshape_and_cache", "_npu_rotary_embedding"}, "_npu_paged_attention"
 FUSED, SPLIT = "npu_fused_infer_attention_score", "_npu_paged_attention_splitfuse"
 LATENT = {"_npu_reshape_and_cache_siso", "_npu_paged_attention_mla", "_npu_rotary_embedding"}
 FIXED = f"{SPLIT}_v2"
@@ -92,6 +92,8 @@ def case(chip, shape, ranks, dtype, operators, *releases):
         operators = operators - {"npu_add_rms_norm", "_npu_rotary_embedding"}
     if npu_models.LACKS_FIXED_MASK and FIXED in operators:
         operators = operators - {FIXED} | {SPLIT}
+    if EXPERTS in operators:
+        operators = operators | {"npu_moe_init_routing_v2", "npu_moe_token_unpermute"}
     name, marks = f"{chip}-{shape}-{dtype}-tp{ranks}", pytest.mark.nightly(also_in_ci=releases)
     return pytest.param((chip, shape, ranks, dtype, operators), id=name, marks=marks)
 
@@ -104,15 +106,15 @@ CASES = [
     case("A2", "gemma3", 2, "bfloat16", {*GEMMA, *PAGED, FUSED}),
     case("A2", "gemma2", 1, "bfloat16", {"npu_gemma_rms_norm"}),
     case("A2", "deepseek", 1, "float32", {*NORMS, "npu_rotary_mul", EXPERTS, ROUTER}),
-    case("A2", "deepseek", 2, "float16", {*NORMS, *LATENT, EXPERTS, ROUTER}),
+    case("A2", "deepseek", 2, "float16", {*NORMS, *LATENT, FUSED, EXPERTS, ROUTER}),
     case("A2", "qwen2-moe", 2, "float32", {*NORMS, EXPERTS, f"{ROUTER}_softmax"}, "0.13.0", V1),
-    case("310P", "qwen2", 1, "float16", {*NORMS, *PAGED, FIXED}),
-    case("310P", "qwen2", 2, "float16", {*NORMS, *PAGED, FIXED}),
+    case("310P", "qwen2", 1, "float16", {*NORMS, *PAGED, DECODE, FIXED}),
+    case("310P", "qwen2", 2, "float16", {*NORMS, *PAGED, DECODE, FIXED}),
     case("310P", "gemma3", 1, "float32", {"npu_rms_norm"}, V1),
     case("310P", "gemma3", 2, "float32", {"npu_rms_norm"}),
     case("310P", "deepseek", 2, "float16", {*NORMS, "_npu_rotary_embedding", EXPERTS}),
-    case("310P", "qwen2-moe", 1, "float16", {*NORMS, *PAGED, FIXED, EXPERTS}, V1, V2),
-    case("310P", "mistral", 1, "float16", {*NORMS, *PAGED, SPLIT}, "0.13.0"),
+    case("310P", "qwen2-moe", 1, "float16", {*NORMS, *PAGED, DECODE, FIXED, EXPERTS}, V1, V2),
+    case("310P", "mistral", 1, "float16", {*NORMS, *PAGED, DECODE, SPLIT}, "0.13.0"),
     case("A5", "mistral", 1, "bfloat16", {*NORMS, "npu_apply_rotary_pos_emb", FUSED}),
     case("Ascend910A", "qwen2", 1, "float16", set()),
 ]
@@ -123,7 +125,7 @@ def run(request, tmp_path_factory):
     chip, shape, ranks, dtype, operators = request.param
     model = npu_models.tiny(shape, tmp_path_factory.mktemp(shape), vocab_size=VOCAB)
     if dtype == "float16" and shape in ("deepseek", "qwen2-moe"):
-        npu_models.widen_router_margins(model)
+        models.widen_router_margins(model)
     tokenizer = sampling.tokenizer(tmp_path_factory.mktemp("tokenizer"), VOCAB)
     asked = dtype if chip == "A2" or dtype == "float32" else "auto"
     options = dict(tokenizer=tokenizer, tensor_parallel_size=ranks, dtype=asked)

@@ -64,8 +64,8 @@ def try_kernels(specs):
     for spec in taken:
         # Against the CPU, so that a mistake of the stand-in cannot cancel out.
         ours, theirs = (Samples(spec, torch.device(place))(19) for place in ("npu", "cpu"))
-        found = trial._comparable(spec, kernels[spec.op].function(*ours))
-        expected = trial._comparable(spec, backends.kernels(REFERENCE)[spec.op].function(*theirs))
+        found = trial.comparable(spec, kernels[spec.op].function(*ours))
+        expected = trial.comparable(spec, backends.kernels(REFERENCE)[spec.op].function(*theirs))
         for a, b in zip(found, expected, strict=True):
             if a.dtype != b.dtype or (a - b).abs().max() > TOLERANCE[spec.dtype] * b.abs().max():
                 problems[str(spec)] = "differs from the CPU"
@@ -148,9 +148,11 @@ def test_every_kernel_agrees_with_the_reference(chip):
         for r in (False, True)
     ]
     specs.append(Spec.of("silu_and_mul", HALF, size=24))
+    specs.append(Spec.of("moe_dispatch", HALF, size=128, experts=24, top_k=4))
     problems, calls = npu.run(try_kernels, chip, specs).value
     assert problems == {}
     assert {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_grouped_matmul"} <= calls
+    assert {"npu_moe_init_routing_v2", "npu_moe_token_unpermute"} <= calls
     assert ("npu_moe_gating_top_k" in calls) == (chip != "310P")
 
 
@@ -170,9 +172,9 @@ FIXED = SPLIT if npu_models.LACKS_FIXED_MASK else f"{SPLIT}_v2"
 @pytest.mark.parametrize(
     ("chip", "spec", "operators"),
     [
-        ("A2", attention(14, 2, 64, 128), {PAGED, FUSED}),
-        ("A3", attention(2, 2, 32, 256, torch.bfloat16), {PAGED, FUSED}),
-        ("A2", attention(4, 1, 256, 128), {FUSED}),
+        ("A2", attention(14, 2, 64, 128), {FUSED}),
+        ("A3", attention(2, 2, 32, 256, torch.bfloat16), {FUSED}),
+        ("A2", attention(4, 1, 512, 128), {FUSED}),
         ("A5", attention(4, 2, 64, 128), {FUSED}),
         ("310P", attention(14, 2, 64, 128), {PAGED, SPLIT}),
         ("310P", attention(4, 1, 256, 64), {PAGED, SPLIT}),
@@ -280,8 +282,8 @@ CHUNKED, FROM_0_35 = "npu_chunk_gated_delta_rule", pytest.mark.releases(">=0.35"
     [
         ("A2", attention(4, 2, 64, 128, sinks=True), {FUSED}),
         ("A5", attention(4, 2, 64, 128, sinks=True, images=True), {FUSED}),
-        ("A2", attention(4, 2, 64, 256, images=True), {PAGED, FUSED}),
-        ("A2", latent(), {"_npu_reshape_and_cache_siso", "_npu_paged_attention_mla"}),
+        ("A2", attention(4, 2, 64, 256, images=True), {FUSED}),
+        ("A2", latent(), {"_npu_reshape_and_cache_siso", "_npu_paged_attention_mla", FUSED}),
         pytest.param("A2", DELTA, {CHUNKED, "npu_recurrent_gated_delta_rule"}, marks=FROM_0_35),
         pytest.param("A5", DELTA, {CHUNKED}, marks=FROM_0_35),
         pytest.param("A5", convolution(), {"npu_fused_causal_conv1d"}, marks=FROM_0_35),
@@ -306,12 +308,11 @@ def test_their_trials_catch_a_fault(spec, fault):
     assert problem.startswith("disagrees with the reference")
 
 
-def mask_memory(tokens, context, cann):
+def mask_memory(tokens, context):
     """The peak while a step is planned, in bytes for each pair of a query and a key."""
     from vllm_fl.devices.ascend.trial_process import activate
 
     activate(0)
-    pretend_cann(cann)
     cache = empty_pages(attention(2, 2, 32, 128), 2)
     table = torch.ones(1, context // 128, dtype=torch.int32, device="npu")
     step = AttentionMetadata([0, tokens], [context], table, 128, None)
@@ -320,10 +321,46 @@ def mask_memory(tokens, context, cann):
     return (torch.npu.max_memory_allocated() - before) / (tokens * context)
 
 
-@pytest.mark.parametrize(("cann", "most"), [("9.0.0", 4.1), ("9.1.0", 0.9)])
-def test_the_310ps_mask_takes_what_the_manual_says(cann, most):
-    most = 4.1 if npu_models.LACKS_FIXED_MASK else most
-    assert npu.run(mask_memory, "310P", 1024, 16384, cann).value < most
+def test_the_310ps_mask_takes_what_the_manual_says():
+    """With so long a context, a newer CANN's fixed mask is not safe either."""
+    assert 2 < npu.run(mask_memory, "310P", 1024, 16384).value < 4.1
+
+
+def prefill_latents(context):
+    """The error of an MLA prefill after that context, and the most bytes that it took."""
+    from vllm_fl.devices.ascend.trial_process import activate
+
+    activate(0)
+    torch.manual_seed(0)
+    cache, table = (
+        torch.randn(context // 128 + 1, 128, 576).half(),
+        torch.arange(context // 128 + 1),
+    )
+    query, weight = torch.randn(100, 4, 192).half(), torch.randn(4, 256, 512).half() / 23
+    found = []
+    for module, place in ((REFERENCE, "cpu"), (VENDOR, "npu")):
+        pages = backends.kernels(module)["latent_attention"].function(
+            cache.to(place), torch.device(place)
+        )
+        slots = torch.arange(context, context + 100, device=place)
+        step = AttentionMetadata([0, 100], [context + 100], table[None].int().to(place), 128, slots)
+        output, expansion = (
+            query.new_empty(100, 4, 128).to(place),
+            Expansion(*weight.to(place).chunk(2, dim=1)),
+        )
+        before = torch.npu.memory_allocated()
+        pages.attend(step, query.to(place), expansion, Heads(4, 0.2), output)
+        found.append(output.cpu())
+    return (found[0] - found[1]).abs().max().item(), torch.npu.max_memory_allocated() - before
+
+
+@pytest.mark.nightly
+def test_an_mla_prefill_takes_no_more_memory_after_a_longer_context():
+    (error, short), (other, long) = (
+        npu.run(prefill_latents, "A2", n).value for n in (8192, 20_000)
+    )
+    assert max(error, other) < 0.02
+    assert long < 1.05 * short
 
 
 @pytest.mark.parametrize(

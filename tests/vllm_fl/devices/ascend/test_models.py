@@ -273,3 +273,21 @@ def test_pooling_follows_transformers_and_our_code_never_waits(tmp_path, kind, d
 
     assert_close(torch.tensor(found), lambda: expected(dtype), expected("float32"), dtype)
     assert_done_without_waiting(uses, {DENSE})
+
+
+def profiled_peak(model, context):
+    options = dict(
+        max_model_len=context, max_num_batched_tokens=512, max_num_seqs=2, dtype="float16"
+    )
+    with engines.running_tiny(model, **options) as llm:
+        return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.peak_activation_memory
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(">=0.35")
+def test_the_profiling_run_sees_what_an_mla_prefill_takes(tmp_path):
+    """On the 310P that is the reference's masks, which grow with the context."""
+    model = npu_models.tiny("deepseek", tmp_path, max_position_embeddings=8192)
+    variables = dict(VLLM_FL_TRIAL="0", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    short, long = (npu.run(profiled_peak, "310P", model, n, **variables).value for n in (512, 8192))
+    assert long - short > 512 * (8192 - 512)

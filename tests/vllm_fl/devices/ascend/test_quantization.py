@@ -8,6 +8,7 @@ import torch
 from cann import ledger
 from support import engines, logprob_checks, models, npu, npu_models, quantized
 from support.releases import NEWEST
+from vllm_fl.probes.quantization import rounding
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.35")]
 
@@ -36,37 +37,6 @@ def serve(model, options):
         return logprob_checks.run(llm), llm.collective_rpc("probe_uses")[-1]
 
 
-def rounding(reference, layers):
-    """Has compressed-tensors round the inputs of these layers, as it does for W8A8."""
-    from compressed_tensors.quantization import QuantizationArgs, fake_quantize
-    from compressed_tensors.quantization.utils import calculate_qparams
-    from torch.overrides import TorchFunctionMode
-
-    settings = QuantizationArgs(**quantized.INT8_TOKENS)
-    weights = {
-        x.untyped_storage().data_ptr()
-        for name, x in reference.model.named_parameters()
-        if "_proj" in name and layers in name
-    }
-
-    class Rounding(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.nn.functional.linear and (
-                args[1].untyped_storage().data_ptr() in weights
-            ):
-                x = args[0].float()
-                steps = calculate_qparams(*x.aminmax(dim=-1, keepdim=True), settings)
-                args = (fake_quantize(x, *steps, settings).to(args[0].dtype), *args[1:])
-            return function(*args, **kwargs or {})
-
-    def logits(tokens):
-        with Rounding():
-            return reference.logits(tokens)
-
-    reference.model.set_experts_implementation("eager")
-    return logits
-
-
 def case(chip, scheme, shape, dtype, operators, in_ci=False, rounded=None, **options):
     name = "-".join([chip, scheme, shape, dtype, *options])
     marks = pytest.mark.nightly(also_in_ci=[NEWEST] * in_ci)
@@ -85,9 +55,9 @@ EP = dict(tensor_parallel_size=2, enable_expert_parallel=True)
         case("A2", "awq", "qwen3-moe", "float16", {WEIGHTS, GROUPED}),
         case("A2", "w4a16", "deepseek", "bfloat16", {WEIGHTS, GROUPED}),
         case("A2", "gptq-8", "qwen2", "bfloat16", {WEIGHTS}),
-        case("A2", "fp8", "deepseek", "bfloat16", set()),
-        case("310P", "w8a8", "qwen3-moe", "float16", {WEIGHTS, GROUPED_310P}, False, "experts"),
-        case("310P", "awq", "qwen3-moe", "float16", set()),
+        case("A2", "fp8", "deepseek", "bfloat16", {GROUPED}),
+        case("310P", "w8a8", "qwen3-moe", "float16", {INTEGERS, GROUPED_310P}, False, "layers"),
+        case("310P", "awq", "qwen3-moe", "float16", {GROUPED}),
     ],
 )
 def test_it_follows_transformers(tmp_path, chip, scheme, shape, dtype, operators, rounded, options):
@@ -114,4 +84,6 @@ def test_it_follows_transformers(tmp_path, chip, scheme, shape, dtype, operators
     uses = [ledger.Use(*use) for use in uses]
     assert {use.operator.partition("::")[2] for use in uses} >= operators
     waits = {use.caller for use in uses if use.kernel == "wait" and "quantized" in use.caller}
-    assert not (operators and waits)
+    assert not waits
+    # No step expands a weight, or converts one.
+    assert not [use for use in uses if use.caller.startswith("vllm_fl.ops.quantization")]

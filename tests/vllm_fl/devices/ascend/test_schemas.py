@@ -17,6 +17,13 @@ OTHERS = ("2.9.0", "2.11.0", "2.14.0")
 SPLIT = "_npu_paged_attention_splitfuse"
 # We ask whether these exist.
 OPTIONAL = (f"{SPLIT}_v2", "npu_chunk_gated_delta_rule", "npu_fused_causal_conv1d")
+OPTIONAL += ("_npu_fused_infer_attention_score_get_max_workspace",)  # the trial of graphs asks
+ATTENTION = ast.parse(
+    Path(vllm_fl.__file__).with_name("devices").joinpath("ascend/attention.py").read_text()
+)
+(FUSED_OPTIONS,) = (
+    x.body[-1].value for x in ATTENTION.body if getattr(x, "name", "") == "_fused_options"
+)
 CALLS = [
     (name, node)
     for path in Path(vllm_fl.__file__).parent.rglob("*.py")
@@ -34,7 +41,10 @@ def bind(call, schema):
     assert not any(isinstance(argument, ast.Starred) for argument in call.args)
     positional = [parameter.name for parameter in schema.arguments if not parameter.kwarg_only]
     assert len(call.args) <= len(positional), f"too many arguments for {schema}"
-    names = positional[: len(call.args)] + [keyword.arg for keyword in call.keywords]
+    keywords = [
+        x for each in call.keywords for x in ([each] if each.arg else FUSED_OPTIONS.keywords)
+    ]
+    names = positional[: len(call.args)] + [keyword.arg for keyword in keywords]
     types = {parameter.name: str(parameter.type) for parameter in schema.arguments}
     required = {p.name for p in schema.arguments if not p.has_default_value()}
     assert len(set(names)) == len(names), f"an argument is given twice to {schema}"

@@ -2,7 +2,8 @@
 
 import pytest
 
-from support import engines, logprob_checks, models, npu, spec_decode
+from support import engines, logprob_checks, models, modelslim, npu, spec_decode
+from support.releases import NEWEST
 
 pytestmark = [pytest.mark.engine, pytest.mark.releases(">=0.35")]
 
@@ -18,6 +19,23 @@ def serve(model, config, dtype, samples):
             spec_decode.samples(llm, samples),
         )
         return *found, spec_decode.counted(llm).tolist()
+
+
+def serve_hybrid(model, config):
+    options = OPTIONS | dict(dtype="float16", num_gpu_blocks_override=200)
+    with engines.running_tiny(model, speculative_config=config, **options) as llm:
+        return spec_decode.answers(llm), spec_decode.counted(llm).tolist()
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(f"=={NEWEST}")
+@pytest.mark.parametrize("chip", ["A2", "310P"])
+def test_a_hybrid_model_in_modelslims_format_drafts_with_its_own_head(chip, tmp_path):
+    plain, config = spec_decode.hybrid("qwen3.5", tmp_path / "plain")
+    model = modelslim.write(plain, tmp_path / "ours", {"mtp": "FLOAT", "mlp.*_proj": "W8A16"})
+    answers, (drafted, kept) = npu.run(serve_hybrid, chip, model, config, **UNTRIED).value
+    assert 0 < kept < drafted
+    logprob_checks.assert_follows_roughly(answers, plain, "float16")
 
 
 def checkpoints(method, folder):
