@@ -1,10 +1,10 @@
-"""Counts what a decode step asks of an Ascend chip, on the stand-in for CANN. Run it with a vLLM Python.
+"""Counts what a decode step asks of an Ascend chip, on the stand-in for CANN.
 
     python benchmarks/npu_counts.py [--chip A2|310P]
 
-A layer's figures are the difference between a model and one with more layers. Bytes are those of
-each kernel's operands, so a whole KV cache or all experts count even where a part is read; they are
-given for the kernels outside the matmuls and attention. A call is a launch, a copy or a graph's.
+A layer's figures are the difference between a model and a deeper one. Bytes are those of each
+kernel's operands. Matmuls and attention are left out of them, as is the table of a gather or a
+scatter. A call is a kernel's launch, a copy, or one that replays or updates a graph.
 """
 
 import argparse
@@ -31,8 +31,13 @@ _MATMULS = re.compile(r"Mm|[mM]at[mM]ul|Gemm|Attention|ReshapeAndCache|Recurrent
 def settings(name, layers):
     found = SIZES | dict(num_hidden_layers=layers)
     if name == "hybrid":
-        return "qwen3.5", found | dict(layer_types=[LINEAR] * (layers - 1) + [FULL])
+        return "qwen3.5", found | dict(layer_types=[LINEAR, LINEAR, LINEAR, FULL] * (layers // 4))
     return {"dense": "llama", "MoE": "qwen3-moe"}[name], found
+
+
+def size(use):
+    is_indexed = "Index" in use.kernel or "Embedding" in use.kernel
+    return sum(x for x in use.sizes if not (is_indexed and x == max(use.sizes)))
 
 
 def tally():
@@ -41,7 +46,7 @@ def tally():
     uses = [(use, count) for use, count in ledger.recent.items() if use.kernel != "wait"]
     return (
         sum(count for _, count in uses),
-        sum(use.size * count for use, count in uses if not _MATMULS.search(use.kernel)),
+        sum(size(use) * count for use, count in uses if not _MATMULS.search(use.kernel)),
         sum(ledger.launches.values()) + graphs.variable("copies").value,
     )
 
@@ -70,15 +75,15 @@ def main():
     for name in ("dense", "MoE", "hybrid"):
         found = {}
         with tempfile.TemporaryDirectory() as folder:
-            for layers, is_eager in ((2, True), (DEPTH, True), (DEPTH, False)):
+            for layers, is_eager in ((4, True), (DEPTH, True), (DEPTH, False)):
                 shape, sizes = settings(name, layers)
                 model = npu_models.tiny(shape, Path(folder, str(layers)), **sizes)
                 found[layers, is_eager] = npu.run(measure, chip, model, is_eager, **variables).value
-        pairs = zip(found[2, True], found[DEPTH, True], strict=True)
-        kernels, size, _ = ((deep - shallow) / (DEPTH - 2) for shallow, deep in pairs)
+        pairs = zip(found[4, True], found[DEPTH, True], strict=True)
+        kernels, moved, _ = ((deep - shallow) / (DEPTH - 4) for shallow, deep in pairs)
         eager, replayed = found[DEPTH, True][2], found[DEPTH, False][2]
         print(
-            f"{name:8}{kernels:10.1f}{size / 1024:12.0f}{eager:12.0f}{replayed:10.0f}"
+            f"{name:8}{kernels:10.1f}{moved / 1024:12.0f}{eager:12.0f}{replayed:10.0f}"
             f"{replayed / eager:8.2f}",
             flush=True,
         )

@@ -30,8 +30,8 @@ class Use(NamedTuple):
 
     shapes: tuple
     caller: str
-    size: int = 0
-    """The bytes of all its operands."""
+    sizes: tuple = ()
+    """The bytes of each operand."""
 
 
 recent = Counter()
@@ -45,8 +45,8 @@ def admit(kernel, operands, trait=""):
     names = (str(x.dtype).removeprefix("torch.") + ":NZ" * x.fractal for x in operands)
     form = ",".join(dict.fromkeys(names)) + trait
     unit = table.unit(chip(), thread.inside, kernel, form)
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
-    _note(kernel, form, unit, tuple(x.shape for x in operands), size)
+    sizes = tuple(math.prod(x.shape) * x.dtype.itemsize for x in operands)
+    _note(kernel, form, unit, tuple(x.shape for x in operands), sizes)
     require(unit != table.ABSENT, f"the {chip()} has no such kernel for {form}")
 
 
@@ -85,11 +85,11 @@ def _operator():
     return thread.inside[-1] if thread.inside else ""
 
 
-def _note(kernel, form, unit, shapes=(), size=0):
+def _note(kernel, form, unit, shapes=(), sizes=()):
     caller = getattr(thread, "caller", None) or _caller()
-    use = Use(_operator(), kernel, form, unit, shapes, caller, size)
+    use = Use(_operator(), kernel, form, unit, shapes, caller, sizes)
     recent[use] += 1
-    _publish(os.environ.get("CANN_LEDGER"), use._replace(shapes=(), size=0))
+    _publish(os.environ.get("CANN_LEDGER"), use._replace(shapes=(), sizes=()))
 
 
 @cache

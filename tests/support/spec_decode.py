@@ -52,7 +52,7 @@ def deepseek_with_mtp(folder, **settings):
 
 
 def hybrid(shape, folder):
-    """A model with recurrent layers that change little, so that a head without them is often right."""
+    """A model whose recurrent layers change little, so that a head without them is often right."""
     model = models.tiny(shape, folder, vocab_size=len(PIECES))
     if not shape.startswith("qwen"):
         return model, NGRAM

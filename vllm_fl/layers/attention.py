@@ -213,7 +213,7 @@ class TorchAttention(compat.AttentionImpl):
     @property
     def spec(self) -> Spec | None:
         """The layer's use of the ``attention`` operator; ``None`` for an encoder."""
-        return self._cache and self._cache.spec
+        return self._cache.spec if self._cache else None
 
     @property
     def window(self) -> int | None:

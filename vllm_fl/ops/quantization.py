@@ -26,7 +26,7 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def scale_dtype(kind: str, round_inputs: bool, dtype: torch.dtype) -> torch.dtype:
-    """Return the scales' dtype: float32 for floats, whose scales are tiny, and for integer matmuls."""
+    """Return the scales' dtype: float32 for the tiny ones of floats, and for integer matmuls."""
     return torch.float32 if kind in ("fp8", "fp4") or round_inputs else dtype
 
 

@@ -108,7 +108,7 @@ def test_engines_on_a_chip(tmp_path, model, fault, statuses, note):
 @pytest.mark.nightly(also_in_ci=[NEWEST])
 def test_a_report_names_a_crash_and_no_folder_or_host(tmp_path, monkeypatch):
     """The child is a script that dies as an engine would."""
-    crash = f'File "{tmp_path}/x.py"\nOSError: {socket.gethostname()} at 10.1.2.3:80 lacks {tmp_path}/lib.so'
+    crash = f"OSError: {socket.gethostname()} at 10.1.2.3:80 lacks {tmp_path}/lib.so"
     (script := tmp_path / "python").write_text(f"#!/bin/sh\necho '{crash}' >&2; exit 3\n")
     script.chmod(0o755)
     monkeypatch.setattr("sys.executable", str(script))

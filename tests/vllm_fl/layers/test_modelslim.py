@@ -20,7 +20,7 @@ STATIC = {"_proj": "W8A8"}
 
 
 def as_older_files(tensors, description):
-    """A bias is only in ``quant_bias``, and a smoothed norm's tensors are those of its ``module``."""
+    """A bias is only in ``quant_bias``, and a smoothed norm's tensors in its ``module``."""
     for name in [name for name in tensors if name.endswith(".bias")]:
         bias, _ = tensors.pop(name), description.pop(name)
         if "norm" in name:
@@ -186,3 +186,36 @@ def test_where_the_description_may_be(weightless):
     text = json.dumps(description, indent=2).replace("\n", "\r\n")
     (weightless / DESCRIPTION).write_text(text, encoding="utf-8-sig")
     assert configure(weightless).quant_config.biased == [NORM, Q]
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(">=0.20")
+def test_an_update_takes_dynamic_types_and_refuses_static_ones(tmp_path):
+    from support import trainers
+    from vllm_fl.weight_transfer import WeightTransferError
+
+    def written(name, seed, kind):
+        plain = models.tiny("llama", tmp_path / f"plain-{name}", seed)
+        folder = modelslim.write(plain, tmp_path / name, {"_proj": kind})
+        return plain, folder, load_file(next(Path(folder).glob("*.safetensors")))
+
+    (_, old, static), (plain, _, new) = written("old", 0, "W8A8"), written("new", 1, "W8A8_DYNAMIC")
+    new |= {
+        name.removesuffix("_scale").removesuffix("weight") + "bias": torch.zeros(len(x))
+        for name, x in new.items()
+        if name.endswith("_scale")
+    }
+    options = logprob_checks.OPTIONS | dict(weight_transfer_config={"backend": "ipc"})
+    with engines.running_tiny(old, **options) as llm:
+        live = trainers.Live(old, "ipc", 1, llm)
+
+        def train(engine):
+            sender = live.sender(engine)
+            with pytest.raises(WeightTransferError, match="deq_scale"):
+                sender.send(static)
+            sender.send(new)
+
+        outcome = trainers.run(train, llm)
+        assert outcome.error is None, outcome.error
+        found = logprob_checks.run(llm)
+    logprob_checks.assert_follows(found, models.Reference(plain).logits)

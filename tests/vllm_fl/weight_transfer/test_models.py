@@ -86,7 +86,8 @@ def join_beside_a_rank_table():
     from vllm_fl.devices.ascend.weight_transports import HCCL
 
     torch.npu.set_device(0)
-    HCCL(torch.distributed.HashStore(), 0, 1, 30)
+    (store := torch.distributed.HashStore()).set("name", "trainer")
+    HCCL(store, 0, 1, 30)
     return os.environ["RANK_TABLE_FILE"], {use.kernel for use in ledger.recent}
 
 

@@ -222,6 +222,6 @@ def dispatch(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Hook for ``CudaGraphManager.dispatch``: hides that a batch only decodes, to run it eagerly."""
+    """Hook for ``CudaGraphManager.dispatch``: hides that a batch only decodes, to stay eager."""
     uniform = uniform_token_count if _state.captured and _state.may_replay else None
     return original(self, num_reqs, num_tokens, uniform, *args, **kwargs)

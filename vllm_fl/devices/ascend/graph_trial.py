@@ -79,7 +79,7 @@ def _attention(spec: Spec, device: torch.device) -> str | None:
     def decode(pages: attention.AscendPages, step: AttentionMetadata, rows: Tensor) -> Tensor:
         query, key, value = rows.split(sizes, dim=1)
         pages.write(step, key, value)
-        outputs = query.new_empty(len(layers), *query.shape)
+        outputs: Tensor = query.new_empty(len(layers), *query.shape)
         for heads, output in zip(layers, outputs, strict=True):
             pages.attend(step, query, heads, output)
         return outputs

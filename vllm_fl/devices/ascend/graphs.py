@@ -1,4 +1,4 @@
-"""An NPU's graphs, with tasks that are launched again at each replay to update their host values."""
+"""An NPU's graphs, with tasks that each replay launches again to update their host values."""
 
 from __future__ import annotations
 

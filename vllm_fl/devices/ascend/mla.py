@@ -98,7 +98,8 @@ class AscendMLAPages(MLAPages):
         result, total = attend(context, run.keys, True)
         for start in range(0, context, _CONTEXT_CHUNK):
             part, weight = attend(start, min(start + _CONTEXT_CHUNK, context), False)
-            result = result + (part.float() - result.float()) * (weight - total).sigmoid()
+            result = result.float()
+            result = result + (part.float() - result) * (weight - total).sigmoid()
             total = total + F.softplus(weight - total)
         return result
 

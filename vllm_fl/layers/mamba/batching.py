@@ -131,7 +131,8 @@ def plan(
     decodes: list[_Run] = []
     batches = []
     later: list[list[_Run]] = [[] for _ in range(drafts.count if drafts else 0)]
-    table, moved = block_table[: len(lengths)].tolist() if drafts else [], {}
+    table = block_table[: len(lengths)].tolist() if drafts else []
+    moved: dict[int, dict[int, int]] = {}
     for request, length in enumerate(lengths):
         start, stop = query_starts[request : request + 2]
         stop = min(stop, start + length)  # a warm-up batch may claim more
@@ -164,7 +165,8 @@ def plan(
             StateBatch(rows, len(batch), None if first.is_first else sources[ours], targets[ours])
         )
         done = ours.stop
-    return MambaMetadata(planned, query_starts[-1], drafts and partial(drafts.blocks.update, moved))
+    on_use = partial(drafts.blocks.update, moved) if drafts else None
+    return MambaMetadata(planned, query_starts[-1], on_use)
 
 
 def _with_drafts(
@@ -177,7 +179,7 @@ def _with_drafts(
     block_size: int | None,
     every_block: bool,
 ) -> tuple[list[_Run], list[_Run], dict[int, dict[int, int]]]:
-    """Return a request's sure runs, one run for each later token, and where their states will be."""
+    """Return a request's first runs, one for each token that may be a draft, and their blocks."""
     column = partial(_column, block_size)
     sure = max(position + 1, length - drafts.count)
     runs = list(_runs(request, token, position, sure, block_size, every_block))
@@ -187,7 +189,7 @@ def _with_drafts(
     targets = []
     for spare, end in enumerate(range(sure, length), column(length) + 1):
         others = places.setdefault(blocks[column(end)], {})
-        # The prefix cache wants a full block's state in that block. A long chunk may have skipped it.
+        # The prefix cache wants a full block's state in that block, which a long chunk skips.
         is_there = every_block or (position and column(end) == column(position))
         if is_there and column(end) < column(end + 1):
             targets.append(column(end))

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from vllm_fl.ops import quantization
 
-_unscaled = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_unscaled = WeakTensorKeyDictionary()
 """The expanded weights that hold bare values for now, each with its scales and offsets."""
 
 
@@ -24,8 +24,8 @@ def expand(weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.
     if weight.is_floating_point():
         return
     plain = weight.new_empty(*weight.shape[:-1], quantization.columns(weight), dtype=dtype)
-    for target, *parts in _by_expert(plain, weight, scales, offsets):
-        target.copy_(quantization.dequantize(*parts, dtype))
+    for target, codes, factors, shifts in _by_expert(plain, weight, scales, offsets):
+        target.copy_(quantization.dequantize(codes, factors, shifts, dtype))
     weight.data = plain
 
 
@@ -44,9 +44,9 @@ def unscale(weight: Tensor, scales: Tensor, offsets: Tensor | None) -> None:
 def finish() -> None:
     """Scale the weights that an update has touched."""
     while _unscaled:
-        weight, factors = _unscaled.popitem()
-        for matrix, *parts in _by_expert(weight, *factors):
-            matrix.copy_(quantization.dequantize(matrix, *parts, matrix.dtype))
+        weight, parts = _unscaled.popitem()
+        for matrix, factors, shifts in _by_expert(weight, *parts):
+            matrix.copy_(quantization.dequantize(matrix, factors, shifts, matrix.dtype))
 
 
 def _by_expert(*tensors: Tensor | None) -> Iterator[list[Any]]:

@@ -127,9 +127,9 @@ def _unwrapped(config: dict[str, Any], weights: Weights) -> Weights:
     for stored, tensor in weights:
         name = re.sub(r"\.module(?=\.(weight|bias)$)", "", stored)
         norm, _, leaf = name.rpartition(".")
-        if norm in wrapped and leaf == "weight":
-            if not seen.setdefault(norm, tensor).equal(tensor):
-                _refuse_plain_readers(norm, config["layers"])
+        is_twice = norm in wrapped and leaf == "weight"
+        if is_twice and not seen.setdefault(norm, tensor).equal(tensor):
+            _refuse_plain_readers(norm, config["layers"])
         if not (norm in wrapped and name == stored) and not _FOR_INT8_CACHE.search(name):
             yield name, tensor
 

@@ -26,7 +26,7 @@ from vllm_fl.ops.manager import current
 from vllm_fl.support import unsupported
 
 Convert = Callable[[Tensor, Tensor, str], Tensor | None]
-"""Returns what to store in a parameter of a checkpoint's tensor, given both and the shard's name."""
+"""Given a parameter, a checkpoint's tensor and the shard's name, returns what to store."""
 
 
 class Matrix:

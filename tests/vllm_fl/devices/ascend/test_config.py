@@ -3,7 +3,7 @@
 import os
 import re
 from types import SimpleNamespace
-from unittest.mock import ANY
+from unittest.mock import ANY, patch
 
 import pytest
 import torch
@@ -128,7 +128,8 @@ def test_refusals_name_the_remedy(tmp_path, options, variables, message):
 def has_expandable_segments(options):
     from vllm_fl.devices.ascend.device import NPU
 
-    NPU().activate(0, SimpleNamespace(model_config=SimpleNamespace(**options)))
+    with patch("vllm_fl.devices.ascend.kv_cache_format.note_model"):
+        NPU().activate(0, SimpleNamespace(model_config=SimpleNamespace(**options)))
     kept = torch.empty(2**22, device="npu")
     (segment,) = (x for x in torch.npu.memory_snapshot() if x["total_size"] >= kept.nbytes)
     return segment["is_expandable"]

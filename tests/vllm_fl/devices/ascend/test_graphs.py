@@ -234,3 +234,25 @@ def test_a_moved_tensor_is_captured_again_and_would_show_otherwise(tmp_path, is_
     assert replays >= 8
     error = logprob_checks.errors(found, models.Reference(model).logits).max()
     assert error < 0.05 if is_noticed else error > 0.5
+
+
+def room_for_the_cache(model, is_eager):
+    """In bytes, and what the worker has set aside for graphs."""
+    options = OPTIONS | dict(num_gpu_blocks_override=None, enforce_eager=is_eager)
+    with engines.running_tiny(model, **options) as llm:
+        config = llm.llm_engine.vllm_config.cache_config
+        (aside,) = llm.collective_rpc(
+            lambda worker: getattr(worker, "cudagraph_memory_estimate", 0)
+        )
+        return config.num_gpu_blocks * config.block_size * 2 * 2 * 32 * 2, aside
+
+
+@pytest.mark.nightly
+def test_memory_is_set_aside_for_graphs(tmp_path):
+    model, variables = tiny("llama", tmp_path), UNTRIED | dict(VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    (eager, _), (room, aside) = (
+        npu.run(room_for_the_cache, "A2", model, is_eager, **variables).value
+        for is_eager in (True, False)
+    )
+    assert aside > 0
+    assert eager - room == pytest.approx(aside, rel=0.5)

@@ -357,7 +357,7 @@ def prefill_latents(context):
 @pytest.mark.nightly
 def test_an_mla_prefill_takes_no_more_memory_after_a_longer_context():
     (error, short), (other, long) = (
-        npu.run(prefill_latents, "A2", n).value for n in (8192, 20_000)
+        npu.run(prefill_latents, "A2", n).value for n in (8192, 20_480)
     )
     assert max(error, other) < 0.02
     assert long < 1.05 * short

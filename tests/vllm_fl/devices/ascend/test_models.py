@@ -280,7 +280,7 @@ def profiled_peak(model, context):
         max_model_len=context, max_num_batched_tokens=512, max_num_seqs=2, dtype="float16"
     )
     with engines.running_tiny(model, **options) as llm:
-        return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.peak_activation_memory
+        return llm.collective_rpc(lambda worker: worker.peak_activation_memory)[0]
 
 
 @pytest.mark.nightly
