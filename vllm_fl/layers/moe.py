@@ -75,10 +75,12 @@ def _clamped_after(x: Tensor, limit: float) -> Tensor:
 class SortedExperts:
     """A MoE layer as separate operators: ``moe_dispatch``, two grouped matmuls, and a gate."""
 
-    def __init__(self, layer: Any, moe: FusedMoEConfig, gate: Gate, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layer: Any, moe: FusedMoEConfig, gate: Gate, inner: int, dtype: torch.dtype
+    ) -> None:
         self._moe, self._gate = moe, gate
         if gate is FUSED_ACTIVATIONS["silu"]:
-            self._gate = resolve("silu_and_mul", dtype, size=moe.intermediate_size_per_partition)
+            self._gate = resolve("silu_and_mul", dtype, size=inner)
         self._weighs_inputs = layer.apply_router_weight_on_input
         top_k = moe.experts_per_token
         shape = dict(size=moe.hidden_dim, experts=max(most_experts(moe), top_k), top_k=top_k)
@@ -163,7 +165,7 @@ class DispatchedExperts(UnquantizedFusedMoEMethod):
             self._experts = resolve("fused_experts", dtype, activation=self._activation, **shape)
         else:
             assert self._gate is not None
-            self._sorted = SortedExperts(layer, self.moe, self._gate, dtype)
+            self._sorted = SortedExperts(layer, self.moe, self._gate, inner, dtype)
             self._up, self._down = (
                 resolve("grouped_linear", dtype, experts=experts, rows=rows, columns=columns)
                 for _, rows, columns in (layer.w13_weight.shape, layer.w2_weight.shape)

@@ -106,7 +106,8 @@ class QuantizedExperts(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         assert self._gate is not None
-        self._sorted = SortedExperts(layer, self.moe, self._gate, self._matrices[0].dtype)
+        w2 = self._matrices[1]
+        self._sorted = SortedExperts(layer, self.moe, self._gate, w2.spec["columns"], w2.dtype)
         self._matmuls = list(map(partial(self._prepare, layer), self._matrices, self._schemes))
 
     def _prepare(self, layer: Any, matrix: Matrix, scheme: Scheme) -> Callable[..., Tensor]:
@@ -117,7 +118,9 @@ class QuantizedExperts(FusedMoEMethodBase):
         plain = resolve("grouped_linear", matrix.dtype, experts=experts, **sizes)
         return lambda parts, rows, ends: plain(rows, parts[0], ends)
 
-    def apply(self, layer: Any, x: Tensor, *args: Any, **routing: Any) -> Tensor:
+    def apply(  # patchkit: ignore[override] 0.14 has a router before x, and passes both by name.
+        self, layer: Any, x: Tensor, *args: Any, **routing: Any
+    ) -> Tensor:
         weights, ids = compat.routing(layer, x, routing)
         pairs = zip(self._matmuls, self._matrices, strict=True)
         up, down = (partial(matmul, matrix.of(layer)) for matmul, matrix in pairs)
