@@ -42,7 +42,7 @@ def _lose_a_column(x, weight, out):
 
 def _forget_the_last_key(fields, operands):
     if is_on("short context"):
-        next(x for x in operands if x.on_host).value.sub_(1)
+        next(x for x in operands if x.on_host).value.sub_(1).clamp_(min=1)
     _paged(fields, operands)
 
 

@@ -90,7 +90,7 @@ def in_pages(step: AttentionMetadata, size: int) -> AttentionMetadata:
         paged = AttentionMetadata(
             step.query_starts, step.lengths, table.flatten(1), size, step.slots
         )
-        paged.has_stale_states = step.has_stale_states
+        paged.has_stale_states, paged.graph_inputs = step.has_stale_states, step.graph_inputs
         step.prepared[key] = paged
     found: AttentionMetadata = step.prepared[key]
     return found

@@ -175,7 +175,9 @@ def capture_model(original: Callable[..., int], self: Any, *args: Any, **kwargs:
     # A new pool each time: the allocator does not take up one whose graphs are all gone.
     _state.pool, _state.captured = chips.npu().graph_pool_handle(), None
     try:
-        size = original(self, *args, **kwargs)
+        # vLLM compiles a few helpers. Inside a capture, dynamo would give up on them for good.
+        with torch.compiler.set_stance("force_eager"):
+            size = original(self, *args, **kwargs)
     except graphs.CaptureError as error:
         graphs.drop_all()
         _turn_off(self.vllm_config, f"a capture failed with {error}", current().complain)

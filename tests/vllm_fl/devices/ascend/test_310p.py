@@ -15,7 +15,6 @@ SHAPE = dict(hidden_size=896, num_attention_heads=14, num_hidden_layers=1, initi
 FAILURE = "RopeOperation setup failed"
 CHOICES = (
     "computes in float16",
-    "runs eagerly",
     "keeps the KV cache in blocks of 128",
     "keeps weights, masks and the KV cache in FRACTAL_NZ",
     "emulates broadcast and int64 all-reduce",

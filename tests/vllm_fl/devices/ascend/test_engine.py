@@ -93,7 +93,7 @@ def case(chip, shape, ranks, dtype, operators, *releases):
     if npu_models.LACKS_FIXED_MASK and FIXED in operators:
         operators = operators - {FIXED} | {SPLIT}
     if EXPERTS in operators:
-        operators = operators | {"npu_moe_init_routing_v2", "npu_moe_token_unpermute"}
+        operators = operators | {"npu_moe_init_routing_v2"}
     name, marks = f"{chip}-{shape}-{dtype}-tp{ranks}", pytest.mark.nightly(also_in_ci=releases)
     return pytest.param((chip, shape, ranks, dtype, operators), id=name, marks=marks)
 
@@ -209,6 +209,7 @@ def test_the_vendors_operators_do_the_work(run):
     called = {use.operator.partition("::")[2] for use in run.greedy_uses}
     called = {name for name in called if "npu_" in name and "_cast" not in name}
     assert called >= run.operators
+    assert (EXPERTS in run.operators) == any("moe_token_unpermute" in name for name in called)
     assert bool(called) == bool(run.operators)
     assert not {"failed", "displaced"} & set(run.patches.values()), run.outcome.output
     assert "but the original" not in run.outcome.output

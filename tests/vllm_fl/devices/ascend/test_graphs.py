@@ -56,7 +56,8 @@ def case(chip, shape, form="", *in_ci, **options):
         case("A2", "qwen3-moe", "modelslim", NEWEST),
         case("A2", "qwen3-moe", tensor_parallel_size=2),
         case("A2", "qwen3-moe", tensor_parallel_size=2, enable_expert_parallel=True),
-        case("A2", "mistral"),
+        case("A2", "mistral", block_size=256),
+        case("310P", "llama", block_size=256),
         case("A2", "gpt-oss", "mxfp4", dtype="bfloat16"),
         case("310P", "qwen3-moe", tensor_parallel_size=2),
         case("310P", "qwen3-moe", "modelslim"),
@@ -105,6 +106,7 @@ def test_replayed_steps_follow_transformers(tmp_path, chip, shape, form, options
 def test_what_cannot_be_captured_runs_eagerly_and_says_so_once(
     tmp_path, chip, shape, options, variables, reason
 ):
+    variables = variables | dict(VLLM_CACHE_ROOT=str(tmp_path))  # no earlier trial's verdict
     outcome = npu.run(serve, chip, model := tiny(shape, tmp_path), options, **variables)
     found, replays = outcome.value
     assert (replays, outcome.output.count(EAGER)) == (0, 1), outcome.output

@@ -152,7 +152,8 @@ def test_every_kernel_agrees_with_the_reference(chip):
     problems, calls = npu.run(try_kernels, chip, specs).value
     assert problems == {}
     assert {"npu_rms_norm", "npu_add_rms_norm", "npu_swiglu", "npu_grouped_matmul"} <= calls
-    assert {"npu_moe_init_routing_v2", "npu_moe_token_unpermute"} <= calls
+    assert "npu_moe_init_routing_v2" in calls
+    assert calls & {"npu_moe_token_unpermute", "_npu_moe_token_unpermute"}
     assert ("npu_moe_gating_top_k" in calls) == (chip != "310P")
 
 

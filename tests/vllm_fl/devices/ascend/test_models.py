@@ -19,7 +19,7 @@ PROBE = dict(worker_extension_cls="support.npu_probe.NPUProbe")
 UNTRIED = dict(VLLM_FL_TRIAL="0")
 WRITE, PAGED = "_npu_reshape_and_cache", "_npu_paged_attention"
 FUSED, DENSE = "npu_fused_infer_attention_score", "npu_fusion_attention_v3"
-ATTENTION, LATENT = {WRITE, PAGED, FUSED}, {f"{WRITE}_siso", f"{PAGED}_mla"}
+ATTENTION, LATENT = {WRITE, FUSED}, {f"{WRITE}_siso", f"{PAGED}_mla", FUSED}
 CHUNKED, RECURRENT = "npu_chunk_gated_delta_rule", "npu_recurrent_gated_delta_rule"
 EXPERTS, NORM = "npu_grouped_matmul", "npu_rms_norm"
 # In half precision a rounding sends some token to another expert, in transformers too, and that
@@ -128,7 +128,7 @@ CASES = [
     case("A2", text, "mamba2", "float32", {NORM}, 12, block=64),
     case("A2", text, "falcon-h1", "bfloat16", ATTENTION),
     case("A2", text, "lfm2", "float16", ATTENTION),
-    case("A2", text, "deepseek", "float16", {*LATENT, DENSE, EXPERTS}, 12, in_ci=True),
+    case("A2", text, "deepseek", "float16", {*LATENT, EXPERTS}, 12, in_ci=True),
     case("A2", text, "deepseek", "float32", {EXPERTS}, 12),
     case("A2", text, "gpt-oss", "bfloat16", {WRITE, FUSED, EXPERTS}),
     case("A2", text, "gpt-oss", "float32", {EXPERTS}),

@@ -16,9 +16,8 @@ LARGE = dict(vocab_size=WEIGHTS * 2**20 // (2 * 64 * 2))
 def nap(old, new, options, crowded):
     seen = SimpleNamespace()
     options = options | dict(dtype="float16", kv_cache_memory_bytes=CACHE * 2**20)
-    with engines.running_tiny(
-        old, **sleep_helpers.EXTENSION, **logprob_checks.OPTIONS, **options
-    ) as llm:
+    options = logprob_checks.OPTIONS | options
+    with engines.running_tiny(old, **sleep_helpers.EXTENSION, **options) as llm:
         answers(llm, steps=1)
         seen.held, seen.fractal = [held(llm)], [llm.collective_rpc("fractal")[0]]
         llm.sleep(level=1)
@@ -63,7 +62,8 @@ def case(chip, shape, *in_ci, **options):
     ("chip", "shape", "options"),
     [
         case("310P", "llama"),
-        case("310P", "deepseek"),
+        # With more requests, the sampler's counts would keep a segment for a weight to wake into.
+        case("310P", "deepseek", max_num_seqs=2),
         case("A2", "llama", tensor_parallel_size=2),
         case("A2", "qwen3.5"),
     ],
