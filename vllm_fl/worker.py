@@ -16,6 +16,7 @@ from vllm_fl.compat import worker as compat
 from vllm_fl.device import Device
 from vllm_fl.distributed import placement
 from vllm_fl.layers.mamba.batching import forget_drafts
+from vllm_fl.layers.quantization import modelslim
 from vllm_fl.models import loading
 from vllm_fl.runner import startup_checks, warmup
 from vllm_fl.runner.operators import WorkerOperators
@@ -175,6 +176,8 @@ class FLWorker(WeightTransferMixin, Worker):
         with batch, announced_if_slow("warming the model up, and compiling it if that is on"):
             timings = super().compile_or_warm_up_model()
         # Only now has the model run, so that every lazy patch and operator has had its turn.
+        if not self.compilation_config.mode:
+            modelslim.check_biases_were_added(self.model_runner.get_model())
         self.fl_operators.report()
         if self.rank == 0:
             _patching.log_summary(self.fl_device.type)

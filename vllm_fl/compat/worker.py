@@ -60,7 +60,9 @@ def uncounted_graph_memory(worker: Worker) -> int:
     estimate = getattr(worker.model_runner, "profile_cudagraph_memory", None)
     if estimate is None or worker.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
         return 0
-    is_counted = getattr(worker, "cudagraph_memory_estimate", 0) or current_platform.is_cuda()
+    is_counted = (
+        getattr(worker, "cudagraph_memory_estimate", 0) or not current_platform.is_out_of_tree()
+    )
     if is_counted or not getattr(envs, "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", True):
         return 0
     worker.cudagraph_memory_estimate = int(estimate())

@@ -11,6 +11,9 @@ from vllm_fl.support import releases, unsupported
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
 
+MODELSLIM = "ascend"
+"""The quantization method of ModelSlim's checkpoints on any device, as vllm-ascend names it."""
+
 
 def without_dynamic_rope(original: Callable[..., int], *args: Any, **kwargs: Any) -> int:
     """Hook for ``_get_and_verify_max_len``: limits a dynamic-RoPE model to its trained length.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from patchkit import RequiredPatchError
 from vllm_fl import _patching
-from vllm_fl.support.model_config import dynamic_scalings
+from vllm_fl.support.model_config import MODELSLIM, dynamic_scalings
 
 if TYPE_CHECKING:
     import torch
@@ -69,7 +69,7 @@ def _of_engine(vllm_config: VllmConfig) -> dict[str, object]:
         "MLA": model.use_mla,
         "sparse attention": model.use_mla and hasattr(text, "index_topk"),
         "a quantized checkpoint": model.quantization,
-        "a ModelSlim checkpoint": model.quantization == "ascend",
+        "a ModelSlim checkpoint": model.quantization == MODELSLIM,
         "dynamic RoPE": any(dynamic_scalings(text)),
         "exact GELU": model.is_multimodal_model or "gelu" in activations,
         "llama_4_scaling_beta": "llama_4_scaling_beta"

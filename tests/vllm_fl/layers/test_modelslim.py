@@ -181,7 +181,7 @@ def test_where_the_description_may_be(weightless):
     description = {f"{Q}.weight": "W8A8", f"{NORM}.bias": "FLOAT"}
     models.edit_config(weightless, quantization_config=description)
     assert configure(weightless).quant_config.biased == [NORM, Q]
-    models.edit_config(weightless, quantization_config=None)
+    models.edit_config(weightless, quantization_config={})
     # As an editor on Windows saves it.
     text = json.dumps(description, indent=2).replace("\n", "\r\n")
     (weightless / DESCRIPTION).write_text(text, encoding="utf-8-sig")
@@ -219,3 +219,18 @@ def test_an_update_takes_dynamic_types_and_refuses_static_ones(tmp_path):
         assert outcome.error is None, outcome.error
         found = logprob_checks.run(llm)
     logprob_checks.assert_follows(found, models.Reference(plain).logits)
+
+
+@pytest.mark.nightly
+def test_a_model_that_bypasses_a_smoothed_norm_stops_the_start(tmp_path, monkeypatch):
+    """As those do that hand a norm's weight to a fused kernel."""
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeDecoderLayer
+
+    def forward(self, positions, hidden_states, residual):
+        return hidden_states, hidden_states
+
+    monkeypatch.setattr(Qwen3MoeDecoderLayer, "forward", forward)
+    modelslim.smooth(plain := models.tiny("qwen3-moe", tmp_path / "plain"))
+    model = modelslim.write(plain, tmp_path / "ours", STATIC)
+    with pytest.raises(RuntimeError, match="input_layernorm.bias"), engines.running_tiny(model):
+        pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vllm_fl.support.model_config import MODELSLIM
 from vllm_fl.support.releases import setting
 
 if TYPE_CHECKING:
@@ -24,7 +25,10 @@ def config_class(original: Callable[[str], type], quantization: str) -> type:
 
 def check_format(original: Callable[[ModelConfig], None], self: ModelConfig) -> None:
     """Hook for ``_verify_quantization``: reads what ``quantization_config`` leaves out."""
-    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+    from vllm.model_executor.layers.quantization import (
+        QUANTIZATION_METHODS,
+        register_quantization_config,
+    )
 
     from vllm_fl.layers.quantization import config, modelslim, schemes
 
@@ -39,8 +43,8 @@ def check_format(original: Callable[[ModelConfig], None], self: ModelConfig) -> 
         self.hf_config.quantization_config = described
         if derived := getattr(self, "model_arch_config", None):
             derived.quantization_config = described
-        if modelslim.METHOD not in QUANTIZATION_METHODS:
-            QUANTIZATION_METHODS.append(modelslim.METHOD)
+        if MODELSLIM not in QUANTIZATION_METHODS:
+            register_quantization_config(MODELSLIM)(config.CheckpointConfig)
     stated = getattr(self.hf_config, "quantization_config", None) or {}
     if str(stated.get("quant_method")).endswith("mxfp4"):
         if self.hf_config.model_type != "gpt_oss":

@@ -23,6 +23,7 @@ def expand(weight: Tensor, scales: Tensor, offsets: Tensor | None, dtype: torch.
     """Replace a parameter's quantized data with the plain weight."""
     if weight.is_floating_point():
         return
+    finish()  # a layerwise reload copies the result over a weight that may be unscaled now
     plain = weight.new_empty(*weight.shape[:-1], quantization.columns(weight), dtype=dtype)
     for target, codes, factors, shifts in _by_expert(plain, weight, scales, offsets):
         target.copy_(quantization.dequantize(codes, factors, shifts, dtype))

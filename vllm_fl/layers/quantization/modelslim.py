@@ -20,12 +20,12 @@ from torch.nn import Module
 
 from vllm_fl._errors import SetupError
 from vllm_fl.layers.quantization.schemes import UnsupportedSchemeError
+from vllm_fl.support.model_config import MODELSLIM
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
 FILE = "quant_model_description.json"
-METHOD = "ascend"  # vllm-ascend's name for the format, whatever the device
 
 _AT_RUN_TIME = re.compile(r"heads_rotation|kronecker_rotation|\.div\.mul_scale|weight_scale_second")
 _FOR_INT8_CACHE = re.compile(r"\.(kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset))$")
@@ -57,7 +57,7 @@ def describe(model: ModelConfig) -> dict[str, Any] | None:
     wrapped = [name.removesuffix(".module") for name in sorted(listed) if name.endswith(".module")]
     folded = [name for name, kind in layers.items() if kind in _STATIC and name not in listed]
     return dict(
-        quant_method=METHOD,
+        quant_method=MODELSLIM,
         layers=layers,
         group_sizes=_group_sizes(model, layers, description.get("group_size")),
         biased=sorted({*map(_first_expert, listed), *wrapped, *folded}),
@@ -80,7 +80,7 @@ def _description(model: ModelConfig) -> dict[str, Any] | None:
             raise SetupError(f"the checkpoint's {FILE} is not valid: {error}.") from error
     if isinstance(found, dict) and any(key.endswith(".weight") for key in found):  # an older form
         return found
-    if model.quantization == METHOD or getattr(model.hf_config, "quantize", None):
+    if model.quantization == MODELSLIM or getattr(model.hf_config, "quantize", None):
         raise SetupError(
             f"{model.model} has no {FILE}, which a ModelSlim checkpoint needs. If the file has "
             "its type in its name, rename it. For another format, leave out --quantization."
@@ -115,7 +115,7 @@ def get_all_weights(
 ) -> Weights:
     """Hook for the loader's ``get_all_weights``: gives a ModelSlim checkpoint's in today's form."""
     weights = original(self, model_config, *args, **kwargs)
-    if model_config.quantization != METHOD:
+    if model_config.quantization != MODELSLIM:
         return weights
     config = model_config.hf_config.quantization_config
     return _as_dynamic(config, _unwrapped(config, weights))
@@ -203,14 +203,26 @@ def initialize_model(
                 vars(layer.bias).update(output_dim=0, weight_loader=layer.weight_loader)
         elif name in biased and "RMSNorm" in type(layer).__name__:
             layer.bias = torch.nn.Parameter(torch.zeros(layer.weight.shape), requires_grad=False)
-            layer.forward = partial(_with_bias, layer, layer.forward)
+            layer.forward, layer.fl_added_bias = partial(_with_bias, layer, layer.forward), False
     if record := getattr(utils, "record_metadata_for_reloading", None):
         record(model)
     return model
 
 
 def _with_bias(norm: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        norm.fl_added_bias = True
     result = forward(*args, **kwargs)
     if isinstance(result, Tensor):
         return result + norm.bias
     return result[0] + norm.bias, *result[1:]  # beside the residual
+
+
+def check_biases_were_added(model: Module) -> None:
+    """Raise if an uncompiled pass of the decoder has used a smoothed norm without calling it."""
+    for name, layer in model.named_modules():
+        if ".layers." in f".{name}" and getattr(layer, "fl_added_bias", None) is False:
+            raise SetupError(
+                f"the checkpoint has {name}.bias, which vLLM's {type(model).__name__} would leave "
+                "out: it fuses that norm. Quantize the model without a shift in its smoothing."
+            )

@@ -188,6 +188,8 @@ def change_weights(old, new):
         case("A2", "qwen3-moe", "awq"),
         case("310P", "qwen3-moe", "awq"),
         case("310P", "llama", "fp8"),
+        case("A2", "qwen3-moe", "fp8", VLLM_RELOAD_MODE="layerwise"),
+        case("310P", "qwen3-moe", "w8a8", VLLM_RELOAD_MODE="layerwise"),
         case("310P", "qwen3-moe", "w8a8"),
     ],
 )
@@ -200,7 +202,7 @@ def test_an_update_a_sleep_and_a_reload_leave_no_stale_graph(tmp_path, chip, sha
     }
     plains = [tiny(shape, tmp_path / f"plain{seed}", seed) for seed in (0, 1)]
     served = {writers[form](each, tmp_path / str(at)): each for at, each in enumerate(plains)}
-    for model, found, replays in npu.run(change_weights, chip, *served, **UNTRIED).value:
+    for model, found, replays in npu.run(change_weights, chip, *served, **UNTRIED, **options).value:
         assert replays >= 8
         exact, half = (
             models.Reference(served[model]).logits,
