@@ -18,8 +18,6 @@ from vllm_fl.devices.ascend import chips
 
 _captured: WeakSet[Graph] = WeakSet()
 _capturing: list[Graph] = []
-_spare_events: list[Any] = []
-"""Those of dropped graphs. torch_npu never frees the device memory of such an event."""
 
 
 class CaptureError(RuntimeError):
@@ -71,10 +69,7 @@ def launch_with_updates(launch: Callable[..., None], *tensors: Tensor) -> None:
     if not _capturing:
         return launch(*tensors)
     npu = chips.npu()
-    stream, event = (
-        npu.current_stream(),
-        _spare_events.pop() if _spare_events else npu.ExternalEvent(),
-    )
+    stream, event = npu.current_stream(), npu.ExternalEvent()
     event.wait(stream)
     event.reset(stream)
     npu.graph_task_group_begin(stream)
@@ -93,7 +88,6 @@ def drop_all() -> None:
         chips.npu().synchronize()
     while _captured:
         graph = _captured.pop()
-        _spare_events.extend(event for *_, event in graph._updates)
         graph._graph, graph._updates = None, []
 
 

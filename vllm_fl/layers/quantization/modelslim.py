@@ -169,7 +169,8 @@ def _as_dynamic(config: dict[str, Any], weights: Iterable[tuple[str, Tensor]]) -
         if first in folded:
             shift = parts["weight"] * parts["input_offset"].double()
             bias = (parts["quant_bias"].flatten() + shift).round().float() * steps
-            if not _EXPERT.search(layer) or bias.any():  # experts can take none
+            takes_none = _EXPERT.search(layer) or layer.endswith(("lm_head", "kv_b_proj"))
+            if not takes_none or bias.any():
                 yield f"{layer}.bias", bias
     for layer, parts in held.items():  # vLLM does not read the weights of other ranks' experts
         if "weight" in parts:

@@ -64,7 +64,8 @@ def case(chip, shape, *in_ci, **options):
         case("310P", "llama"),
         # With more requests, the sampler's counts would keep a segment for a weight to wake into.
         case("310P", "deepseek", max_num_seqs=2),
-        case("A2", "llama", tensor_parallel_size=2),
+        # Eager, since torch_npu keeps 32 bytes for each event of a dropped graph.
+        case("A2", "llama", tensor_parallel_size=2, enforce_eager=True),
         case("A2", "qwen3.5"),
     ],
 )
