@@ -232,5 +232,5 @@ def test_a_model_that_bypasses_a_smoothed_norm_stops_the_start(tmp_path, monkeyp
     monkeypatch.setattr(Qwen3MoeDecoderLayer, "forward", forward)
     modelslim.smooth(plain := models.tiny("qwen3-moe", tmp_path / "plain"))
     model = modelslim.write(plain, tmp_path / "ours", STATIC)
-    with pytest.raises(RuntimeError, match="input_layernorm.bias"), engines.running_tiny(model):
+    with pytest.raises(RuntimeError, match=r"input_layernorm\.bias"), engines.running_tiny(model):
         pass
