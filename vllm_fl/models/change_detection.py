@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vllm_fl.compat import engine
+from vllm_fl.ops.tensors import storage_id
 from vllm_fl.support import releases, request_errors
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ class _Marks:
 
     def __exit__(self, *error: object) -> None:
         tensors = list(_tensors(self._model))
-        self.happened = self._before != [_storage(x) if _is_marked(x) else None for x in tensors]
+        self.happened = self._before != [storage_id(x) if _is_marked(x) else None for x in tensors]
         for tensor in tensors:
             tensor.untyped_storage().data_ptr()  # which clears the mark
 
@@ -115,12 +116,14 @@ class _Writes(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._model, self._has_written = model, False
         # Held, so that no new storage takes the place of an old one.
-        self._storages = {_storage(x): StorageWeakRef(x.untyped_storage()) for x in _tensors(model)}
+        self._storages = {
+            storage_id(x): StorageWeakRef(x.untyped_storage()) for x in _tensors(model)
+        }
 
     @property
     def happened(self) -> bool:
         return self._has_written or self._storages.keys() != set(
-            map(_storage, _tensors(self._model))
+            map(storage_id, _tensors(self._model))
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -128,7 +131,7 @@ class _Writes(TorchDispatchMode):
         given = dict(zip((each.name for each in parameters), args, strict=False)) | (kwargs or {})
         targets = [given.get(x.name) for x in parameters if x.alias_info and x.alias_info.is_write]
         for target in filter(torch.is_tensor, tree_leaves(targets)):
-            self._has_written |= _storage(target) in self._storages
+            self._has_written |= storage_id(target) in self._storages
         return func(*args, **(kwargs or {}))
 
 
@@ -145,15 +148,11 @@ def _mark(tensor: Tensor) -> int:
         tensor._lazy_clone()
     except RuntimeError:  # memory that torch did not allocate
         return -1
-    return _storage(tensor)
+    return storage_id(tensor)
 
 
 def _is_marked(tensor: Tensor) -> bool:
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _tensors(model: Module) -> Iterator[Tensor]:
