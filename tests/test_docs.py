@@ -62,3 +62,10 @@ def test_the_links_of_the_pages_outside_the_site(page):
         headings = re.findall(r"^#+ (.*)", (docs.ROOT / file).read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_no_blank_line_cuts_a_table():
+    """mkdocs would show the rows behind it as plain text, without a warning."""
+    cut = re.compile(r"^\|.*\n\n(\|.*)\n(?!\|-)", re.MULTILINE)
+    pages = [*docs.ROOT.glob("*.md"), *docs.ROOT.glob("docs/*.md")]
+    assert not [(page.name, row) for page in pages for row in cut.findall(page.read_text())]
