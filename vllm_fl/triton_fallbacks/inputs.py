@@ -179,18 +179,20 @@ def post_update(
     real, requests = idx_mapping >= 0, idx_mapping.clamp(min=0)
     if draft_tokens is not None and draft_tokens_out is not None:
         scatter_where(draft_tokens_out, (requests,), real[:, None], draft_tokens[: len(requests)])
-    counts = torch.where(real, num_sampled, 0)
+    counts = num_sampled * real
     steps = torch.arange(sampled_tokens.shape[1], device=requests.device)
     sampled, places = steps < counts[:, None], total_len[requests][:, None] + steps
-    tokens, rows = torch.where(sampled, sampled_tokens, 0), requests[:, None].expand_as(places)
-    last = gather(tokens, row_numbers(tokens)[:, 0], counts - 1)
+    tokens, rows = sampled_tokens * sampled, requests[:, None].expand_as(places)
+    has_drafts = len(steps) > 1
+    last = gather(tokens, row_numbers(tokens)[:, 0], counts - 1) if has_drafts else tokens[:, 0]
     fits = places < all_token_ids.shape[1]
-    scatter_where(last_sampled_tokens.view(-1), (requests,), counts > 0, last)
-    scatter_where(all_token_ids, (rows, torch.where(fits, places, 0)), sampled & fits, tokens)
+    scatter_where(last_sampled_tokens.view(-1), (requests,), sampled[:, 0], last)
+    scatter_where(all_token_ids, (rows, places * fits), sampled & fits, tokens)
     total_len.index_add_(0, requests, counts.to(total_len.dtype))
     if output_bin_counts is not None:
         add_at(output_bin_counts, rows, tokens, sampled)
-    advance = -num_rejected
-    if query_start_loc is not None:
-        advance = advance + query_start_loc[: requests.shape[0] + 1].diff()
-    num_computed_tokens.index_add_(0, requests, torch.where(real, advance, 0))
+    if query_start_loc is None:
+        advance = -num_rejected
+    else:
+        advance = query_start_loc[: requests.shape[0] + 1].diff() - num_rejected
+    num_computed_tokens.index_add_(0, requests, advance * real)

@@ -1,7 +1,8 @@
 """Masked and ragged tensor operations that never sync.
 
 Over the vocabulary they use only operators that an NPU has on its AI core, which rules out
-scatters, indexed assignments, shifts and sums of int32.
+scatters, indexed assignments, shifts and sums of int32. Each operator is a launch in every step,
+so integers are masked by a product: ``where`` takes a second launch for a scalar.
 """
 
 from __future__ import annotations
@@ -33,19 +34,22 @@ def passed(bounds: Tensor, size: int) -> Tensor:
     ``searchsorted`` would give the same, but an NPU runs that on its slow AI CPU.
     """
     counts = torch.zeros(len(bounds), size + 1, dtype=torch.float32, device=bounds.device)
-    add_at(counts, row_numbers(bounds), bounds.clamp(max=size), counts.new_ones(()))
+    places = bounds.clamp(0, size)
+    if len(bounds) > 1:
+        places = row_numbers(bounds) * (size + 1) + places
+    _add(counts.view(-1), places.flatten(), counts.new_ones(places.numel()))
     return counts[:, :size].cumsum(1).int()
 
 
 def gather(table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """``table[rows, columns]``, with columns out of range clamped for the caller to mask."""
     # An NPU takes indices of different shapes to its AI CPU.
-    return table[torch.broadcast_tensors(rows, columns.clamp(0, table.shape[1] - 1))]
+    return table[torch.broadcast_tensors(rows, _clamped(table, columns))]
 
 
 def take(table: Tensor, columns: Tensor) -> Tensor:
     """``table.gather(1, columns)``, for a table as wide as the vocabulary. It clamps likewise."""
-    flat, places = _flat(table, row_numbers(columns), columns)
+    flat, places = _flat(table, row_numbers(columns), _clamped(table, columns))
     return flat.index_select(0, places.flatten()).view(places.shape)
 
 
@@ -54,18 +58,26 @@ def add_at(table: Tensor, rows: Tensor, columns: Tensor, values: Tensor) -> None
 
     Columns out of range are passed over: not every vLLM checks the token ids of a request.
     """
-    flat, places = _flat(table, rows, columns)
+    inside = _clamped(table, columns)  # or it would reach another request's row
+    flat, places = _flat(table, rows, inside)
     values = values.to(table.dtype).expand(places.shape)
-    values = values.masked_fill(outside(table, columns), 0).flatten()
+    _add(flat, places.flatten(), values.masked_fill(inside != columns, 0).flatten())
+
+
+def _add(flat: Tensor, places: Tensor, values: Tensor) -> None:
     if has_index_add:
-        flat.index_add_(0, places.flatten(), values)
+        flat.index_add_(0, places, values)
     else:
-        flat.index_put_((places.flatten(),), values, accumulate=True)
+        flat.index_put_((places,), values, accumulate=True)
 
 
 def outside(table: Tensor, columns: Tensor) -> Tensor:
     """Return a mask of the columns that are out of the table's range."""
-    return (columns < 0) | (columns >= table.shape[1])
+    return _clamped(table, columns) != columns
+
+
+def _clamped(table: Tensor, columns: Tensor) -> Tensor:
+    return columns.clamp(0, table.shape[1] - 1)
 
 
 def row_numbers(table: Tensor) -> Tensor:
@@ -76,8 +88,8 @@ def row_numbers(table: Tensor) -> Tensor:
 def _flat(table: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     step, across = table.stride()
     span = (len(table) - 1) * step + (table.shape[1] - 1) * across + 1
-    columns = columns.clamp(0, table.shape[1] - 1)  # or it would reach another request's row
-    return table.as_strided((span,), (1,)), rows.long() * step + columns * across
+    offsets = columns if across == 1 else columns * across
+    return table.as_strided((span,), (1,)), rows.long() * step + offsets
 
 
 def assign_where(target: Tensor, mask: Tensor, values: Tensor) -> None:
@@ -90,7 +102,7 @@ def scatter_where(target: Tensor, index: tuple[Tensor, ...], mask: Tensor, value
 
     It adds differences, so that masked entries may share a place with a written one.
     """
-    difference = torch.where(mask, values - target[index], 0)
+    difference = (values - target[index]) * mask
     target.index_put_(index, difference.to(target.dtype), accumulate=True)
 
 

@@ -41,6 +41,7 @@ def _work(values: Tensor, count: int) -> dict[str, Tensor]:
         "a copy into a slice": copied,
         "a sum": part + values[1 : count + 1],
         "a product": (part - 2**24) * 2**18 + 1,
+        "a product with a mask": part * (part > 2**24 + 1),
         "a quotient": (part - 2**24 + 2**20) // 128,
         "a remainder": (part - 2**24 + 2**20) % 128,
     }
