@@ -9,10 +9,10 @@ pytestmark = [pytest.mark.vllm, pytest.mark.nightly, pytest.mark.releases(">=0.3
 SCRIPT = """
 import json, os, sys
 from unittest import mock
-from support import pretend_gpu
+from support import fake_gpu
 
 os.environ["VLLM_FL_PLATFORM"] = "cuda"
-pretend_gpu.install(kernels=sys.argv[1] == "full")
+fake_gpu.install(kernels=sys.argv[1] == "full")
 from vllm import EngineArgs
 from vllm.v1.worker.gpu_worker import Worker
 from support import engines, models
