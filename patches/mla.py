@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from patchkit import Patch, Ref, Replace, Wrap
+from patchkit import Edit, Patch, Ref, Replace, Wrap, WrapCall
 from vllm_fl.guards import off_cuda
 
 from .waivers import ANSWER_IS_OURS
@@ -27,7 +27,7 @@ def _patch(name: str, target: str, to: str, versions: str, why: str, **more: Any
     )
 
 
-def _sparse(name: str, target: str, change: Replace | Wrap) -> Patch:
+def _sparse(name: str, target: str, change: Edit | Replace | Wrap | WrapCall) -> Patch:
     return Patch(
         id=f"mla.sparse-{name}",
         target=f"vllm.model_executor.models.deepseek_v2:{target}",
@@ -69,6 +69,16 @@ PATCHES = [
         **_FOR_MLA,
     ),
     _sparse("indexer", "Indexer.forward", Replace(Ref(f"{_OURS}:indexer_forward"))),
+    _sparse(
+        "projections",
+        "Indexer.__init__",
+        WrapCall("init_indexer_wk_weights_proj", Ref(f"{_OURS}:init_indexer_projections")),
+    ),
+    _sparse(
+        "unfused",
+        "Indexer.process_weights_after_loading",
+        Edit("fuse_indexer_wk_weights_proj(self)", "pass"),
+    ),
     _sparse("cache", "DeepseekV32IndexerCache.__init__", Wrap(Ref(f"{_OURS}:init_indexer_cache"))),
     _sparse(
         "backend",

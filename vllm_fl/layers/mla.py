@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -192,6 +193,20 @@ def indexer_backend(self: Any) -> type[MLABackend]:
     return MLABackend
 
 
+def init_indexer_projections(
+    original: Callable[..., None], indexer: Any, hidden_size: int, quant_config: Any, prefix: str
+) -> None:
+    """Hook for ``init_indexer_wk_weights_proj``: builds the two layers, and does not fuse them.
+
+    vLLM would keep ``wk`` quantized only for its own FP8 method.
+    """
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+
+    layer = partial(ReplicatedLinear, hidden_size, bias=False)
+    indexer.wk = layer(indexer.head_dim, quant_config=quant_config, prefix=f"{prefix}.wk")
+    indexer.weights_proj = layer(indexer.n_head, prefix=f"{prefix}.weights_proj")
+
+
 def indexer_forward(
     self: Any, hidden_states: Tensor, qr: Tensor, positions: Tensor, rotary_emb: Any
 ) -> None:
@@ -206,7 +221,7 @@ def indexer_forward(
     if step is None:  # a warm-up run
         return
     query = self.wq_b(qr)[0].view(-1, self.n_head, self.head_dim)
-    # A function outside vLLM's Indexer class adds wk and weights_proj to it.
+    # init_indexer_projections has added wk and weights_proj.
     key = self.k_norm(self.wk(hidden_states)[0])[:, None]  # patchkit: ignore[attribute]
     weights = self.weights_proj(hidden_states)[0].float()  # patchkit: ignore[attribute]
     rope, count = self.rope_dim, len(step.slots)

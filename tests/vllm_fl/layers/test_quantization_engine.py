@@ -37,6 +37,7 @@ STATIC = dict(num_bits=8, strategy="tensor", symmetric=False)
 FP8_TOKENS = dict(num_bits=8, type="float", strategy="token", dynamic=True)
 SPARE_O = quantized.PROJECTIONS.replace(".*", r"(?!.*0\.self_attn\.o_proj).*", 1)
 WITH_HEAD = f"lm_head|{quantized.PROJECTIONS}"
+WITH_INDEXER = rf".*indexer\.(wk|wq_b)$|(?!.*weights_proj){quantized.PROJECTIONS}"
 WRITERS = {
     "w8a8": library(W8A8),
     "w8a8-static": library(weights(8, "tensor", inputs=STATIC), ignore=["lm_head", "re:.*0.mlp"]),
@@ -57,6 +58,8 @@ WRITERS = {
     "fp8": partial(quantized.fp8, layers=SPARE_O, ignored_layers=["layers.0.self_attn.o_proj"]),
     # Some rows and columns end inside a block.
     "fp8-blocks": partial(quantized.fp8, block=[16, 48], fmt="float8_e4m3fn"),
+    # As DeepSeek-V3.2 and GLM-5 are published.
+    "fp8-indexer": partial(quantized.fp8, block=[16, 16], layers=WITH_INDEXER),
     "mxfp4": quantized.mxfp4,
 }
 
@@ -98,6 +101,7 @@ def layer_bytes(model):
         case("gptq-8-v2", "llama"),
         case("fp8", "qwen3-moe"),
         case("fp8-blocks", "deepseek", NEWEST, **TP),
+        case("fp8-indexer", "deepseek-v3.2", marks=[pytest.mark.releases(">=0.35")]),
     ],
 )
 def test_it_follows_transformers_and_stays_compressed(tmp_path, scheme, shape, options):
