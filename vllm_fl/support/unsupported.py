@@ -94,6 +94,28 @@ def check_config(vllm_config: VllmConfig, device: str) -> None:
     """Raise ``UnsupportedFeatureError`` if the configuration turns on one of ``FEATURES``."""
     values = {each: setting(vllm_config, each.setting, each.releases) for each in FEATURES}
     _refuse_used(values, vllm_config.parallel_config.pipeline_parallel_size, device)
+    _check_rotation(vllm_config, device)
+
+
+def _check_rotation(vllm_config: VllmConfig, device: str) -> None:
+    """Refuse what expects a model's own hidden states, if ModelSlim's QuaRot has rotated them."""
+    model, drafts = vllm_config.model_config, vllm_config.speculative_config
+    config = getattr(getattr(model, "hf_config", None), "quantization_config", None)
+    if not isinstance(config, dict) or not (
+        config.get("is_rotated") or config.get("rotates_for_mtp")
+    ):
+        return
+    method = drafts.method if drafts else ""
+    features = {
+        "LoRA": vllm_config.lora_config,
+        "pooling": model.runner_type == "pooling",
+        "EAGLE": method.startswith("eagle"),
+        "MTP": method == "mtp" and config.get("rotates_for_mtp"),
+    }
+    used = [
+        f"{name} on a checkpoint that QuaRot has rotated" for name, on in features.items() if on
+    ]
+    refuse(used, device, "Take a checkpoint without a rotation")
 
 
 def check_arguments(arguments: EngineArgs, device: str) -> None:

@@ -17,6 +17,9 @@ pytestmark = pytest.mark.engine
 LAYER = "model.layers.1."
 Q, NORM = f"{LAYER}self_attn.q_proj", f"{LAYER}input_layernorm"
 STATIC = {"_proj": "W8A8"}
+# ModelSlim's recipe for Qwen3-32B leaves one gate_proj unquantized, and not its up_proj.
+BESIDE_PLAIN = {"gate_proj|k_proj": "FLOAT", "q_proj": "W8A8", "v_proj": "W8A8_DYNAMIC"}
+BESIDE_PLAIN |= {"_proj": "W8A8_MIX"}
 
 
 def as_older_files(tensors, description):
@@ -34,11 +37,15 @@ def as_older_files(tensors, description):
 
 
 def with_extras(tensors, description):
-    """The scales of an int8 KV cache, and keys that name no tensor."""
+    """The scales of an int8 KV cache, an MTP head's rotation, and keys that name no tensor."""
     for leaf in ("k_proj.kv_cache_scale", "v_proj.kv_cache_offset", "fa_q.scale", "fa_v.offset"):
         tensors[f"{LAYER}self_attn.{leaf}"] = torch.ones(32)
         description[f"{LAYER}self_attn.{leaf}"] = "C8"
     description |= dict(kv_cache_type="C8", fa_quant_type=None, optional=dict(quarot={}))
+    tensors["rot.weight"], description["is_rot_used"] = torch.eye(64), True
+    for name in [name for name, kind in description.items() if kind == "W8A8_MIX"]:
+        if name.endswith("input_scale"):  # rounded, as older writers do
+            tensors[name] = tensors[name] * 1.004
 
 
 def scatter(model):
@@ -65,6 +72,7 @@ def case(name, shape, types, *in_ci, dtype="float16", change=with_extras, **opti
         case("ep", "qwen3-moe", EVERY_TYPE, tensor_parallel_size=2, enable_expert_parallel=True),
         case("older", "llama", STATIC, NEWEST, change=as_older_files, quantization="ascend"),
         case("bfloat16", "qwen2", {"(?<!down)_proj|lm_head": "W8A8"}, dtype="bfloat16"),
+        case("beside-plain", "llama", BESIDE_PLAIN, tensor_parallel_size=2),
         case("w4a8", "llama", {"[qkv]_proj": "W8A16", "_proj": "W4A8_DYNAMIC"}),
         case("mla", "deepseek", {"kv_b": "FLOAT", "attn.*_proj": "W8A8", "_proj": "W8A8_DYNAMIC"}),
     ],
@@ -155,6 +163,7 @@ EXPERT = f"{LAYER}mlp.experts.{{}}.up_proj.weight"
         *(({f"{Q}.weight": kind}, f"ModelSlim's type {kind} .in {Q}") for kind in OTHER_TYPES),
         (dict(metadata=dict(quarot=dict(heads_rotation={}))), "online rotations"),
         ({f"{Q}.kronecker_rotation_m": "FLOAT"}, "with kronecker_rotation"),
+        ({f"{LAYER}self_attn.indexer.q_rot": "FLOAT"}, "with q_rot"),
         ({f"{Q}.div.mul_scale": "FLOAT"}, "with div.mul_scale"),
         ({f"{Q}.weight_scale_second": "W4A8_DYNAMIC"}, "with weight_scale_second"),
         (
@@ -186,6 +195,25 @@ def test_where_the_description_may_be(weightless):
     text = json.dumps(description, indent=2).replace("\n", "\r\n")
     (weightless / DESCRIPTION).write_text(text, encoding="utf-8-sig")
     assert configure(weightless).quant_config.biased == [NORM, Q]
+    (weightless / DESCRIPTION).rename(weightless / "quant_model_description_w8a8.json")
+    assert configure(weightless).quant_config.biased == [NORM, Q]
+
+
+@pytest.mark.nightly(also_in_ci=[NEWEST])
+@pytest.mark.parametrize(
+    ("options", "feature"), [(dict(enable_lora=True), "LoRA"), (dict(runner="pooling"), "pooling")]
+)
+def test_what_needs_unrotated_hidden_states_is_refused(weightless, options, feature):
+    description = {f"{Q}.weight": "W8A8"}
+    (weightless / DESCRIPTION).write_text(json.dumps(description))
+    assert configure(weightless, **options)
+    rotation = dict(rotation_map=dict(global_rotation="optional/quarot.safetensors"))
+    (weightless / DESCRIPTION).write_text(
+        json.dumps(description | dict(optional=dict(quarot=rotation)))
+    )
+    assert configure(weightless)
+    with pytest.raises(ValueError, match=f"{feature} on a checkpoint that QuaRot has rotated"):
+        configure(weightless, **options)
 
 
 @pytest.mark.nightly
@@ -233,4 +261,13 @@ def test_a_model_that_bypasses_a_smoothed_norm_stops_the_start(tmp_path, monkeyp
     modelslim.smooth(plain := models.tiny("qwen3-moe", tmp_path / "plain"))
     model = modelslim.write(plain, tmp_path / "ours", STATIC)
     with pytest.raises(RuntimeError, match=r"input_layernorm\.bias"), engines.running_tiny(model):
+        pass
+
+
+@pytest.mark.nightly
+def test_a_bias_that_mla_would_leave_out_stops_the_start(tmp_path):
+    plain = models.tiny("deepseek", tmp_path / "plain")
+    model = modelslim.write(plain, tmp_path / "ours", {"kv_b_proj": "W8A8"})
+    modelslim.edit(model, shift(f"{LAYER}self_attn.kv_b_proj.quant_bias", 9))
+    with pytest.raises(RuntimeError, match=r"kv_b_proj\.bias"), engines.running_tiny(model):
         pass

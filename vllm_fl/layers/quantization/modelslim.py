@@ -27,8 +27,28 @@ if TYPE_CHECKING:
 
 FILE = "quant_model_description.json"
 
-_AT_RUN_TIME = re.compile(r"heads_rotation|kronecker_rotation|\.div\.mul_scale|weight_scale_second")
-_FOR_INT8_CACHE = re.compile(r"\.(kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset))$")
+_OLDER_TYPES = (
+    "w8a8",
+    "w8a8_dynamic",
+    "w8a8_mix",
+    "w8a8s",
+    "w8a8sc",
+    "w8a16",
+    "w4a8_dynamic",
+    "w4a16",
+)
+_FILES = (FILE, *(f"quant_model_description_{kind}.json" for kind in _OLDER_TYPES))
+
+_AT_RUN_TIME = re.compile(
+    r"heads_rotation|kronecker_rotation|\.[qk]_rot\b|\.div\.mul_scale|weight_scale_second"
+)
+# The scales of an int8 KV cache, and the rotation for an MTP head, which we then refuse.
+_UNUSED = re.compile(r"\.(kv_cache_|fa3?_[qkv]\.)(scale|offset)$|^rot\.weight$")
+_FUSED = (
+    ("gate_proj", "up_proj"),
+    ("q_proj", "k_proj", "v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+)
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _STATIC = ("W8A8", "W8A8_MIX")
 _STATICS = ("deq_scale", "input_scale", "input_offset", "quant_bias")
@@ -56,34 +76,52 @@ def describe(model: ModelConfig) -> dict[str, Any] | None:
     listed = {name.removesuffix(".bias") for name in description if name.endswith(".bias")}
     wrapped = [name.removesuffix(".module") for name in sorted(listed) if name.endswith(".module")]
     folded = [name for name, kind in layers.items() if kind in _STATIC and name not in listed]
+    biased = {*map(_first_expert, listed), *wrapped, *folded}
+    w8a8 = [name for name, kind in layers.items() if kind in (*_STATIC, "W8A8_DYNAMIC")]
+    optional = description.get("optional")
     return dict(
         quant_method=MODELSLIM,
         layers=layers,
         group_sizes=_group_sizes(model, layers, description.get("group_size")),
-        biased=sorted({*map(_first_expert, listed), *wrapped, *folded}),
+        biased=sorted(biased),
         folded=folded,  # their bias is only in quant_bias
         wrapped=[name for name in wrapped if f"{name}.weight" in description],
+        expanded=[name for name in w8a8 if "FLOAT" in map(layers.get, _fused_with(name))],
+        zero_biased=[
+            name for name in layers if name not in biased and biased & {*_fused_with(name)}
+        ],
+        is_rotated=bool(isinstance(optional, dict) and optional.get("quarot")),
+        rotates_for_mtp=bool(description.get("is_rot_used")),
     )
+
+
+def _fused_with(layer: str) -> list[str]:
+    """Return the layers that vLLM fuses with this one, other than experts."""
+    stem, _, leaf = layer.rpartition(".")
+    groups = () if _EXPERT.search(layer) else _FUSED
+    return [f"{stem}.{x}" for names in groups if leaf in names for x in names if x != leaf]
 
 
 def _description(model: ModelConfig) -> dict[str, Any] | None:
     from vllm.transformers_utils.repo_utils import file_or_path_exists, get_hf_file_bytes
 
-    has_file = False
+    file = None
     with suppress(Exception):  # the Hub is out of reach; the loader refuses int8 weights anyway
-        has_file = file_or_path_exists(model.model, FILE, model.revision)
+        file = next(
+            (x for x in _FILES if file_or_path_exists(model.model, x, model.revision)), None
+        )
     found = getattr(model.hf_config, "quantization_config", None)
-    if has_file:
+    if file:
         try:
-            return dict(json.loads(get_hf_file_bytes(FILE, model.model, model.revision)))
+            return dict(json.loads(get_hf_file_bytes(file, model.model, model.revision)))
         except (ValueError, TypeError) as error:
-            raise SetupError(f"the checkpoint's {FILE} is not valid: {error}.") from error
+            raise SetupError(f"the checkpoint's {file} is not valid: {error}.") from error
     if isinstance(found, dict) and any(key.endswith(".weight") for key in found):  # an older form
         return found
     if model.quantization == MODELSLIM or getattr(model.hf_config, "quantize", None):
         raise SetupError(
-            f"{model.model} has no {FILE}, which a ModelSlim checkpoint needs. If the file has "
-            "its type in its name, rename it. For another format, leave out --quantization."
+            f"{model.model} has no {FILE}, which a ModelSlim checkpoint needs. "
+            "For another format, leave out --quantization."
         )
     return None
 
@@ -118,7 +156,7 @@ def get_all_weights(
     if model_config.quantization != MODELSLIM:
         return weights
     config = model_config.hf_config.quantization_config
-    return _as_dynamic(config, _unwrapped(config, weights))
+    return _fusable(config, _as_dynamic(config, _unwrapped(config, weights)))
 
 
 def _unwrapped(config: dict[str, Any], weights: Weights) -> Weights:
@@ -130,7 +168,7 @@ def _unwrapped(config: dict[str, Any], weights: Weights) -> Weights:
         is_twice = norm in wrapped and leaf == "weight"
         if is_twice and not seen.setdefault(norm, tensor).equal(tensor):
             _refuse_plain_readers(norm, config["layers"])
-        if not (norm in wrapped and name == stored) and not _FOR_INT8_CACHE.search(name):
+        if not (norm in wrapped and name == stored) and not _UNUSED.search(name):
             yield name, tensor
 
 
@@ -151,10 +189,11 @@ def _as_dynamic(config: dict[str, Any], weights: Iterable[tuple[str, Tensor]]) -
     folded, held = set(config["folded"]), defaultdict[str, dict[str, Tensor]](dict)
     for name, tensor in weights:
         layer, _, leaf = name.rpartition(".")
-        if config["layers"].get(first := _first_expert(layer)) not in _STATIC:
+        if (kind := config["layers"].get(first := _first_expert(layer))) not in _STATIC:
             yield name, tensor
             continue
-        if leaf not in (*_STATICS, "weight_scale", "weight_offset"):
+        has_scale = kind == "W8A8_MIX"  # which is more exact than one from a bfloat16 input_scale
+        if leaf not in (*_STATICS, "weight_offset") and (has_scale or leaf != "weight_scale"):
             yield name, tensor
         if leaf not in (*_STATICS, "weight"):
             continue
@@ -165,7 +204,8 @@ def _as_dynamic(config: dict[str, Any], weights: Iterable[tuple[str, Tensor]]) -
         steps = held.pop(layer)["deq_scale"].flatten()
         if steps.dtype == torch.int64:  # a float32's bits, in its low half
             steps = steps.int().view(torch.float32)
-        yield f"{layer}.weight_scale", (steps / parts["input_scale"].float())[:, None]
+        if not has_scale:
+            yield f"{layer}.weight_scale", (steps / parts["input_scale"].float())[:, None]
         if first in folded:
             shift = parts["weight"] * parts["input_offset"].double()
             bias = (parts["quant_bias"].flatten() + shift).round().float() * steps
@@ -176,6 +216,26 @@ def _as_dynamic(config: dict[str, Any], weights: Iterable[tuple[str, Tensor]]) -
         if "weight" in parts:
             lacking = next(leaf for leaf in _STATICS if leaf not in parts)
             raise SetupError(f"the checkpoint lacks {layer}.{lacking}, which W8A8 needs.")
+
+
+def _fusable(config: dict[str, Any], weights: Weights) -> Weights:
+    """Make the parts of a fused layer alike: all have a bias if one has, and likewise are plain."""
+    held: dict[str, dict[str, Tensor]] = {layer: {} for layer in config["expanded"]}
+    for name, tensor in weights:
+        layer, _, leaf = name.rpartition(".")
+        if leaf == "weight" and layer in config["zero_biased"]:
+            per_byte = 2 if config["layers"][layer] == "W4A8_DYNAMIC" else 1
+            yield f"{layer}.bias", torch.zeros(len(tensor) * per_byte, device="cpu")
+        if layer not in held or leaf == "bias":
+            yield name, tensor
+        elif leaf == "weight_offset":
+            if tensor.any():
+                raise SetupError(f"the checkpoint's {name} is not zero, as its type needs.")
+        elif len(parts := held[layer] | {leaf: tensor}) < 2:
+            held[layer] = parts
+        else:
+            held[layer] = {}
+            yield f"{layer}.weight", parts["weight"] * parts["weight_scale"].float().view(-1, 1)
 
 
 def initialize_model(

@@ -136,7 +136,7 @@ def _modelslim(config: dict[str, Any]) -> Plan:
     """Read what ``modelslim.describe`` has made of a checkpoint's description."""
     targets, ignored = {}, []
     for layer, kind in config["layers"].items():
-        if kind == "FLOAT":
+        if kind == "FLOAT" or layer in config["expanded"]:
             ignored.append(layer)
             continue
         _require(kind in _MODELSLIM, f"ModelSlim's type {kind} (in {layer})")

@@ -73,15 +73,12 @@ class Matrix:
 
         def add(name: str, data: Tensor, to_ours: Callable[[Tensor, str], Tensor | None]) -> None:
             def convert(param: Tensor, tensor: Tensor, part: str) -> Tensor | None:
-                converted = to_ours(tensor, part)
-                if converted is not None and not tensor.is_meta:
+                if (converted := to_ours(tensor, part)) is None:
+                    return None
+                if not tensor.is_meta:
                     expansion.unscale(*self._parameters(layer))
                 is_expanded = name == self._weight and param.is_floating_point()
-                return (
-                    quantization.values(converted)
-                    if is_expanded and converted is not None
-                    else converted
-                )
+                return quantization.values(converted) if is_expanded else converted
 
             parameter: Any = torch.nn.Parameter(data, requires_grad=False)
             parameter.weight_loader = loader(convert, name == self._weight)
