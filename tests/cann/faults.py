@@ -5,7 +5,7 @@ The name of an ATB operation, such as ``RopeOperation``, makes that one fail.
 
 import os
 
-from cann import aclnn, attention, calls, graphs, recurrent, vendor  # noqa: F401
+from cann import aclnn, attention, calls, graphs, hccl, recurrent, vendor  # noqa: F401
 from cann.calls import CALLS
 
 
@@ -62,3 +62,12 @@ def _drop_the_update(handle):
 
 _signature, _update = CALLS["aclmdlRICaptureTaskUpdateBegin"]
 CALLS["aclmdlRICaptureTaskUpdateBegin"] = _signature, _drop_the_update
+
+
+def _skip_in_a_replay(*arguments):
+    if not (is_on("stale sum") and graphs.is_replaying()):
+        _all_reduce(*arguments)
+
+
+_signature, _all_reduce = CALLS["HcclAllReduce"]
+CALLS["HcclAllReduce"] = _signature, _skip_in_a_replay

@@ -27,6 +27,11 @@ def submit(task):
     return task()
 
 
+def is_replaying():
+    """Whether a graph has tasks left to run."""
+    return bool(_state.paused)
+
+
 def _record_into(tasks):
     _state.recording = tasks
     variable("deferring").value = tasks is not None or bool(_state.paused)

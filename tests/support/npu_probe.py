@@ -48,6 +48,18 @@ class NPUProbe(Probe):
         self.probe_kept, weight.data = weight.data, weight.data.clone()
         self.probe_kept.zero_()
 
+    def probe_hook(self, is_on):
+        """Watches a layer of the first rank only. Gives how often it has run."""
+        if self.rank:
+            return None
+        if not is_on:
+            self.probe_handle.remove()
+            return len(self.probe_seen)
+        seen = self.probe_seen = []
+        layer = self.model_runner.get_model().model.layers[0]
+        self.probe_handle = layer.register_forward_hook(lambda *_: seen.append(None))
+        return 0
+
     def probe_collectives(self):
         from vllm.distributed import get_tp_group
 

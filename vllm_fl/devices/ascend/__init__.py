@@ -16,7 +16,14 @@ class AscendVendor(Vendor):
     """Detects Ascend NPUs and their software."""
 
     priority = 2
-    variables = ("ASCEND_HOME_PATH", chips.VISIBLE, "SOC_VERSION")
+    variables = (
+        "ASCEND_HOME_PATH",
+        chips.VISIBLE,
+        "SOC_VERSION",
+        chips.ALLOCATOR,
+        "TASK_QUEUE_ENABLE",
+        "ASCEND_LAUNCH_BLOCKING",
+    )
     transports = (
         Transport(
             "nccl",

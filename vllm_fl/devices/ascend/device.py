@@ -77,11 +77,17 @@ class NPU(Device):
         self._loaded = True
         self._trials.close()
 
+    def has_graphs(self, model: torch.nn.Module, vllm_config: VllmConfig) -> bool:
+        from vllm_fl.devices.ascend import graphs
+
+        return super().has_graphs(model, vllm_config) and graphs.any_was_replayed()
+
     @contextmanager
     def writing_weights(self, model: torch.nn.Module) -> Iterator[None]:
-        from vllm_fl.devices.ascend import graphs, weight_format
+        from vllm_fl.devices.ascend import graph_runner, graphs, weight_format
         from vllm_fl.models.change_detection import structure
 
+        graph_runner.note_access()
         before = structure(model)
         try:
             with weight_format.plain(model):
@@ -91,8 +97,9 @@ class NPU(Device):
                 graphs.drop_all()
 
     def release(self, tensors: Sequence[torch.Tensor]) -> Callable[[], None]:
-        from vllm_fl.devices.ascend import graphs
+        from vllm_fl.devices.ascend import graph_runner, graphs
 
+        graph_runner.note_access()
         graphs.drop_all()
         return super().release(tensors)
 

@@ -1,7 +1,7 @@
 """Full decode graphs in Model Runner V2: when they are safe, and when to capture them again.
 
 vLLM's ``CudaGraphManager`` chooses the sizes and pads the batches. The ``npu.graphs-*`` patches
-give it an NPU's graphs. Whatever goes wrong, the engine goes on eagerly.
+give it an NPU's graphs. If a trial or a capture fails, the engine goes on eagerly.
 """
 
 from __future__ import annotations
@@ -63,7 +63,10 @@ class AscendMetadataBuilder(TorchAttentionMetadataBuilder):
 
 
 def check(vllm_config: VllmConfig) -> None:
-    """Turn graphs off, unless the loaded model's layers allow them and its kernels pass in one."""
+    """Turn graphs off, unless the model's layers allow them and its kernels pass in one.
+
+    It runs after loading, and again before a capture: routers choose kernels at their first call.
+    """
     if vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
         return None
     if reason := _why_not(vllm_config):
@@ -75,6 +78,32 @@ def check(vllm_config: VllmConfig) -> None:
         for problem in manager.problems([spec], graph_trial.__name__).values():
             return _turn_off(vllm_config, f"in a graph, {spec['of']} {problem}", manager.complain)
     return None
+
+
+def _try_collectives(device: torch.device, dtype: torch.dtype) -> None:
+    """Raise ``CaptureError`` on every rank, unless replayed collectives give the eager results."""
+    group, rows = get_tp_group(), torch.zeros(4, 256, dtype=dtype, device=device)
+
+    def exchange() -> torch.Tensor:
+        return torch.cat((group.all_reduce(rows.clone()), group.all_gather(rows, dim=0)))
+
+    with capture_stream(None):
+        exchange()
+        with capture(None, graph := graphs.Graph()):
+            replayed = exchange()
+        rows.fill_(group.rank_in_group + 1)
+        graph.replay()
+        is_equal = replayed.cpu().equal(exchange().cpu())
+    if not all(_from_each_rank(is_equal)):
+        raise graphs.CaptureError("collectives that give other results when they are replayed")
+
+
+def _from_each_rank(value: Any) -> list[Any]:
+    group = get_tp_group()
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=group.cpu_group)
+    return values
 
 
 def _why_not(vllm_config: VllmConfig) -> str | None:
@@ -129,9 +158,16 @@ class _State:
     pool: Any = None
     captured: _Captured | None = None
     may_replay: bool = True
+    has_tried_collectives: bool = False
+    ranks_may_differ: bool = False
 
 
 _state = _State()
+
+
+def note_access() -> None:
+    """Note that other code gets hold of the model, which it may change on some ranks only."""
+    _state.ranks_may_differ = True
 
 
 @contextmanager
@@ -155,16 +191,13 @@ def new_graph(original: Any) -> graphs.Graph:
 @contextmanager
 def capture(original: Any, graph: graphs.Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
     """Hook for ``torch.cuda.graph``. Raises ``CaptureError`` on every rank if one has failed."""
-    group, problem = get_tp_group(), None
+    problem = None
     try:
         with graph.capture(_state.pool):
             yield
     except Exception as error:
         problem = f"{type(error).__name__}: {error}".partition("\n")[0]
-    problems = [problem] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(problems, problem, group=group.cpu_group)
-    if any(problems):
+    if any(problems := _from_each_rank(problem)):
         raise graphs.CaptureError(next(filter(None, problems)))
 
 
@@ -174,13 +207,19 @@ def capture_model(original: Callable[..., int], self: Any, *args: Any, **kwargs:
     self.cudagraph_manager.graphs.clear()
     # A new pool each time: the allocator does not take up one whose graphs are all gone.
     _state.pool, _state.captured = chips.npu().graph_pool_handle(), None
+    check(config := self.vllm_config)
+    if config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE:
+        return 0
     try:
+        if get_tp_group().world_size > 1 and not _state.has_tried_collectives:
+            _try_collectives(self.device, config.model_config.dtype)
+            _state.pool, _state.has_tried_collectives = chips.npu().graph_pool_handle(), True
         # vLLM compiles a few helpers. Inside a capture, dynamo would give up on them for good.
         with torch.compiler.set_stance("force_eager"):
             size = original(self, *args, **kwargs)
     except graphs.CaptureError as error:
         graphs.drop_all()
-        _turn_off(self.vllm_config, f"a capture failed with {error}", current().complain)
+        _turn_off(config, f"a capture failed with {error}", current().complain)
         return 0
     if self.cudagraph_manager.graphs and not kwargs.get("profile_only"):
         _state.captured = _Captured(self)
@@ -197,12 +236,17 @@ def execute_model(
     """Hook for the runner's ``execute_model``: captures stale graphs again, or avoids them."""
     if (captured := _state.captured) and scheduler_output.total_num_scheduled_tokens:
         expansion.finish()  # a replay runs no layer's Python
-        _state.may_replay = captured.count_hooks() == captured.hooks
-        if not _state.may_replay:
+        is_hooked, is_stale = captured.count_hooks() != captured.hooks, captured.is_stale()
+        if _state.ranks_may_differ:  # a graph pads its batch, so all ranks replay or none does
+            is_hooked, is_stale = map(
+                any, zip(*_from_each_rank((is_hooked, is_stale)), strict=True)
+            )
+            _state.ranks_may_differ = is_hooked
+        if is_hooked:
             info_once("the model has a new forward hook, so it runs eagerly while that stays")
-        elif captured.is_stale():
+        elif is_stale:
             self.capture_model()
-        _state.may_replay &= _fits_one_call(self, scheduler_output)
+        _state.may_replay = not is_hooked and _fits_one_call(self, scheduler_output)
     return original(self, scheduler_output, *args, **kwargs)
 
 

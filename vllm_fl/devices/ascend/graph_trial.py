@@ -19,6 +19,8 @@ from vllm_fl.ops.trial import comparable
 
 _TOKENS = 5
 _WINDOW = 40
+_ENDS = dict(grouped_linear=2, quantized_grouped_linear=4)
+"""The place among an operator's arguments of the row at which each expert's group ends."""
 
 
 def spec_for(kernel: Spec) -> Spec:
@@ -38,10 +40,14 @@ def _operator(spec: Spec, device: torch.device) -> str | None:
     args, others = list(laid_out(kernel, spec, samples(_TOKENS))), samples(_TOKENS)
     if spec.op == "linear":
         args[1] = torch_npu.npu_format_cast(args[1], FRACTAL_NZ)
-    by_token = [at for at, x in enumerate(args) if isinstance(x, Tensor) and len(x) == _TOKENS]
+    changing = [at for at, x in enumerate(args) if isinstance(x, Tensor) and len(x) == _TOKENS]
+    if ends := _ENDS.get(spec.op):  # all rows take the first expert, and in the replay the last
+        args[ends].fill_(_TOKENS)
+        others[ends][:-1] = 0
+        changing.append(ends)
 
     def refill() -> None:
-        for at in by_token:
+        for at in changing:
             args[at].copy_(others[at])
 
     kernel.function(*args)

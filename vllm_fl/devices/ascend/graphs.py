@@ -30,6 +30,7 @@ class Graph:
     def __init__(self) -> None:
         self._graph = chips.npu().NPUGraph()
         self._updates: list[tuple[Callable[[], None], Any, Any]] = []
+        self.was_replayed = False
 
     @property
     def is_dropped(self) -> bool:
@@ -53,6 +54,7 @@ class Graph:
         if self._updates:
             stream.wait_stream(npu.current_stream())  # the last replay may still need its tasks
         self._graph.replay()
+        self.was_replayed = True
         with npu.stream(stream):
             for launch, handle, event in self._updates:
                 npu.graph_task_update_begin(stream, handle)
@@ -80,6 +82,11 @@ def launch_with_updates(launch: Callable[..., None], *tensors: Tensor) -> None:
     # Weak references, so that later layers and other graphs reuse this memory of the pool.
     again = partial(launch, *map(torch_npu._C._weak_ref_tensor, tensors))
     return _capturing[-1]._updates.append((again, handle, event))
+
+
+def any_was_replayed() -> bool:
+    """Whether one of the graphs that are held now has been replayed."""
+    return any(graph.was_replayed for graph in _captured)
 
 
 def drop_all() -> None:

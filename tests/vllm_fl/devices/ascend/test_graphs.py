@@ -98,6 +98,13 @@ def test_replayed_steps_follow_transformers(tmp_path, chip, shape, form, options
             UNTRIED | dict(CANN_FAULT="aclmdlRICaptureTaskGrpBegin"),
             "a capture failed",
         ),
+        (
+            "A2",
+            "llama",
+            dict(tensor_parallel_size=2),
+            UNTRIED | dict(CANN_FAULT="stale sum"),
+            "a capture failed with collectives that give other results",
+        ),
         ("A2", "llama", dict(dtype="float32"), UNTRIED, "the attention of model.layers.0"),
         ("A2", "lfm2", {}, UNTRIED, "recurrent layers"),
         ("310P", "mistral", {}, UNTRIED, "in model.layers.0.self_attn.attn, this chip's mask"),
@@ -109,7 +116,8 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_so_once(
     variables = variables | dict(VLLM_CACHE_ROOT=str(tmp_path))  # no earlier trial's verdict
     outcome = npu.run(serve, chip, model := tiny(shape, tmp_path), options, **variables)
     found, replays = outcome.value
-    assert (replays, outcome.output.count(EAGER)) == (0, 1), outcome.output
+    ranks = options.get("tensor_parallel_size", 1)
+    assert (replays, outcome.output.count(EAGER)) == (0, ranks), outcome.output
     assert EAGER + reason in outcome.output
     logprob_checks.assert_follows_roughly(found, model, "float16")
 
@@ -158,6 +166,78 @@ def try_attention(fault):
 def test_the_trial_catches_each_fault(chip, fault, verdict):
     found = npu.run(try_attention, chip, fault, CANN_FAULT=fault).value
     assert found is None if verdict is None else verdict in found
+
+
+def try_experts(spec, is_frozen):
+    """What the trial of graphs says about a grouped matmul, which may keep its group sizes."""
+    import torch_npu
+
+    from vllm_fl.devices.ascend import graph_trial, graphs
+
+    torch_npu.npu.set_device(0)
+    product, kept = torch_npu.npu_grouped_matmul, []
+
+    def frozen(*args, group_list, **kwargs):
+        if not graphs._capturing:
+            kept[:] = [group_list.clone()]
+        return product(*args, group_list=kept[0], **kwargs)
+
+    if is_frozen:
+        patch.object(torch_npu, "npu_grouped_matmul", frozen).start()
+    return graph_trial.disagreement(graph_trial.spec_for(spec), torch.device("npu"))
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("op", "form"),
+    [
+        ("grouped_linear", {}),
+        ("quantized_grouped_linear", dict(kind="int8", groups=1, offsets=False, round_inputs=True)),
+    ],
+)
+def test_the_trial_catches_frozen_groups_of_experts(op, form):
+    spec = Spec.of(op, torch.float16, experts=8, rows=64, columns=64, **form)
+    assert npu.run(try_experts, "A2", spec, False).value is None
+    assert "disagrees" in npu.run(try_experts, "A2", spec, True).value
+
+
+def serve_with_a_bad_router(model):
+    """The router's kernel is chosen only at the model's first pass."""
+    from vllm_fl.ops.manager import OpManager
+
+    def problems(self, specs, module):
+        return {each: "disagrees" for each in specs if each["of"].op == "topk_routing"}
+
+    patch.object(OpManager, "problems", problems).start()
+    return serve(model, {})
+
+
+@pytest.mark.nightly
+def test_a_router_that_fails_in_a_graph_turns_graphs_off(tmp_path):
+    model = tiny("qwen3-moe", tmp_path)
+    variables = dict(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_FL_PREFER="vendor")
+    outcome = npu.run(serve_with_a_bad_router, "A2", model, **variables)
+    found, replays = outcome.value
+    assert replays == 0
+    assert f"{EAGER}in a graph, topk_routing" in outcome.output
+    logprob_checks.assert_follows_roughly(found, model, "float16")
+
+
+def hook_one_rank(model):
+    with engines.running_tiny(model, **OPTIONS, tensor_parallel_size=2) as llm:
+        llm.collective_rpc("probe_hook", args=(True,))
+        hooked = answer(llm)
+        seen, _ = llm.collective_rpc("probe_hook", args=(False,))
+        return hooked, seen, answer(llm)
+
+
+@pytest.mark.nightly
+def test_a_hook_on_one_rank_makes_all_run_eagerly_while_it_stays(tmp_path):
+    model = tiny("llama", tmp_path)
+    (hooked, none), seen, (later, replays) = npu.run(hook_one_rank, "A2", model, **UNTRIED).value
+    assert none == 0
+    assert min(seen, replays) >= 8
+    logprob_checks.assert_follows_roughly(hooked + later, model, "float16")
 
 
 def change_weights(old, new):
