@@ -20,7 +20,8 @@ MODELS = ("dense", "moe", "hybrid", "w8a8", "w4a16-moe")
 _TIMEOUT = 900
 _LOG_LINES = 40
 _NO_GRAPHS = re.compile(r"runs eagerly, without graphs: [^;\n]*")
-_PRIVATE = re.compile(r"(?<![\w.])/(?:[^\s/\"':,]+/)+|\b\d{1,3}(?:\.\d{1,3}){3}:\d+")
+_FOLDERS = re.compile(r"(?<![\w.])/(?:[^\s/\"':,]+/)+")
+_ADDRESS = r"\b\d{1,3}(?:\.\d{1,3}){3}(?::\d+)?\b"
 
 
 def run(args: argparse.Namespace, device: str, dtype: str) -> int:
@@ -51,8 +52,9 @@ def _serve(model: str, mode: str, dtype: str, cache: Path) -> dict[str, Any]:
     arguments = "vllm_fl.probes.selftest", model, mode, dtype, str(result)
     try:
         process = children.python(*arguments, timeout=_TIMEOUT, **variables)
-    except subprocess.TimeoutExpired:
-        return row | dict(note=f"no answer in {_TIMEOUT} s")
+    except subprocess.TimeoutExpired as expired:
+        log = (expired.stderr or b"").decode(errors="replace").splitlines()[-_LOG_LINES:]
+        return row | dict(note=f"no answer in {_TIMEOUT} s", log=log)
     if not result.exists():
         log = process.stderr.strip().splitlines()[-_LOG_LINES:]
         cause = next((line for line in reversed(log) if re.search(r"Error\b", line)), "")
@@ -92,6 +94,7 @@ def _public(value: Any, key: str = "") -> Any:
         return [_public(each, key) for each in value]
     if not isinstance(value, str):
         return value
-    if key in ("note", "log", "variables"):
-        value = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "HOST", value)
-    return _PRIVATE.sub(".../", value)
+    if key in ("note", "log", "variables"):  # elsewhere a version may look like an address
+        host = rf"\b{re.escape(socket.gethostname())}\b|{_ADDRESS}"
+        value = re.sub(host, "HOST", value)
+    return _FOLDERS.sub(".../", re.sub(r"/(home|Users)/[^\s/\"':,]+", "/home/USER", value))

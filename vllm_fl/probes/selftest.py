@@ -54,6 +54,9 @@ def serve(name: str, mode: str, dtype: str, folder: Path) -> dict[str, Any]:
     error = float(engines.errors(found, exact).max())
     (has_graphs,) = llm.collective_rpc(_has_graphs)
     problems = [] if error <= tolerance else [f"a log probability is off by {error:.2g}"]
+    caches = llm.llm_engine.vllm_config.cache_config.enable_prefix_caching
+    if caches and not any(answer.cached for answer in found):
+        problems.append("no request hit the prefix cache")
     return dict(
         problems=problems + current().complaints,
         has_graphs=has_graphs,

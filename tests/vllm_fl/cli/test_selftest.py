@@ -109,14 +109,26 @@ def test_engines_on_a_chip(tmp_path, model, fault, statuses, note):
 def test_a_report_names_a_crash_and_no_folder_or_host(tmp_path, monkeypatch):
     """The child is a script that dies as an engine would."""
     crash = f"OSError: {socket.gethostname()} at 10.1.2.3:80 lacks {tmp_path}/lib.so"
+    crash += ", as does 10.1.2.4 in /home/alice"
     (script := tmp_path / "python").write_text(f"#!/bin/sh\necho '{crash}' >&2; exit 3\n")
     script.chmod(0o755)
     monkeypatch.setattr("sys.executable", str(script))
     status, text, written = engines_report(tmp_path / "report.json", "--model", "dense")
     assert status == 1
     assert "0 passed, 2 failed" in text
-    assert "ended with status 3. OSError: HOST at .../ lacks .../lib.so" in written
+    assert "status 3. OSError: HOST at HOST lacks .../lib.so, as does HOST in .../USER" in written
     assert tmp_path.name not in written
+
+
+def test_a_report_has_the_log_of_an_engine_that_hangs(tmp_path, monkeypatch):
+    hang = 'case "$*" in *probes.selftest*) echo capturing >&2; exec sleep 60;; esac'
+    (script := tmp_path / "python").write_text(f"#!/bin/sh\n{hang}\nexit 3\n")
+    script.chmod(0o755)
+    monkeypatch.setattr("sys.executable", str(script))
+    monkeypatch.setattr("vllm_fl.cli.engine_selftest._TIMEOUT", 2)
+    status, _, written = engines_report(tmp_path / "report.json", "--model", "dense")
+    first = json.loads(written)["results"][0]
+    assert (status, first["note"], first["log"]) == (1, "no answer in 2 s", ["capturing"])
 
 
 def test_a_report_that_cannot_be_written_stops_it_at_once(tmp_path, capsys):
