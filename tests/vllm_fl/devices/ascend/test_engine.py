@@ -137,7 +137,9 @@ def run(request, tmp_path_factory):
     outcome = npu.run(serve, chip, model, options, VLLM_FL_TRIAL="0")
     known = dict(chip=chip, shape=shape, dtype=dtype, operators=operators, outcome=outcome)
     known |= dict(
-        devices=options.get("device_ids", range(ranks)), tolerance=tolerance(model, dtype)
+        devices=options.get("device_ids", range(ranks)),
+        tolerance=tolerance(model, dtype, prompt_logprobs),
+        next_tolerance=tolerance(model, dtype, next_logprobs),
     )
     return SimpleNamespace(**vars(outcome.value), **known, reference=models.Reference(model))
 
@@ -147,10 +149,14 @@ def prompt_logprobs(reference):
     return reference.logits(prompt).float().log_softmax(dim=1)[range(len(prompt) - 1), prompt[1:]]
 
 
-def tolerance(model, dtype):
+def next_logprobs(reference):
+    return reference.logits(PROMPTS[1])[-1].float().log_softmax(dim=0)
+
+
+def tolerance(model, dtype, logprobs):
     """In log probability: twice transformers' own error in this dtype, at the 95th percentile."""
     exact, rounded = models.Reference(model), models.Reference(model, getattr(torch, dtype))
-    errors = (prompt_logprobs(rounded) - prompt_logprobs(exact)).abs()
+    errors = (logprobs(rounded) - logprobs(exact)).abs()
     return max(1e-3, 2 * errors.quantile(0.95).item())
 
 
@@ -201,8 +207,9 @@ def test_each_step_draws_anew(run):
 @pytest.mark.releases(">=0.20")
 def test_a_thinking_budget_and_named_logprobs(run):
     assert run.limited.index(DONE) == 2
-    expected = run.reference.logits(PROMPTS[1])[-1].log_softmax(dim=0)[sampling.FEW]
-    assert run.named == pytest.approx(expected.tolist(), abs=run.tolerance)
+    errors = (torch.tensor(run.named) - next_logprobs(run.reference)[sampling.FEW]).abs()
+    assert errors.max() <= run.next_tolerance
+    assert errors.mean() <= run.tolerance
 
 
 def test_the_vendors_operators_do_the_work(run):
