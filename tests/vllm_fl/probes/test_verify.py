@@ -27,7 +27,8 @@ def proven(*globs, executable=sys.executable, **variables):
 @pytest.mark.nightly(also_in_ci=[NEWEST])
 def test_two_patches_on_the_cpu():
     ids = {"moe.experts", "runner.twin-penalties"}
-    assert proven(*ids, VLLM_FL_PLATFORM="cpu") == ids
+    in_range = {"moe.experts"} if releases.has_v1_runner() else ids
+    assert proven(*ids, VLLM_FL_PLATFORM="cpu") == in_range
 
 
 @pytest.mark.nightly(also_in_ci=["0.13.0"])
