@@ -49,6 +49,8 @@ def initialize_model(original: Callable[..., Module], /, *args: Any, **kwargs: A
     """Hook for ``initialize_model``: lets each large weight take the dtype of its first write."""
     model = original(*args, **kwargs)
     config = kwargs["vllm_config"]
+    if config.model_config.dtype is torch.float32:
+        _widen_small_parameters(model)
     # torch.compile cannot trace a weight that changes its dtype, and Ray's older executor calls the
     # model runner outside `running_model`.
     if (
@@ -63,6 +65,14 @@ def initialize_model(original: Callable[..., Module], /, *args: Any, **kwargs: A
                 _unwritten[weight.untyped_storage()] = True
                 _mark(weight)
     return model
+
+
+def _widen_small_parameters(model: Module) -> None:
+    """Some models build a norm in the dtype of ``config.json``, which would round an update."""
+    for layer in model.modules():
+        for parameter in () if hasattr(layer, "quant_method") else layer.parameters(recurse=False):
+            if parameter.dtype in (torch.float16, torch.bfloat16):
+                parameter.data = parameter.data.float()
 
 
 def _qualifies(weight: Tensor) -> bool:
