@@ -123,12 +123,17 @@ class FLWorker(WeightTransferMixin, Worker):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self.fl_sleeper.require_weights()
         model = self.model_runner.get_model()
-        if not args and kwargs.get("weights_iterator") is None:
+        kwargs.update(
+            zip(("weights_iterator", "weights_path", "is_checkpoint_format"), args, strict=False)
+        )
+        if (weights := kwargs.get("weights_iterator")) is None:
             path = kwargs.get("weights_path") or self.model_config.model
             if lacking := loading.lacks_for_reload(model, path):  # vLLM would only warn
                 raise WeightTransferError(f"{path} lacks {lacking}; no weight has changed")
-        with self.fl_device.writing_weights(model):
-            super().reload_weights(*args, **kwargs)
+        elif self.lora_config:  # a trainer may have named them as LoRA does
+            kwargs["weights_iterator"] = ((k.replace(".base_layer.", "."), x) for k, x in weights)
+        with self.fl_device.writing_weights(model), loading.without_lora_layers(model):
+            super().reload_weights(**kwargs)
 
     def fl_weight_transfer_step(self, name: str, *args: Any) -> tuple[str | None, Any]:
         if name == "check" and self.fl_sleeper.state.weights_sleep:

@@ -16,6 +16,10 @@ class Extension:
         some = [(name, x.to(self.device)) for name, x in weights.items() if without not in name]
         self.model_runner.get_model().load_weights(some)
 
+    def reload_under_loras_names(self, folder):
+        weights = load_file(f"{folder}/model.safetensors").items()
+        self.reload_weights((k.replace("o_proj.", "o_proj.base_layer."), x) for k, x in weights)
+
     def write_in_place(self):
         for parameter in self.model_runner.get_model().parameters():
             parameter.data.copy_(torch.ones(64, 64, device=self.device))

@@ -100,6 +100,29 @@ def lacks_for_reload(model: Module, path: str) -> str | None:
 
 
 @contextmanager
+def without_lora_layers(model: Module) -> Iterator[None]:
+    """Put each LoRA layer's base layer back in its place, for the length of a block.
+
+    LoRA renames the parameters beneath it. Many models' loaders then fail, or pass over them.
+    """
+    from vllm.lora.layers import BaseLayerWithLoRA
+
+    wrapped = [
+        (parent._modules, name, layer)
+        for parent in model.modules()
+        for name, layer in parent._modules.items()
+        if isinstance(layer, BaseLayerWithLoRA)
+    ]
+    for children, name, layer in wrapped:
+        children[name] = layer.base_layer
+    try:
+        yield
+    finally:
+        for children, name, layer in wrapped:
+            children[name] = layer
+
+
+@contextmanager
 def replacing_load_weights(model: Module, replacement: Callable[..., Any]) -> Iterator[None]:
     """Make ``replacement`` this model's ``load_weights`` for the length of a block."""
     attributes = vars(model)

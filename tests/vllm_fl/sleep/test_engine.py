@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import torch
-from vllm import EngineArgs
 from vllm.lora.request import LoRARequest
 
 from support import engines, logprob_checks, models, quantized, sleep_helpers, spec_decode, trainers
@@ -208,11 +207,24 @@ def test_adapters_outlast_a_sleep(tmp_path):
         llm.wake_up()
         check(first, merged[0])
         check(second, merged[1])
-        if "enable_lora_embedding_modules" in EngineArgs.__dataclass_fields__:
-            llm.sleep(level=2)  # earlier releases cannot load weights into a model with LoRA
-            llm.wake_up()
-            llm.collective_rpc("reload_weights")
-            check(first, merged[0])
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.collective_rpc("reload_weights")
+        check(first, merged[0])
+
+
+@pytest.mark.nightly
+@pytest.mark.releases(">=0.16")
+@pytest.mark.parametrize("shape", ["qwen3-moe", "deepseek"])
+def test_a_reload_reaches_the_layers_beneath_lora(tmp_path, shape):
+    """One of these loaders passes over a name that it does not know, and the other raises."""
+    old, new = (models.tiny(shape, tmp_path / str(seed), seed) for seed in (0, 1))
+    options = sleep_helpers.EXTENSION | logprob_checks.OPTIONS
+    with engines.running_tiny(old, enable_lora=True, **options) as llm:
+        llm.collective_rpc("reload_weights", kwargs=dict(weights_path=new))
+        follows(llm, new)
+        llm.collective_rpc("reload_under_loras_names", args=(old,))
+        follows(llm, old)
 
 
 @pytest.mark.nightly
