@@ -25,7 +25,9 @@ pytestmark = pytest.mark.vllm
 
 HALVES = [torch.bfloat16, torch.float16]
 CONFIG = SimpleNamespace(
-    compilation_config=SimpleNamespace(mode=0), parallel_config=SimpleNamespace(use_ray=False)
+    model_config=SimpleNamespace(dtype=torch.float32),
+    compilation_config=SimpleNamespace(mode=0),
+    parallel_config=SimpleNamespace(use_ray=False),
 )
 FINE = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
 COARSE = (FINE * 8).round() / 8  # both half dtypes hold these exactly
