@@ -50,7 +50,7 @@ def initialize_model(original: Callable[..., Module], /, *args: Any, **kwargs: A
     model = original(*args, **kwargs)
     config = kwargs["vllm_config"]
     if config.model_config.dtype is torch.float32:
-        _widen_small_parameters(model)
+        _widen_norms(model)
     # torch.compile cannot trace a weight that changes its dtype, and Ray's older executor calls the
     # model runner outside `running_model`.
     if (
@@ -67,10 +67,10 @@ def initialize_model(original: Callable[..., Module], /, *args: Any, **kwargs: A
     return model
 
 
-def _widen_small_parameters(model: Module) -> None:
+def _widen_norms(model: Module) -> None:
     """Some models build a norm in the dtype of ``config.json``, which would round an update."""
     for layer in model.modules():
-        for parameter in () if hasattr(layer, "quant_method") else layer.parameters(recurse=False):
+        for parameter in layer.parameters(recurse=False) if "Norm" in type(layer).__name__ else ():
             if parameter.dtype in (torch.float16, torch.bfloat16):
                 parameter.data = parameter.data.float()
 
